@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint coverage docs check-package
+
+demo: .venv/.core
+	$(BIN)/rewardcli demo
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses 2
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict rewardcli
+	$(BIN)/lint-imports
+	$(BIN)/rewardcli audit rewardcli
+
+coverage: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --cov --cov-report=term-missing:skip-covered --cov-fail-under=90
+
+docs: .venv/.dev
+	$(BIN)/python docs/generate.py
+
+check-package: .venv/.dev
+	bash .ci/check-package
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev,hf,parquet,signal]"
+	touch $@ .venv/.core

@@ -1,0 +1,63 @@
+"""Reward-model training data from a corpus and a base language model.
+
+Names load on first use, so that importing the package costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from rewardcli.corpus.loader import DataLoader as DataLoader
+    from rewardcli.dataset.writer import save_reward_dataset as save_reward_dataset
+    from rewardcli.errors import BinaryFileError as BinaryFileError
+    from rewardcli.errors import ConfigurationError as ConfigurationError
+    from rewardcli.errors import DatasetError as DatasetError
+    from rewardcli.errors import InputError as InputError
+    from rewardcli.errors import MissingExtraError as MissingExtraError
+    from rewardcli.errors import ModelError as ModelError
+    from rewardcli.errors import OutputError as OutputError
+    from rewardcli.errors import RewardDataPrepError as RewardDataPrepError
+    from rewardcli.errors import TokenizationError as TokenizationError
+    from rewardcli.errors import TokenizationMismatchError as TokenizationMismatchError
+    from rewardcli.pipeline.config import RewardDataConfig as RewardDataConfig
+    from rewardcli.pipeline.run import prepare as prepare
+    from rewardcli.pipeline.validator import ConfigurationValidator as ConfigurationValidator
+    from rewardcli.tokenization.base import BaseTokenizer as BaseTokenizer
+    from rewardcli.tokenization.info import TokenizationInfo as TokenizationInfo
+    from rewardcli.tokenization.manager import TokenizationManager as TokenizationManager
+    from rewardcli.tokenization.registry import build_tokenizer as build_tokenizer
+
+_EXPORTS = {
+    "BaseTokenizer": "tokenization.base",
+    "BinaryFileError": "errors",
+    "ConfigurationError": "errors",
+    "ConfigurationValidator": "pipeline.validator",
+    "DataLoader": "corpus.loader",
+    "DatasetError": "errors",
+    "InputError": "errors",
+    "MissingExtraError": "errors",
+    "ModelError": "errors",
+    "OutputError": "errors",
+    "RewardDataConfig": "pipeline.config",
+    "RewardDataPrepError": "errors",
+    "TokenizationError": "errors",
+    "TokenizationInfo": "tokenization.info",
+    "TokenizationManager": "tokenization.manager",
+    "TokenizationMismatchError": "errors",
+    "build_tokenizer": "tokenization.registry",
+    "prepare": "pipeline.run",
+    "save_reward_dataset": "dataset.writer",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'rewardcli' has no attribute {name!r}")
+    return getattr(import_module(f"rewardcli.{_EXPORTS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

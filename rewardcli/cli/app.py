@@ -1,0 +1,64 @@
+"""The `rewardcli` program: its commands, their panels and their examples."""
+
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from rewardcli import __version__
+from rewardcli.cli.boundary import Boundary
+
+_MAIN, _DATA, _REWARD, _MORE = "Reward data", "Data in and out", "Reward models", "More"
+
+# (name, panel, example), in the order of --help. `cli/NAME.py` holds the function NAME.
+_COMMANDS: list[tuple[str, str, str]] = []
+
+app = typer.Typer(
+    name="rewardcli",
+    cls=Boundary,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda word: word.replace("_", "-"),
+    },
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"rewardcli {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Show tracebacks, in any command.")
+    ] = False,
+) -> None:
+    """Reward-model training data from a corpus and a base language model.
+
+    Each sample starts natural, ends model-sampled, and is labelled with its natural share.
+    """
+
+
+for _name, _panel, _example in _COMMANDS:
+    _identifier = _name.replace("-", "_")
+    _function = getattr(import_module(f"rewardcli.cli.{_identifier}"), _identifier)
+    _summary = _function.__doc__.splitlines()[0]
+    _line = f"rewardcli {_name} {_example}".strip()
+    app.command(
+        _name,
+        rich_help_panel=_panel,
+        short_help=f"{_summary}\n[dim]{_line}[/dim]",
+        epilog=f"Example: {_line}",
+    )(_function)
+
+
+def main() -> None:
+    app(prog_name="rewardcli")

@@ -1,0 +1,102 @@
+"""One output object for people and for JSON. Results go to stdout, the rest to stderr."""
+
+import dataclasses
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+# Control codes other than newline, bidi controls, line separators and lone surrogates.
+_UNSAFE = re.compile(
+    "[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Anything that came from a user or a file, as text that no terminal will act on."""
+    escaped = _UNSAFE.sub(lambda m: m[0].encode("unicode_escape").decode(), str(value))
+    return Text(escaped, style=style)
+
+
+def facts(rows: Iterable[tuple[str, object]]) -> Table:
+    """Labels and values in two columns."""
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, value in rows:
+        grid.add_row(plain(label), value if isinstance(value, Text) else plain(value))
+    return grid
+
+
+def table(*headers: str, right: Iterable[str] = ()) -> Table:
+    """An empty table in the house style; `right` names the columns of numbers."""
+    result = Table(box=None, header_style="bold", pad_edge=False)
+    numbers = set(right)
+    for header in headers:
+        result.add_column(header, justify="right" if header in numbers else "left", overflow="fold")
+    return result
+
+
+class Output:
+    def __init__(self, as_json: bool = False) -> None:
+        self.as_json = as_json
+        self.stdout = Console(markup=False, emoji=False, highlight=False)
+        self.stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+    def show(self, *renderables: RenderableType) -> None:
+        """Part of the result, for people. Silent under --json."""
+        if not self.as_json:
+            for renderable in renderables:
+                self.stdout.print(renderable)
+
+    def json(self, payload: object) -> None:
+        """The result, for programs. Bypasses Rich, which would wrap it."""
+        if self.as_json:
+            sys.stdout.write(json.dumps(_jsonable(payload), indent=2) + "\n")
+
+    def next(self, command: str) -> None:
+        """The command to try next, unwrapped so that it can be copied."""
+        if not self.as_json:
+            self.stdout.print()
+            self.stdout.print(Text("Next: ", "dim") + plain(command, "cyan"), soft_wrap=True)
+
+    def note(self, message: str) -> None:
+        self._labelled("note", "blue", message)
+
+    def warn(self, message: str) -> None:
+        self._labelled("warning", "yellow", message)
+
+    def error(self, kind: str, message: str, hints: Iterable[str] = ()) -> None:
+        hints = list(hints)
+        self._labelled("error", "red", message)
+        for hint in hints:
+            self._labelled("  hint", "cyan", hint)
+        self.json({"error": {"type": kind, "message": message, "hints": hints}})
+
+    def _labelled(self, label: str, colour: str, message: str) -> None:
+        line = Text.assemble((f"{label}: ", f"bold {colour}"), plain(message))
+        # Logs are searched by the line, and a command must survive being copied.
+        self.stderr.print(line, soft_wrap=not self.stderr.is_terminal or "rewardcli " in message)
+
+
+def _jsonable(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {f.name: _jsonable(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # NumPy arrays and scalars
+        return _jsonable(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

@@ -1,0 +1,1 @@
+"""Readers for text and token files."""

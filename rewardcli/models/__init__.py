@@ -1,0 +1,1 @@
+"""Base models: reading them and running them one position at a time."""

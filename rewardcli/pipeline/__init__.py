@@ -1,0 +1,1 @@
+"""The services behind the commands that join corpus, model and dataset."""

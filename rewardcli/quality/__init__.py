@@ -1,0 +1,1 @@
+"""Checks that say whether a dataset is fit to train on."""

@@ -1,0 +1,1 @@
+"""The crossover plan and the decoding loop."""
