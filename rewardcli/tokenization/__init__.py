@@ -1,0 +1,1 @@
+"""Tokenizers, and the weighing of evidence about which one made some data."""

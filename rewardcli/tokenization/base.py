@@ -1,0 +1,151 @@
+"""The interface that every tokenizer implements, ours and other packages'."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rewardcli.errors import TokenizationError
+from rewardcli.tokenization.info import TokenizationInfo
+
+Ids = NDArray[np.integer[Any]]
+IdsLike = Ids | Sequence[int]
+
+
+def id_dtype(vocab_size: int) -> np.dtype[Any]:
+    """The type that ids of this vocabulary have on disk."""
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+
+
+class UnknownCharacterError(TokenizationError):
+    """`encode` met a character that the vocabulary lacks. A reader adds the line and count."""
+
+    def __init__(self, character: str) -> None:
+        super().__init__(f"The vocabulary lacks {character!r} (U+{ord(character):04X}).")
+        self.character = character
+
+
+class BaseTokenizer(ABC):
+    """Subclasses give `name`, `vocab_size`, `encode` and `decode`; the rest has defaults.
+
+    The constructor's annotated keyword parameters are the tokenizer's options. One called `path`
+    receives `--tokenizer-path`.
+    """
+
+    name: ClassVar[str]
+    """The name that it is registered under."""
+    input_kind: ClassVar[str] = "text"
+    """What `encode` takes: "text", "signal", or "none"."""
+    display_kind: ClassVar[str] = "text"
+    """What `decode` gives: "text", "signal", or "numbers"."""
+
+    _given: dict[str, Any] | None = None  # set by `build_tokenizer`
+
+    @property
+    @abstractmethod
+    def vocab_size(self) -> int: ...
+
+    @abstractmethod
+    def encode(self, text: Any, /) -> IdsLike:
+        """Ids for the input, with nothing added before or after. Called from several threads."""
+
+    @abstractmethod
+    def decode(self, ids: IdsLike, /) -> str:
+        """The ids as a person would read them. For display and export only."""
+
+    @property
+    def block_alignment(self) -> int:
+        """Blocks start at multiples of this many ids."""
+        return 1
+
+    @property
+    def end_of_text(self) -> int | None:
+        """The id that follows each document of a corpus of many."""
+        return None
+
+    @property
+    def special_tokens(self) -> Sequence[str]:
+        """Texts that have an id of their own, which only `encode_special` gives them."""
+        return ()
+
+    def encode_special(self, text: str, /) -> IdsLike:
+        return self.encode(text)
+
+    def cut_point(self, text: str, start: int) -> int | None:
+        """An index from `start` on where encoding the two sides apart changes no id.
+
+        It must hold whatever follows `text`. With None, documents are encoded whole.
+        """
+        return None
+
+    @property
+    def needs_fit(self) -> bool:
+        """Whether the vocabulary has yet to be learnt from a corpus, by `fit`."""
+        return False
+
+    def fit(self, inputs: Iterable[Any], /) -> None:
+        raise TokenizationError(f"The {self.name} tokenizer learns nothing from a corpus.")
+
+    def tokens(self) -> Iterable[bytes] | None:
+        """What each id stands for, in id order; None where that is not known."""
+        return (self.decode([i]).encode(errors="surrogatepass") for i in range(self.vocab_size))
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        tokens = self.tokens()
+        if tokens is None:
+            return None
+        digest = hashlib.sha256()
+        for token in tokens:
+            digest.update(len(token).to_bytes(4, "little") + token)
+        return digest.hexdigest()
+
+    def options(self) -> dict[str, Any]:
+        """JSON values from which `build_tokenizer` makes this tokenizer again."""
+        return dict(self._given or {})
+
+    def details(self) -> dict[str, str]:
+        """Facts that are particular to this kind of tokenizer, for debug output."""
+        return {}
+
+    def info(self, meta_path: str | None = None) -> TokenizationInfo:
+        return TokenizationInfo(
+            self.name,
+            self.vocab_size,
+            meta_path,
+            fingerprint=self.fingerprint,
+            options=self.options(),
+        )
+
+    def save(self, folder: Path) -> None:
+        """Write what lets `folder` alone name this tokenizer and build it, with no download."""
+        options = self.options()
+        if self.save_files(folder):
+            options["path"] = "."  # read as relative to the metadata file
+        meta = {"tokenizer": self.name, "vocab_size": self.vocab_size}
+        meta |= {"fingerprint": self.fingerprint, "options": options}
+        (folder / "meta.json").write_text(json.dumps(meta, indent=2) + "\n", encoding="utf-8")
+
+    def save_files(self, folder: Path) -> bool:
+        """Write the files that the `path` option reads; False if there are none."""
+        return False
+
+    def nanogpt_meta(self) -> dict[str, Any] | None:
+        """The content of a `meta.pkl` from which nanoGPT learns this vocabulary, if one helps."""
+        return None
+
+    def checked(self, ids: IdsLike) -> list[int]:
+        """`ids` as a list, refused if one is outside the vocabulary."""
+        result: list[int] = np.asarray(ids, dtype=np.int64).tolist()
+        for bound in (min(result, default=0), max(result, default=0)):
+            if not 0 <= bound < self.vocab_size:
+                raise TokenizationError(
+                    f"Id {bound:,} is outside the vocabulary of {self.vocab_size:,} ids."
+                )
+        return result

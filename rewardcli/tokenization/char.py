@@ -1,0 +1,124 @@
+"""nanoGPT's character vocabulary, and its relatives with longer entries."""
+
+import re
+import sys
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rewardcli.errors import TokenizationError
+from rewardcli.tokenization.base import BaseTokenizer, Ids, IdsLike, UnknownCharacterError, id_dtype
+
+
+class CharTokenizer(BaseTokenizer):
+    """With neither `vocabulary` nor `meta_path`, `fit` learns the sorted alphabet."""
+
+    name = "char"
+
+    def __init__(self, vocabulary: list[str] | None = None, meta_path: Path | None = None) -> None:
+        if meta_path is not None:
+            from rewardcli.tokenization.meta import read_vocabulary
+
+            vocabulary = read_vocabulary(Path(meta_path))
+        self._entries = list(vocabulary or [])
+
+    @property
+    def needs_fit(self) -> bool:
+        return not self._entries
+
+    def fit(self, inputs: Iterable[str], /) -> None:
+        seen = np.zeros(sys.maxunicode + 1, bool)
+        for text in inputs:
+            seen[_code_points(text)] = True
+        self._entries = [chr(point) for point in np.flatnonzero(seen)]
+
+    @property
+    def vocab_size(self) -> int:
+        if self.needs_fit:
+            raise TokenizationError(
+                "The char tokenizer has no vocabulary.", "Give a meta.pkl with --meta-path."
+            )
+        return len(self._entries)
+
+    def encode(self, text: str, /) -> Ids:
+        if self._long_entries:
+            return self._encode_longest_first(text)
+        if text.isascii() and self._byte_table:
+            ids: Ids = np.frombuffer(text.encode().translate(self._byte_table), np.uint8)
+            unknown = 255
+        else:
+            ids, unknown = self._table.take(_code_points(text)), self.vocab_size
+        if ids.max(initial=0) == unknown:
+            raise UnknownCharacterError(text[int(ids.argmax())])
+        return ids.astype(id_dtype(self.vocab_size))
+
+    def _encode_longest_first(self, text: str) -> Ids:
+        try:
+            ids = [self._ids[piece] for piece in self._pieces.findall(text)]
+        except KeyError as error:
+            raise UnknownCharacterError(error.args[0]) from None
+        return np.array(ids, id_dtype(self.vocab_size))
+
+    def decode(self, ids: IdsLike, /) -> str:
+        return "".join([self._entries[i] for i in self.checked(ids)])
+
+    def cut_point(self, text: str, start: int) -> int | None:
+        # No entry can span two characters that are neighbours in none of them.
+        cuts = range(max(start, 1), len(text))
+        return next((i for i in cuts if text[i - 1 : i + 1] not in self._inner_pairs), None)
+
+    def tokens(self) -> Iterable[bytes]:
+        return (entry.encode(errors="surrogatepass") for entry in self._entries)
+
+    def options(self) -> dict[str, Any]:
+        return {"vocabulary": list(self._entries)}
+
+    def details(self) -> dict[str, str]:
+        alphabet = "".join(entry for entry in self._entries if len(entry) == 1)
+        details = {"alphabet": repr(alphabet[:200]) + (" ..." if len(alphabet) > 200 else "")}
+        if longer := self._long_entries:
+            details["longer entries"] = f"{len(longer):,}, such as {longer[:5]}"
+        return details
+
+    def nanogpt_meta(self) -> dict[str, Any]:
+        itos = dict(enumerate(self._entries))
+        return {"vocab_size": self.vocab_size, "itos": itos, "stoi": self._ids}
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {self._entries[i]: i for i in range(self.vocab_size) if self._entries[i]}
+
+    @cached_property
+    def _long_entries(self) -> list[str]:
+        return sorted((entry for entry in self._ids if len(entry) > 1), key=len, reverse=True)
+
+    @cached_property
+    def _inner_pairs(self) -> set[str]:
+        return {entry[i : i + 2] for entry in self._long_entries for i in range(len(entry) - 1)}
+
+    @cached_property
+    def _pieces(self) -> re.Pattern[str]:
+        return re.compile("|".join([*map(re.escape, self._long_entries), "."]), re.DOTALL)
+
+    @cached_property
+    def _table(self) -> NDArray[np.uint32]:
+        """Code point -> id, or `vocab_size` for a character that has none."""
+        table = np.full(sys.maxunicode + 1, self.vocab_size, np.uint32)
+        table[[ord(entry) for entry in self._ids]] = list(self._ids.values())
+        return table
+
+    @cached_property
+    def _byte_table(self) -> bytes | None:
+        """The same for `bytes.translate`, which is several times faster; 255 means none."""
+        ids = [self._ids.get(chr(byte)) for byte in range(128)]
+        if any(i is not None and i >= 255 for i in ids):
+            return None
+        return bytes(255 if i is None else i for i in ids).ljust(256, b"\xff")
+
+
+def _code_points(text: str) -> NDArray[np.uint32]:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")

@@ -1,0 +1,205 @@
+"""Weighs flags, metadata, the model and the ids themselves into one verdict on the tokenizer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from rewardcli import hub
+from rewardcli.errors import ConfigurationError, TokenizationError, TokenizationMismatchError
+from rewardcli.tokenization import gpt2
+from rewardcli.tokenization.info import IDS_ONLY, TokenizationInfo
+from rewardcli.tokenization.meta import Claim, claim_of, find_meta, read_meta
+from rewardcli.tokenization.registry import build_tokenizer, option_names
+
+Confidence = Literal["certain", "inferred", "assumed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerChoice:
+    """The tokenizer flags, as given."""
+
+    name: str = "auto"
+    meta_path: Path | None = None
+    path: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def method(self) -> str | None:
+        return None if self.name.lower() == "auto" else self.name.lower()
+
+
+@dataclass(frozen=True)
+class IdSpread:
+    count: int
+    largest: int
+    high_share: float
+    """The share of ids from 10,000 up, which one stray id cannot move."""
+
+    @property
+    def looks_like_gpt2(self) -> bool:
+        # Any long text reaches GPT-2's last few hundred ids, which a vocabulary of 49,152 lacks.
+        floor = 49_500 if self.count >= 20_000 else 40_000
+        return floor <= self.largest < gpt2.VOCAB_SIZE and self.high_share >= 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    claims: Sequence[Claim] = ()
+    """What the data's own metadata, headers and side files say; the weightiest first."""
+    ids: IdSpread | None = None
+    """None for text."""
+    model: Claim | None = None
+    model_rows: int | None = None
+
+
+@dataclass(frozen=True)
+class Detection:
+    info: TokenizationInfo
+    confidence: Confidence
+    evidence: tuple[str, ...]
+    contradictions: tuple[str, ...] = ()
+
+
+def claim_of_folder(source: str) -> Claim | None:
+    """The tokenizer whose files are in a model's or tokenizer's folder, or on the hub."""
+    if Path(source).is_file():
+        return Claim("hf", f"{source} is given as a tokenizer.json", {"path": source})
+    if Path(source).is_dir() and (meta := find_meta(Path(source))):
+        return read_meta(meta)
+    if gpt2.files(source, optional=True) and not _adds_tokens(source):
+        return Claim("bpe", f"{source} holds GPT-2's vocabulary", {"path": source})
+    if hub.fetch(source, "tokenizer.json"):
+        return Claim("hf", f"{source} holds a tokenizer.json", {"path": source})
+    return None
+
+
+def _adds_tokens(source: str) -> bool:
+    return hub.fetch(source, "added_tokens.json", optional=True) is not None
+
+
+def weigh(choice: TokenizerChoice, evidence: Evidence, *, trust_ids: bool = False) -> Detection:
+    """Flags win over metadata, metadata over the model, and the model over a guess.
+
+    Metadata that the ids contradict still wins, so that each bad id is then reported, unless
+    `trust_ids` asks for the likelier story.
+    """
+    claims = list(evidence.claims)
+    if choice.path is not None and choice.method is None:
+        given = claim_of_folder(choice.path)
+        if given is None:
+            raise TokenizationError(
+                f"{choice.path} holds no tokenizer.json, GPT-2 vocabulary or meta file.",
+                "Check --tokenizer-path.",
+            )
+        claims.insert(0, given)
+
+    confidence: Confidence
+    if choice.method is not None:
+        winner, confidence = _named(choice, claims, evidence), "certain"
+    elif claims and not (trust_ids and _is_stale(claims[0], evidence.ids)):
+        winner = _sharpened(claims[0], evidence.model)
+        confidence = "certain" if winner.certain else "inferred"
+    else:
+        winner, confidence = _guess(evidence)
+
+    info = _with_options(winner, choice)
+    agreeing, contradictions = [winner.evidence], []
+    for claim in claims:
+        if claim.evidence in winner.evidence:
+            continue
+        if _contradicts(claim, info):
+            contradictions.append(f"{claim.evidence}, but the tokenizer is taken to be {info}")
+        else:
+            agreeing.append(claim.evidence)
+    if evidence.ids and evidence.ids.largest >= info.vocab_size:
+        contradictions.append(f"ids reach {evidence.ids.largest:,}, beyond the vocabulary ({info})")
+    elif evidence.ids and confidence == "certain":
+        agreeing.append(f"all {evidence.ids.count:,} ids are below {info.vocab_size:,}")
+    return Detection(info, confidence, tuple(agreeing), tuple(contradictions))
+
+
+def _contradicts(claim: Claim, info: TokenizationInfo) -> bool:
+    if claim.vocab_size is None:  # not worth a download
+        return False
+    return claim.info().difference(info) is not None
+
+
+def _is_stale(claim: Claim, ids: IdSpread | None) -> bool:
+    return bool(ids and ids.looks_like_gpt2 and (claim.vocab_size or 1 << 32) <= ids.largest)
+
+
+def _sharpened(claim: Claim, model: Claim | None) -> Claim:
+    """A bare size gives way to the model's vocabulary of that size."""
+    if claim.method == IDS_ONLY and model and model.info().vocab_size == claim.vocab_size:
+        return replace(model, evidence=f"{claim.evidence}; {model.evidence}", certain=False)
+    return claim
+
+
+def _named(choice: TokenizerChoice, claims: Sequence[Claim], evidence: Evidence) -> Claim:
+    method, flag = choice.method, f"--tokenization says {choice.method}"
+    assert method is not None
+    for claim in [*claims, evidence.model]:
+        if claim and claim.method == method:
+            return replace(claim, evidence=f"{flag}; {claim.evidence}")
+    if choice.meta_path is not None and claims and method != IDS_ONLY:
+        raise TokenizationMismatchError(
+            f"{flag}, but {claims[0].evidence}.", "Drop --tokenization or --meta-path."
+        )
+    options: dict[str, Any] = {}
+    if method == IDS_ONLY:
+        sizes = [claim.vocab_size for claim in claims] + [evidence.model_rows]
+        sizes.append(evidence.ids.largest + 1 if evidence.ids else None)
+        options["vocab_size"] = next(filter(None, sizes), None)
+    elif evidence.model and "path" in evidence.model.options and method == "hf":
+        options["path"] = evidence.model.options["path"]
+    return Claim(method, flag, options)
+
+
+def _guess(evidence: Evidence) -> tuple[Claim, Confidence]:
+    ids, model, rows = evidence.ids, evidence.model, evidence.model_rows
+    if ids is None:
+        if model:
+            return model, "inferred"
+        if rows in (gpt2.VOCAB_SIZE, gpt2.PADDED_SIZE):
+            return claim_of(gpt2.INFO, f"the model's {rows:,} rows are GPT-2's"), "inferred"
+        reason = "no meta.pkl names a tokenizer, so GPT-2 is assumed, as nanoGPT does"
+        return claim_of(gpt2.INFO, reason), "assumed"
+
+    if model:
+        size = model.info().vocab_size
+        could_be_gpt2 = ids.looks_like_gpt2 and size >= gpt2.VOCAB_SIZE
+        if size / 2 <= ids.largest + 1 <= size and not could_be_gpt2:
+            reason = f"{model.evidence}, and the ids (up to {ids.largest:,}) fill it"
+            return replace(model, evidence=reason), "inferred"
+    if ids.looks_like_gpt2:
+        reason = f"the ids spread over GPT-2's range (up to {ids.largest:,} of 50,257)"
+        return claim_of(gpt2.INFO, reason), "inferred"
+    doubt = "beyond its range" if ids.largest >= gpt2.VOCAB_SIZE else "short of its 50,257"
+    reason = (
+        f"no metadata names a tokenizer, and GPT-2 is doubtful: the largest id is "
+        f"{ids.largest:,}, {doubt}; the ids are taken as just numbers"
+    )
+    size = rows or ids.largest + 1
+    return Claim(IDS_ONLY, reason, {"vocab_size": size}, size), "assumed"
+
+
+def _with_options(claim: Claim, choice: TokenizerChoice) -> TokenizationInfo:
+    options = dict(choice.options)
+    if choice.path is not None and choice.method is not None:
+        if "path" not in option_names(claim.method):
+            raise ConfigurationError(
+                f"The {claim.method} tokenizer reads nothing from --tokenizer-path.",
+                "Drop that flag, or give a meta.pkl with --meta-path.",
+            )
+        options["path"] = choice.path
+    if not options and claim.vocab_size is not None:
+        return claim.info()
+    tokenizer = build_tokenizer(claim.method, **{**claim.options, **options})
+    if tokenizer.needs_fit:
+        raise TokenizationError(
+            f"The {claim.method} tokenizer needs its vocabulary, and no meta.pkl or meta.json "
+            "was found beside the data.",
+            "Give the one that the model was trained with: --meta-path FILE",
+        )
+    return tokenizer.info(None if claim.meta_path is None else str(claim.meta_path))

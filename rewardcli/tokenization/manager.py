@@ -1,0 +1,88 @@
+"""Detection and encoding behind one object."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rewardcli.errors import InputError, TokenizationError
+from rewardcli.files import StrPath
+from rewardcli.tokenization.base import BaseTokenizer, IdsLike
+from rewardcli.tokenization.detection import Detection, Evidence, TokenizerChoice, weigh
+from rewardcli.tokenization.meta import find_meta, read_meta
+from rewardcli.tokenization.registry import restore
+
+
+class TokenizationManager:
+    """Finds the tokenizer of `data_path`, or takes it from `meta_path`, and encodes with it."""
+
+    def __init__(self, data_path: StrPath | None = None, meta_path: StrPath | None = None) -> None:
+        self.data_path = data_path
+        self._choice = TokenizerChoice(meta_path=Path(meta_path) if meta_path else None)
+        self._evidence = Evidence()
+        self._detection: Detection | None = None
+        self._tokenizer: BaseTokenizer | None = None
+        if data_path or meta_path:
+            self._detect(data_path)
+
+    @classmethod
+    def _with(cls, choice: TokenizerChoice, evidence: Evidence) -> "TokenizationManager":
+        """For the pipeline, which knows the flags and the model. A loader adds the data's part."""
+        manager = cls()
+        manager._choice, manager._evidence = choice, evidence
+        return manager
+
+    def _detect(self, data_path: StrPath | None, seen: Evidence | None = None) -> Detection:
+        """Weigh again, with the metadata beside `data_path` and what a reader has `seen` in it."""
+        if data_path and not Path(data_path).exists():
+            raise InputError(f"{data_path} does not exist.")
+        seen = seen or Evidence()
+        meta = self._choice.meta_path or (find_meta(Path(data_path)) if data_path else None)
+        own = [read_meta(meta)] if meta else self._evidence.claims
+        self._evidence = replace(self._evidence, claims=own, ids=seen.ids)
+        evidence = replace(self._evidence, claims=[*own, *seen.claims])
+        self._detection, self._tokenizer = weigh(self._choice, evidence), None
+        return self._detection
+
+    def detect_tokenization_method(self, data_path: StrPath) -> str:
+        """Adopt the tokenizer that the metadata in or beside `data_path` names; else GPT-2."""
+        self.data_path, self._choice, self._evidence = data_path, TokenizerChoice(), Evidence()
+        return self._detect(data_path).info.method
+
+    def load_char_tokenization(self, meta_path: StrPath) -> None:
+        self._choice = TokenizerChoice(name="char", meta_path=Path(meta_path))
+        self._detect(None)
+
+    def load_bpe_tokenization(self) -> None:
+        self._choice, self._evidence = TokenizerChoice(name="bpe"), Evidence()
+        self._detect(None)
+
+    @property
+    def tokenization_type(self) -> str | None:
+        return self._detection.info.method if self._detection else None
+
+    @property
+    def vocab_size(self) -> int | None:
+        return self._detection.info.vocab_size if self._detection else None
+
+    @property
+    def meta_path(self) -> str | None:
+        return self._detection.info.meta_path if self._detection else None
+
+    @property
+    def tokenizer(self) -> BaseTokenizer:
+        if self._detection is None:
+            raise TokenizationError(
+                "No tokenizer is loaded.",
+                "Give data_path or meta_path, or call load_bpe_tokenization().",
+            )
+        if self._tokenizer is None:
+            self._tokenizer = restore(self._detection.info)
+        return self._tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = np.asarray(self.tokenizer.encode(text)).tolist()
+        return ids
+
+    def decode(self, tokens: IdsLike) -> str:
+        return self.tokenizer.decode(tokens)

@@ -1,0 +1,168 @@
+"""`meta.pkl` and `meta.json`: finding them, and reading them without running anything."""
+
+import io
+import json
+import pickle
+import pickletools
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rewardcli.errors import TokenizationError, first_line
+from rewardcli.files import read_small
+from rewardcli.tokenization import gpt2
+from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.info import IDS_ONLY, TokenizationInfo
+from rewardcli.tokenization.registry import build_tokenizer, restore, tokenizer_names
+
+META_NAMES = ("meta.json", "meta.pkl")  # where both exist, the first says more
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One source's word on which tokenizer made some ids."""
+
+    method: str
+    evidence: str
+    """The source and what it says, as a sentence for people."""
+    options: dict[str, Any] = field(default_factory=dict)
+    vocab_size: int | None = None
+    fingerprint: str | None = None
+    meta_path: Path | None = None
+    certain: bool = True
+
+    def info(self) -> TokenizationInfo:
+        """Builds the tokenizer only when the source leaves its size open."""
+        meta_path = None if self.meta_path is None else str(self.meta_path)
+        if self.vocab_size is None:
+            return build_tokenizer(self.method, **self.options).info(meta_path)
+        return TokenizationInfo(
+            self.method,
+            self.vocab_size,
+            meta_path,
+            fingerprint=self.fingerprint,
+            options=self.options,
+        )
+
+
+def claim_of(info: TokenizationInfo, evidence: str) -> Claim:
+    meta_path = Path(info.meta_path) if info.meta_path else None
+    return Claim(
+        info.method, evidence, dict(info.options), info.vocab_size, info.fingerprint, meta_path
+    )
+
+
+def claim_of_name(name: str, evidence: str) -> Claim:
+    """A tokenizer that a file names as it is called on the hub."""
+    if name.removeprefix("openai-community/") == "gpt2":
+        return claim_of(gpt2.INFO, evidence)
+    return Claim("hf", evidence, {"path": name})
+
+
+def find_meta(path: Path) -> Path | None:
+    """The metadata file in a folder, or beside a file."""
+    folder = path if path.is_dir() else path.parent
+    found = [folder / name for name in META_NAMES if (folder / name).is_file()]
+    # Other programs leave a meta.json about other things.
+    return next((p for p in found if p.suffix == ".pkl" or _describes_tokenizer(p)), None)
+
+
+def _describes_tokenizer(path: Path) -> bool:
+    return bool(_load(path).keys() & {"vocab_size", "itos", "stoi", "tokenizer"})
+
+
+def read_meta(path: Path) -> Claim:
+    meta = _load(path)
+    size, kind = meta.get("vocab_size"), meta.get("tokenizer")
+    if size is not None and not (type(size) is int and 0 < size <= 1 << 32):
+        raise TokenizationError(f"{path} has vocab_size {size!r:.40}, which is not a count.")
+
+    if isinstance(options := meta.get("options"), dict) and kind in tokenizer_names():  # ours
+        if isinstance(options.get("path"), str):
+            options["path"] = str(path.parent / options["path"])
+        evidence = f"{path} names the {kind} tokenizer"
+        claim = Claim(str(kind), evidence, options, size, meta.get("fingerprint"))
+    elif vocabulary := _vocabulary(meta, path):
+        info = build_tokenizer("char", vocabulary=vocabulary).info()
+        claim = claim_of(info, f"{path} holds a vocabulary of {len(vocabulary):,} entries")
+    elif kind == "tiktoken":
+        encoding = str(meta.get("tiktoken_encoding", "gpt2"))
+        evidence = f"{path} names tiktoken's {encoding} encoding"
+        claim = Claim("bpe", evidence, {"encoding": encoding})
+    elif kind == "huggingface" and (name := meta.get("hf_tokenizer_name")):
+        claim = claim_of_name(str(name), f"{path} names the Hugging Face tokenizer {name}")
+    elif size in (gpt2.VOCAB_SIZE, gpt2.PADDED_SIZE):
+        evidence = f"{path} holds no vocabulary, and its size, {size:,}, is GPT-2's"
+        claim = replace(claim_of(gpt2.INFO, evidence), certain=False)
+    elif size is not None:
+        evidence = f"{path} holds the size of the vocabulary, {size:,}, but not its tokens"
+        claim = Claim(IDS_ONLY, evidence, {"vocab_size": size}, size)
+    else:
+        raise TokenizationError(
+            f"{path} describes no tokenizer: it has no vocab_size, itos or stoi.",
+            "Give the right file with --meta-path.",
+        )
+    return replace(claim, meta_path=path)
+
+
+def read_vocabulary(path: Path) -> list[str]:
+    vocabulary: list[str] | None = read_meta(path).options.get("vocabulary")
+    if not vocabulary:
+        raise TokenizationError(f"{path} holds no character vocabulary (itos or stoi).")
+    return vocabulary
+
+
+def load_saved(folder: Path) -> BaseTokenizer:
+    """The tokenizer that `BaseTokenizer.save` wrote into `folder`."""
+    return restore(read_meta(folder / "meta.json").info())
+
+
+def _vocabulary(meta: dict[Any, Any], path: Path) -> list[str] | None:
+    itos, stoi, size = meta.get("itos") or {}, meta.get("stoi") or {}, meta.get("vocab_size")
+    try:
+        pairs = enumerate(itos) if isinstance(itos, list | tuple | str) else itos.items()
+        forward = {int(i): token for i, token in pairs}  # JSON's keys are strings
+        backward = {int(i): token for token, i in stoi.items()}
+    except (AttributeError, TypeError, ValueError, OverflowError) as error:
+        raise TokenizationError(f"{path}: itos and stoi must map ids to strings.") from error
+    entries = forward or backward
+    if not entries:
+        return None
+    if not all(isinstance(token, str) for token in entries.values()):
+        raise TokenizationError(f"{path}: the entries of its vocabulary are not all strings.")
+    if forward and (wrong := [i for i, token in backward.items() if forward.get(i) != token]):
+        raise TokenizationError(f"{path}: itos and stoi disagree about id {wrong[0]}.")
+    if missing := [i for i in range(len(entries)) if i not in entries]:
+        raise TokenizationError(f"{path}: its vocabulary has no entry for id {missing[0]}.")
+    if size is not None and size != len(entries) and not (size > len(entries) and size % 64 == 0):
+        raise TokenizationError(f"{path} says vocab_size {size:,} but holds {len(entries):,} ids.")
+    return [entries[i] for i in range(len(entries))]
+
+
+class _DataOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it would run code ({module}.{name}); nothing in it was run")
+
+
+def _unpickle(data: bytes) -> Any:
+    # The unpickler allocates what a length or memo index asks for before it looks at the file.
+    for opcode, argument, _ in pickletools.genops(data):
+        if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and int(argument or 0) > len(data):
+            raise pickle.UnpicklingError("a count in it exceeds the file")
+    return _DataOnly(io.BytesIO(data)).load()
+
+
+def _load(path: Path) -> dict[Any, Any]:
+    if not path.is_file():
+        raise TokenizationError(f"{path} is not a file.", "Check --meta-path.")
+    data = read_small(path)
+    try:
+        meta = json.loads(data) if path.suffix.lower() == ".json" else _unpickle(data)
+    except Exception as error:  # a damaged pickle raises nearly anything
+        raise TokenizationError(
+            f"{path} cannot be read: {first_line(error)}.",
+            "It should hold only dicts, lists, strings and numbers, as nanoGPT's prepare.py writes.",
+        ) from error
+    if not isinstance(meta, dict):
+        raise TokenizationError(f"{path} holds a {type(meta).__name__}, not a dict.")
+    return meta
