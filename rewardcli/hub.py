@@ -5,6 +5,8 @@ from pathlib import Path
 
 from rewardcli.errors import InputError, first_line
 
+_CONNECT_SECONDS = 10
+
 
 def is_hub_name(name: str) -> bool:
     """Whether `name` reads as `owner/repo`, and not as a mistyped local path."""
@@ -29,21 +31,21 @@ def fetch(
     if not is_hub_name(source):
         raise InputError(f"{source} is neither a folder nor a hub name.")
 
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    import huggingface_hub as client
 
     # A file that is already here is never asked for again, so a blocked host costs nothing and
     # a resumed run keeps the revision that it started with.
-    cached = try_to_load_from_cache(source, filename, revision=revision)
+    cached = client.try_to_load_from_cache(source, filename, revision=revision)
     if cached is not None:
         return Path(cached) if isinstance(cached, str) else None
     try:
-        return Path(hf_hub_download(source, filename, revision=revision))
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except (OSError, errors.HFValidationError) as error:
-        # Mirrors answer a bare 404, which the client reports as a failed connection.
-        response = getattr(error.__cause__, "response", None)
-        if optional or getattr(response, "status_code", None) == 404:
+        # The download retries a dead host for half a minute; this asks once.
+        url = client.hf_hub_url(source, filename, revision=revision)
+        client.get_hf_file_metadata(url, timeout=_CONNECT_SECONDS)
+        return Path(client.hf_hub_download(source, filename, revision=revision))
+    except Exception as error:  # the client passes on its HTTP library's own classes
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if optional or status == 404:
             return None
         raise InputError(
             f"{source} is no local folder, and the Hugging Face hub did not give its "

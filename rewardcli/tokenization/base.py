@@ -80,7 +80,7 @@ class BaseTokenizer(ABC):
     def cut_point(self, text: str, start: int) -> int | None:
         """An index from `start` on where encoding the two sides apart changes no id.
 
-        It must hold whatever follows `text`. With None, documents are encoded whole.
+        It must hold whatever surrounds `text`. With None, documents are encoded whole.
         """
         return None
 

@@ -103,9 +103,10 @@ class HfTokenizer(BaseTokenizer):
 
     def cut_point(self, text: str, start: int) -> int | None:
         # Normalisers and pre-tokenizers are arbitrary, so each cut is proved on the text around it.
-        for match in islice(_CANDIDATE_CUT.finditer(text, start, len(text) - _WINDOW), _TRIES):
+        candidates = _CANDIDATE_CUT.finditer(text, max(start, _WINDOW), len(text) - _WINDOW)
+        for match in islice(candidates, _TRIES):
             cut = match.start()
-            left, right = text[max(0, cut - _WINDOW) : cut], text[cut : cut + _WINDOW]
+            left, right = text[cut - _WINDOW : cut], text[cut : cut + _WINDOW]
             if all(_splits(t, left, right) for t in (self._ordinary, self._with_special)):
                 return cut
         return None

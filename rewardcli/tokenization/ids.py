@@ -26,7 +26,7 @@ class IdsTokenizer(BaseTokenizer):
 
     def encode(self, text: str, /) -> Ids:
         raise TokenizationError(
-            f"Only the size of the vocabulary is known ({self._size:,}), so text cannot be encoded.",
+            f"Only the size of the vocabulary is known ({self._size:,}): text cannot be encoded.",
             "Use token files, or name the tokenizer with --meta-path or --tokenizer-path.",
         )
 

@@ -58,6 +58,11 @@ class TokenizationManager:
         self._detect(None)
 
     @property
+    def _is_settled(self) -> bool:
+        """Whether there is a verdict that a look at the ids should not replace."""
+        return self._detection is not None and self._detection.confidence != "assumed"
+
+    @property
     def tokenization_type(self) -> str | None:
         return self._detection.info.method if self._detection else None
 
@@ -68,6 +73,11 @@ class TokenizationManager:
     @property
     def meta_path(self) -> str | None:
         return self._detection.info.meta_path if self._detection else None
+
+    @property
+    def block_alignment(self) -> int:
+        """Known without a download for the tokenizers that might need one."""
+        return 1 if self.tokenization_type in ("bpe", "hf") else self.tokenizer.block_alignment
 
     @property
     def tokenizer(self) -> BaseTokenizer:

@@ -161,7 +161,7 @@ def _load(path: Path) -> dict[Any, Any]:
     except Exception as error:  # a damaged pickle raises nearly anything
         raise TokenizationError(
             f"{path} cannot be read: {first_line(error)}.",
-            "It should hold only dicts, lists, strings and numbers, as nanoGPT's prepare.py writes.",
+            "It should hold only dicts, lists, strings and numbers, as nanoGPT's does.",
         ) from error
     if not isinstance(meta, dict):
         raise TokenizationError(f"{path} holds a {type(meta).__name__}, not a dict.")

@@ -1,0 +1,175 @@
+"""Encodes a text corpus on all cores, to the same ids as encoding each document whole."""
+
+import os
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from rewardcli.corpus import text as reader
+from rewardcli.corpus.layout import TextCorpus
+from rewardcli.corpus.text import Piece, TextOptions, find_characters, read_pieces
+from rewardcli.errors import InputError, TokenizationError
+from rewardcli.progress import Progress, silent
+from rewardcli.tokenization.base import BaseTokenizer, Ids, UnknownCharacterError, id_dtype
+
+Job = list[str | None]  # texts to encode apart; None stands between two documents
+
+
+@dataclass(frozen=True)
+class Encoded:
+    tokens: dict[str, int]
+    notes: tuple[str, ...]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def encode_corpus(
+    corpus: TextCorpus,
+    tokenizer: BaseTokenizer,
+    outputs: Mapping[str, IO[bytes]],
+    train_split: float,
+    options: TextOptions,
+    progress: Progress = silent,
+) -> Encoded:
+    """Write each split's ids to its file in `outputs`."""
+    tokenizer.encode("")  # load it here, not in every thread at once
+    sizes = _count_characters(corpus, options, progress)
+    total = sum(sizes)
+    cut = sizes[0] if corpus.val else int(total * train_split)  # as nanoGPT does
+    spans = {"train": (0, cut), "val": (cut, total)}
+    special = re.compile("|".join(map(re.escape, tokenizer.special_tokens)) or "(?!)")
+
+    tokens, done, seen = dict.fromkeys(spans, 0), 0, None
+    pieces = _Pieces(read_pieces(corpus.files, options))
+    try:
+        for split, (start, stop) in spans.items():
+            jobs = cut_into_jobs(pieces.take(stop - start), tokenizer)
+            for job, ids in _in_parallel(jobs, tokenizer, options.allow_special):
+                outputs[split].write(ids.data)
+                tokens[split] += len(ids)
+                for text in filter(None, job):
+                    done += len(text)
+                    seen = seen or special.search(text)
+                progress("Encoding", done, total, "characters")
+    except UnknownCharacterError as error:
+        raise _unknown_characters(corpus, tokenizer, options, error.character) from error
+
+    notes = []
+    if seen and not options.allow_special:
+        notes.append(
+            f"The text holds {seen[0]}, which is encoded as ordinary text, as nanoGPT does. "
+            "--allow-special makes it the special id."
+        )
+    return Encoded(tokens, tuple(notes))
+
+
+def _count_characters(corpus: TextCorpus, options: TextOptions, progress: Progress) -> list[int]:
+    """In the train files and in the val files. This pass also finds any fault in the text."""
+    total = sum(path.stat().st_size for path in corpus.files)
+    sizes = [0, 0]
+    for i, paths in enumerate((corpus.train, corpus.val)):
+        for piece in read_pieces(paths, options):
+            sizes[i] += len(piece.text)
+            progress("Reading", min(sum(sizes), total), total, "characters")
+    if not sum(sizes):
+        raise InputError(f"{corpus} holds no text.")
+    return sizes
+
+
+class _Pieces:
+    """Hands out a stream of pieces by the character."""
+
+    def __init__(self, pieces: Iterator[Piece]) -> None:
+        self._pieces = pieces
+        self._rest: Piece | None = None
+
+    def take(self, count: int) -> Iterator[Piece]:
+        while count > 0:
+            piece, self._rest = self._rest or next(self._pieces, None), None
+            if piece is None:
+                raise InputError("The text became shorter while it was being read.")
+            if len(piece.text) > count:
+                self._rest = piece._replace(text=piece.text[count:], starts_document=False)
+                piece = piece._replace(text=piece.text[:count])
+            count -= len(piece.text)
+            yield piece
+
+
+def cut_into_jobs(pieces: Iterable[Piece], tokenizer: BaseTokenizer) -> Iterator[Job]:
+    """Small documents share a job; a long one is cut only where its tokenizer allows."""
+    job: Job = []
+    size = 0
+    open_text: list[str] = []  # the current document since its last cut
+    for piece in pieces:
+        text = piece.text
+        if open_text and piece.starts_document:
+            job += ["".join(open_text), None]
+            open_text = []
+        elif open_text and (cut := tokenizer.cut_point(text, 1)) is not None:
+            job.append("".join([*open_text, text[:cut]]))
+            open_text, text = [], text[cut:]
+        open_text.append(text)
+        size += len(piece.text)
+        if job and size >= reader.PIECE_CHARACTERS:
+            yield job
+            job, size = [], 0
+    if open_text:
+        yield [*job, "".join(open_text)]
+
+
+def _in_parallel(
+    jobs: Iterable[Job], tokenizer: BaseTokenizer, allow_special: bool
+) -> Iterator[tuple[Job, Ids]]:
+    encode = tokenizer.encode_special if allow_special else tokenizer.encode
+    size = tokenizer.vocab_size
+    between = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
+
+    def run(job: Job) -> tuple[Job, Ids]:
+        parts = [np.asarray(between if text is None else encode(text)) for text in job]
+        ids = np.concatenate([part for part in parts if len(part)] or [np.empty(0, np.uint8)])
+        if len(ids) and not 0 <= ids.min() <= ids.max() < size:  # the cast below would wrap it
+            raise TokenizationError(
+                f"The {tokenizer.name} tokenizer gave ids from {ids.min()} to {ids.max()}, "
+                f"outside its vocabulary of {size}."
+            )
+        return job, ids.astype(id_dtype(size), copy=False)
+
+    cores = usable_cores()
+    running: deque[Future[tuple[Job, Ids]]] = deque()
+    with ThreadPoolExecutor(cores) as pool:
+        for job in jobs:
+            running.append(pool.submit(run, job))
+            if len(running) > 2 * cores:  # bounds the memory
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def _unknown_characters(
+    corpus: TextCorpus, tokenizer: BaseTokenizer, options: TextOptions, met: str
+) -> TokenizationError:
+    def is_unknown(character: str) -> bool:
+        try:
+            tokenizer.encode(character)
+        except UnknownCharacterError:
+            return True
+        return character == met
+
+    found = find_characters(read_pieces(corpus.files, options), is_unknown)
+    lines = [
+        f"  {c!r} (U+{ord(c):04X}), {times:,} time{'s' * (times > 1)}, first in {path}, line {line}"
+        for c, path, line, times in found[:8]
+    ]
+    if len(found) > 8:
+        lines.append(f"  and {len(found) - 8:,} more")
+    return TokenizationError(
+        "\n".join([f"The vocabulary of {tokenizer.vocab_size:,} lacks some of the text:", *lines]),
+        "Give the vocabulary that was made from this text with --meta-path, or edit the text.",
+    )

@@ -1,0 +1,195 @@
+"""One small reader for each kind of token file. Bytes and side files decide, never the name."""
+
+import re
+import struct
+import tokenize
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rewardcli.corpus.shard import Shard
+from rewardcli.errors import BinaryFileError, first_line
+from rewardcli.files import read_small
+from rewardcli.tokenization import gpt2
+from rewardcli.tokenization.info import IDS_ONLY
+from rewardcli.tokenization.meta import Claim, claim_of, claim_of_name
+
+_HEAD_BYTES = 4096
+_REMAKE = "Copy or make the file again."
+_LLMC_OTHERS = {
+    20240326: "model weights",
+    20240327: "debug state",
+    20240328: "a tokenizer",
+    20240522: "evaluation records",
+    20240803: "model weights",
+}
+_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_OTHER_MAGIC = {
+    b"PK\x03\x04": "a zip archive (a checkpoint or .npz, perhaps)",
+    b"\x1f\x8b\x08": "compressed with gzip",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"PAR1": "a Parquet file",
+    b"MMIDIDX": "a Megatron index; give the .bin beside it",
+}
+LFS_POINTER = b"version https://git-lfs"
+
+
+def open_shard(path: Path, dtype: str | None = None) -> Shard:
+    """Read the header and side files of `path`. `dtype` applies where those record none."""
+    if not path.is_file():
+        raise BinaryFileError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
+    head = read_head(path)
+    if not head:
+        raise BinaryFileError(f"{path} is empty (0 bytes).", _REMAKE)
+    for reader in _READERS:
+        if shard := reader(path, head):
+            return shard
+    return _headerless(path, head, dtype)
+
+
+def read_head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_HEAD_BYTES)
+
+
+def looks_like_text(head: bytes) -> bool:
+    text = head.decode("utf-8-sig", "replace")[:-1]  # the last character may be cut
+    return len(text) >= 8 and not re.search("[\x00-\x08\x0e-\x1a\x1c-\x1f\ufffd]", text)
+
+
+def _counted(
+    path: Path, name: str, dtype: Any, offset: int, count: int, by: str, claim: Claim | None = None
+) -> Shard:
+    """A shard whose length is on record, which the file's size must bear out."""
+    dtype = np.dtype(dtype)
+    size, expected = path.stat().st_size, offset + count * dtype.itemsize
+    if size != expected:
+        raise BinaryFileError(
+            f"{path}: {by} counts {count:,} tokens of {dtype.name} ({expected:,} bytes), but the "
+            f"file has {size:,} bytes.",
+            _REMAKE,
+        )
+    if count <= 0:
+        raise BinaryFileError(f"{path} is empty: {by} counts no tokens.", _REMAKE)
+    return Shard(path, name, dtype, offset, count, claim)
+
+
+def _llmc(path: Path, head: bytes) -> Shard | None:
+    magic, version, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
+    if magic in _LLMC_OTHERS:
+        raise BinaryFileError(f"{path} holds llm.c {_LLMC_OTHERS[magic]}, not tokens.")
+    if (magic, version) == (20240520, 1):
+        dtype, claim = "<u2", claim_of(gpt2.INFO, "the llm.c header marks GPT-2's ids")
+    elif (magic, version) == (20240801, 7):
+        evidence = "the llm.c header marks Llama 3's ids; --tokenizer-path can supply its tokens"
+        dtype, claim = "<u4", Claim(IDS_ONLY, evidence, {"vocab_size": 128256}, 128256)
+    elif magic in (20240520, 20240801):
+        raise BinaryFileError(f"{path} has an llm.c header of unknown version {version}.")
+    else:
+        return None
+    return _counted(path, "llm.c", dtype, 1024, count, "its header", claim)
+
+
+def _numpy(path: Path, head: bytes) -> Shard | None:
+    if not head.startswith(np.lib.format.MAGIC_PREFIX):
+        return None
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        try:
+            is_first_version = np.lib.format.read_magic(file) == (1, 0)
+            read = np.lib.format.read_array_header_2_0
+            if is_first_version:
+                read = np.lib.format.read_array_header_1_0
+            shape, _, dtype = read(file)
+        except (ValueError, SyntaxError, TypeError, MemoryError, tokenize.TokenError) as error:
+            raise BinaryFileError(
+                f"{path} has a damaged NumPy header: {first_line(error)}", _REMAKE
+            ) from error
+        offset = file.tell()
+    if dtype.kind not in "iu" or len(shape) != 1:
+        raise BinaryFileError(
+            f"{path} holds {dtype} values of shape {shape}; tokens are one row of integers."
+        )
+    return _counted(path, "npy", dtype, offset, shape[0], "its header")
+
+
+def _megatron(path: Path, head: bytes) -> Shard | None:
+    index = path.with_suffix(".idx")
+    if index == path or not index.is_file():
+        return None
+    header = read_head(index)
+    if len(header) < 34 or not header.startswith(b"MMIDIDX\0\0"):
+        raise BinaryFileError(f"{index} is not a whole Megatron index.", _REMAKE)
+    version, code, sequences, documents = struct.unpack_from("<QBQQ", header, 9)
+    if version != 1 or code not in _MEGATRON_TYPES:
+        raise BinaryFileError(f"{index} has version {version} and type code {code}: not tokens.")
+    size, expected = index.stat().st_size, 34 + 12 * sequences + 8 * documents
+    if size not in (expected, expected + sequences):  # multimodal indexes add a byte a sequence
+        raise BinaryFileError(
+            f"{index}: its header counts {sequences:,} sequences and {documents:,} document "
+            f"edges ({expected:,} bytes), but the file has {size:,} bytes.",
+            _REMAKE,
+        )
+    lengths = Shard(index, "index", np.dtype("<i4"), 34, sequences)
+    count = sum(int(chunk.sum(dtype=np.int64)) for chunk in lengths.chunks())
+    return _counted(path, "megatron", _MEGATRON_TYPES[code], 0, count, index.name)
+
+
+def _datatrove(path: Path, head: bytes) -> Shard | None:
+    metadata, index = Path(f"{path}.metadata"), Path(f"{path}.index")
+    counts: dict[str, int] = {}
+    claim, width = None, ""
+    if metadata.is_file():
+        lines = read_small(metadata).decode("utf-8-sig", "replace").strip().splitlines()
+        lines = [line.strip() for line in lines if line.strip()]
+        if len(lines) < 2 or not re.fullmatch("[0-9]{1,18}", lines[1]):
+            raise BinaryFileError(f"{metadata} does not give a token count on its second line.")
+        name, _, width = lines[0].partition("|")
+        claim = claim_of_name(name, f"datatrove's metadata names the tokenizer {name}")
+        counts[metadata.name] = int(lines[1])
+    if index.is_file():
+        ends = Shard(index, "index", np.dtype("<u8"), 0, index.stat().st_size // 8)
+        if not ends.count or index.stat().st_size % 8:
+            raise BinaryFileError(f"{index} is cut short: it is not a list of 8-byte offsets.")
+        counts[index.name] = int(ends.read(ends.count - 1, ends.count)[0])
+    if not counts:
+        return None
+    if width not in ("", "2", "4"):
+        raise BinaryFileError(f"{metadata} gives {width!r} bytes a token; 2 or 4 are known.")
+    width = width or ("4" if path.stat().st_size == 4 * min(counts.values()) else "2")
+    shards = [
+        _counted(path, "datatrove", f"<u{width}", 0, n, by, claim) for by, n in counts.items()
+    ]
+    return shards[0]
+
+
+def _headerless(path: Path, head: bytes, given: str | None) -> Shard:
+    """nanoGPT and its forks, dolma and OLMo: the width is recorded nowhere."""
+    if head.startswith(LFS_POINTER):
+        raise BinaryFileError(f"{path} is a Git LFS pointer, not the data.", "Run: git lfs pull")
+    if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|head)", head, re.IGNORECASE):
+        raise BinaryFileError(f"{path} is an HTML page, probably from a failed download.", _REMAKE)
+    dtype = np.dtype(given or "uint16").newbyteorder("<")
+    if given is None:
+        for magic, kind in _OTHER_MAGIC.items():
+            if head.startswith(magic):
+                raise BinaryFileError(f"{path} is not a token file: it is {kind}.")
+    if dtype.itemsize > 1 and looks_like_text(head):
+        raise BinaryFileError(
+            f"{path} is text, not tokens: it begins {head[:30].decode(errors='replace')!r}.",
+            "Read it with --mode text, or turn it into tokens with `rewardcli tokenize`.",
+            "If each byte is an id, add --dtype uint8.",
+        )
+    size = path.stat().st_size
+    if size % dtype.itemsize:
+        what = "an odd size" if size % 2 else f"no multiple of {dtype.itemsize}"
+        raise BinaryFileError(
+            f"{path} has {size:,} bytes, {what}, so it cannot hold whole {dtype.name} ids.",
+            "It may be cut short. If its ids are single bytes, add --dtype uint8.",
+        )
+    return Shard(path, "raw", dtype, 0, size // dtype.itemsize, width_is_recorded=False)
+
+
+_READERS: list[Callable[[Path, bytes], Shard | None]] = [_llmc, _numpy, _megatron, _datatrove]

@@ -1,0 +1,148 @@
+"""Which files make up a corpus, and which split each belongs to."""
+
+import glob
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rewardcli.corpus.formats import looks_like_text, read_head
+from rewardcli.errors import InputError
+from rewardcli.files import StrPath
+
+JSONL_SUFFIXES = {".jsonl", ".ndjson"}
+_TEXT_SUFFIXES = {".txt", *JSONL_SUFFIXES}
+_TOKEN_SUFFIXES = {".bin", ".npy", ".ds"}
+_NOT_CORPUS = {"readme.txt", "license.txt", "requirements.txt", "merges.txt"}
+_SPLIT_WORDS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}}
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Files in reading order. With no `val` files, `train` is cut in two."""
+
+    train: tuple[Path, ...]
+    val: tuple[Path, ...] = ()
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.train + self.val
+
+    def __str__(self) -> str:
+        def name(files: Sequence[Path]) -> str:
+            return str(files[0]) + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")
+
+        return ", ".join(name(files) for files in (self.train, self.val) if files)
+
+
+class TextCorpus(Corpus):
+    pass
+
+
+class TokenCorpus(Corpus):
+    pass
+
+
+def natural_order(paths: Iterable[Path]) -> list[Path]:
+    """shard_2 before shard_10."""
+
+    def key(path: Path) -> list[str | int]:
+        parts = re.split("([0-9]+)", str(path))
+        return [int(part) if i % 2 else part for i, part in enumerate(parts)]
+
+    return sorted(paths, key=lambda path: (key(path), path))
+
+
+def expand(pattern: StrPath) -> list[Path]:
+    """The path itself if it exists, else what it matches as a glob."""
+    if Path(pattern).exists():
+        return [Path(pattern)]
+    return natural_order(map(Path, glob.glob(str(pattern))))  # noqa: PTH207 (may be absolute)
+
+
+def _listed(folder: Path, suffixes: set[str]) -> list[Path]:
+    files = (p for p in folder.iterdir() if p.suffix.lower() in suffixes and p.is_file())
+    return natural_order(p for p in files if not p.name.startswith("."))
+
+
+def is_reward_dataset(folder: Path) -> bool:
+    return any((folder / f"{split}_x.bin").is_file() for split in _SPLIT_WORDS)
+
+
+def token_files(folder: Path) -> list[Path]:
+    return [] if is_reward_dataset(folder) else _listed(folder, _TOKEN_SUFFIXES)
+
+
+def text_files(folder: Path) -> list[Path]:
+    files = [] if is_reward_dataset(folder) else _listed(folder, _TEXT_SUFFIXES)
+    alone = [path for path in files if path.name.lower() == "input.txt"]
+    return alone or [path for path in files if path.name.lower() not in _NOT_CORPUS]
+
+
+def shards_of(pattern: StrPath) -> tuple[Path, ...]:
+    """The token files that one flag names: a file, a folder or a glob."""
+    found = [
+        file
+        for path in expand(pattern)
+        for file in (token_files(path) if path.is_dir() else [path])
+    ]
+    if len(found) > 1:  # a glob also catches the side files
+        found = [path for path in found if path.suffix not in {".idx", ".index", ".metadata"}]
+    return tuple(found)
+
+
+def by_split(files: Sequence[Path]) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
+    """(train, val) by the words in the names. Once some are called train, others are left out."""
+
+    def called(split: str) -> tuple[Path, ...]:
+        words = _SPLIT_WORDS[split]
+        return tuple(p for p in files if words & set(re.findall("[a-z]+", p.name.lower())))
+
+    val = called("val")
+    others = tuple(path for path in files if path not in val)
+    train = tuple(path for path in called("train") if path not in val) or others
+    return (train, val) if train else (val, ())
+
+
+def is_text_file(path: Path, prefer_text: bool = False) -> bool:
+    """A damaged file stays what its name says, so that its reader can name the damage."""
+    suffix = path.suffix.lower()
+    if suffix in _TEXT_SUFFIXES:
+        return True
+    head = read_head(path)
+    if suffix in _TOKEN_SUFFIXES:
+        return prefer_text and looks_like_text(head)
+    return prefer_text or looks_like_text(head)
+
+
+def corpora_at(pattern: StrPath, prefer_text: bool = False) -> list[Corpus]:
+    """What a file, folder or glob offers: token files, text, both (the preferred first) or none."""
+    text, tokens = [], []
+    for path in expand(pattern):
+        if path.is_dir():
+            text += text_files(path)
+            tokens += token_files(path)
+        elif is_text_file(path, prefer_text):
+            text.append(path)
+        else:
+            tokens.append(path)
+    found: list[Corpus] = [
+        kind(*by_split(files))
+        for kind, files in ((TokenCorpus, tokens), (TextCorpus, text))
+        if files
+    ]
+    return found[::-1] if prefer_text else found
+
+
+def corpus_at(pattern: StrPath, prefer_text: bool = False) -> Corpus:
+    if found := corpora_at(pattern, prefer_text):
+        return found[0]
+    if not expand(pattern):
+        raise InputError(f"{pattern} does not exist.")
+    if is_reward_dataset(Path(pattern)):
+        raise InputError(
+            f"{pattern} is a reward dataset, not a corpus.", "Check it with `rewardcli inspect`."
+        )
+    raise InputError(
+        f"{pattern} holds no text (*.txt, *.jsonl) and no token files (*.bin, *.npy, *.ds)."
+    )

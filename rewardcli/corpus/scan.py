@@ -1,0 +1,143 @@
+"""Reads token files from first byte to last, and names what is wrong with their ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rewardcli.corpus.shard import Shard, TokenSequence
+from rewardcli.errors import BinaryFileError
+from rewardcli.progress import Progress, silent
+from rewardcli.tokenization.base import Ids
+from rewardcli.tokenization.detection import IdSpread
+
+_LARGEST_VOCABULARY = 1 << 22
+_COUNTED_IN_FULL = 1 << 22  # marking each id is ten times slower than reading it
+_ZERO_TAIL = 512
+
+
+@dataclass(frozen=True)
+class Scan:
+    shard: Shard
+    smallest: int
+    largest: int
+    high_share: float
+    distinct: int
+    """Exact for the first four million ids; from there on, one id in 128 is looked at."""
+
+    @property
+    def distinct_is_exact(self) -> bool:
+        return self.shard.count <= _COUNTED_IN_FULL
+
+
+def scan(shards: Sequence[Shard], progress: Progress = silent) -> list[Scan]:
+    total = sum(shard.count * shard.dtype.itemsize for shard in shards)
+    done, scans = 0, []
+    for shard in shards:
+        seen = np.zeros(_LARGEST_VOCABULARY, bool)
+        smallest, largest, position, high, sampled = 1 << 63, -(1 << 63), 0, 0, 0
+        for chunk in shard.chunks():
+            largest = max(largest, int(chunk.max()))
+            if smallest or shard.dtype.kind == "i":
+                smallest = min(smallest, int(chunk.min()))
+            sample = chunk if position < _COUNTED_IN_FULL else chunk[: len(chunk) // 128]
+            seen.put(sample.astype(np.int64), True, mode="clip")
+            high += int(np.count_nonzero(sample >= 10_000))
+            sampled += len(sample)
+            position += len(chunk)
+            done += chunk.nbytes
+            progress("Scanning", done, total, "bytes")
+        scans.append(Scan(shard, smallest, largest, high / sampled, int(np.count_nonzero(seen))))
+    return scans
+
+
+def spread(scans: Sequence[Scan]) -> IdSpread:
+    count = sum(s.shard.count for s in scans)
+    high = sum(s.high_share * s.shard.count for s in scans)
+    return IdSpread(count, max(s.largest for s in scans), high / count)
+
+
+def width_fault(shard: Shard) -> BinaryFileError | None:
+    """Ids read at the wrong width leave a pattern."""
+    if shard.width_is_recorded:
+        return None
+    ids = shard.read(0, min(shard.count, 1 << 16))
+    if len(ids) < 32 or not (guess := _likelier_type(ids)):
+        return None
+    dtype, pattern = guess
+    return BinaryFileError(
+        f"{shard.path} does not look like {shard.dtype.name}: {pattern}. It is likely {dtype}.",
+        f"Add --dtype {dtype}.",
+    )
+
+
+def _likelier_type(ids: Ids) -> tuple[str, str] | None:
+    width = ids.dtype.itemsize
+    data = ids.view(np.uint8)
+    columns = data[: len(data) // 8 * 8].reshape(-1, 8)
+    if len(np.unique(columns[:, 0])) > 1:
+        if width < 8 and not columns[:, 3:].any():
+            return "int64", "only the first of every 8 bytes' ids is set"
+        upper = columns.view("<u2")[:, 1::2].max()
+        if width < 4 and (upper == 0 or (upper < 16 and columns.view("<u2").max() > 4096)):
+            return "uint32", "every second id is 0" + (" or tiny" if upper else "")
+    if width > 2 and np.mean(np.abs(ids) >= _LARGEST_VOCABULARY) > 0.1:
+        return "uint16", f"ids reach {int(ids.max()):,}"
+    if width == 2 and len(ids) >= 256 and len(np.unique(data)) >= 4:
+        low, high = (np.bincount(data[i::2], minlength=256) / len(ids) for i in (0, 1))
+        if _distance(low, high) < 0.25 and _distance(low, np.full(256, 1 / 256)) > 0.5:
+            return "uint8", "both bytes of each id come from one small alphabet"
+    return None
+
+
+def _distance(p: NDArray[np.float64], q: NDArray[np.float64]) -> float:
+    return float(np.abs(p - q).sum() / 2)
+
+
+def tail_fault(shard: Shard) -> BinaryFileError | None:
+    """nanoGPT sizes its files in advance, so a killed run leaves zeros at the end."""
+    end = shard.count
+    while end:
+        start = max(0, end - (1 << 18))
+        nonzero = np.flatnonzero(shard.read(start, end))
+        end = start + int(nonzero[-1]) + 1 if len(nonzero) else start
+        if len(nonzero):
+            break
+    if shard.count - end < _ZERO_TAIL:
+        return None
+    return BinaryFileError(
+        f"{shard.path} ends in {shard.count - end:,} zeros, from token {end:,} of "
+        f"{shard.count:,}: the program that wrote it probably stopped early.",
+        f"Make it again, or cut it to {shard.offset + end * shard.dtype.itemsize} bytes.",
+    )
+
+
+def range_fault(result: Scan, vocab_size: int | None, *hints: str) -> BinaryFileError | None:
+    """Only a file with a bad id is read a second time, to find it."""
+    limit = vocab_size or 1 << 32
+    if result.smallest >= 0 and result.largest < limit:
+        return None
+    shard, position, count, first = result.shard, 0, 0, None
+    for chunk in shard.chunks():
+        bad = (chunk < 0) | (chunk >= limit)
+        if first is None and bad.any():
+            first = position + int(bad.argmax()), int(chunk[bad.argmax()])
+        count += int(np.count_nonzero(bad))
+        position += len(chunk)
+    assert first is not None
+    offset, value = first
+    more = f", and so are {count - 1:,} more" if count > 1 else ""
+    return BinaryFileError(
+        f"{shard.path}: id {value} at token offset {offset} "
+        f"(byte {shard.offset + offset * shard.dtype.itemsize}) is outside the vocabulary of "
+        f"{limit} ids{more}.",
+        *hints,
+    )
+
+
+def same_ids(a: TokenSequence, b: TokenSequence) -> bool:
+    step = 1 << 18
+    return len(a) == len(b) and all(
+        np.array_equal(a.read(i, i + step), b.read(i, i + step)) for i in range(0, len(a), step)
+    )
