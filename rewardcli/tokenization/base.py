@@ -59,6 +59,10 @@ class BaseTokenizer(ABC):
     def decode(self, ids: IdsLike, /) -> str:
         """The ids as a person would read them. For display and export only."""
 
+    def traces(self, ids: IdsLike, /) -> dict[str, NDArray[np.floating[Any]]] | None:
+        """The samples that `ids` stand for, by channel, if `display_kind` is "signal"."""
+        return None
+
     @property
     def block_alignment(self) -> int:
         """Blocks start at multiples of this many ids."""

@@ -1,12 +1,19 @@
 """Debug output about any tokenizer. What is particular to one comes from the tokenizer."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from rewardcli.errors import RewardDataPrepError
 from rewardcli.tokenization.base import BaseTokenizer, IdsLike
 from rewardcli.tokenization.ids import IdsTokenizer
 from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.registry import restore
+
+_BARS = "▁▂▃▄▅▆▇█"
 
 
 def describe(tokenizer: BaseTokenizer) -> dict[str, str]:
@@ -48,3 +55,29 @@ def decode_parts(tokenizer: BaseTokenizer, ids: IdsLike, cuts: Sequence[int]) ->
         )
         edges.append(max(edges[-1], len(head) if shared is None else shared))
     return [whole[start:stop] for start, stop in zip(edges, [*edges[1:], None], strict=True)]
+
+
+def traces(tokenizer: BaseTokenizer, ids: IdsLike) -> dict[str, NDArray[np.floating[Any]]] | None:
+    """Decoded samples by label ("channel" or "stream/channel"); None if the ids are no signal.
+
+    `ids` start on a block boundary. Every label is present, and the traces of `ids[:k]` are
+    prefixes of those of `ids`, so their lengths say where id `k` falls in each.
+    """
+    return tokenizer.traces(ids) if tokenizer.display_kind == "signal" else None
+
+
+def sparkline(values: ArrayLike, width: int) -> str:
+    """`values` as exactly `width` bars, from their minimum to their maximum; blanks if none."""
+    samples = np.asarray(values, dtype=np.float64).ravel()
+    if not len(samples) or width < 1:
+        return " " * width
+    low, high, middle = samples.min(), samples.max(), np.median(samples)
+    if low == high:
+        return _BARS[3] * width
+    edges = np.arange(width + 1) * len(samples) // width
+    bars = []
+    for start, stop in pairwise(edges):
+        cell = samples[start : max(stop, start + 1)]
+        peak = cell[np.abs(cell - middle).argmax()]  # a mean would flatten a fast wave
+        bars.append(_BARS[min(int((peak - low) / (high - low) * len(_BARS)), len(_BARS) - 1)])
+    return "".join(bars)
