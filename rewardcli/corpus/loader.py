@@ -1,7 +1,6 @@
 """From a corpus of either kind to checked train and validation ids."""
 
 import tempfile
-import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,8 +81,6 @@ class DataLoader:
                 "Make token files with `rewardcli tokenize`, and give their folder with --data.",
             )
         files = {split: tempfile.TemporaryFile() for split in ("train", "val")}  # noqa: SIM115
-        for file in files.values():
-            weakref.finalize(self, file.close)
         encoded = encode_corpus(corpus, tokenizer, files, train_split, options, progress)
         dtype, tokens = id_dtype(tokenizer.vocab_size), {}
         for split, file in files.items():
