@@ -1,0 +1,113 @@
+"""The work folder of a `prepare` run, in which every finished unit is durable.
+
+A unit first lands as a file of its own, which any rank may write. One process then folds the
+units, in order, into the staged split files, so the disk never holds the samples twice.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from pydantic import ValidationError
+
+from rewardcli.dataset import staging
+from rewardcli.dataset.manifest import ModelRecord, Record, RunRecord, Settings, Split
+from rewardcli.errors import DatasetError
+from rewardcli.files import read_small, write_atomically
+from rewardcli.tokenization.base import Ids, id_dtype
+from rewardcli.tokenization.info import TokenizationInfo
+
+
+class Identity(Record):
+    """What two runs must share for the samples of one to serve the other."""
+
+    model: ModelRecord
+    tokenization: TokenizationInfo
+    ids_sha256: dict[Split, str]
+    settings: Settings
+
+
+class WorkRecord(Record):
+    identity: Identity
+    run: RunRecord
+    blocks: dict[Split, int]
+    command: str
+    """That continues it."""
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Blocks `start` to `stop` of a split's plan."""
+
+    split: Split
+    start: int
+    stop: int
+
+
+class Work:
+    def __init__(self, folder: Path, record: WorkRecord) -> None:
+        self.record = record
+        self.path = folder / staging.WORK
+        self._dtype = id_dtype(record.identity.tokenization.vocab_size)
+
+    @classmethod
+    def found_in(cls, folder: Path) -> "Work | None":
+        path = folder / staging.WORK / staging.RUN
+        if not path.is_file():
+            return None
+        try:
+            return cls(folder, WorkRecord.model_validate_json(read_small(path)))
+        except ValidationError as error:
+            raise DatasetError(f"{path} is damaged.", "Start again with --overwrite.") from error
+
+    def create(self) -> None:
+        self.path.mkdir()
+        write_atomically(self.path / staging.RUN, self.record.model_dump_json().encode())
+
+    def units(self) -> list[Unit]:
+        step = self.record.run.blocks_per_unit
+        return [
+            Unit(split, start, min(start + step, count))
+            for split, count in self.record.blocks.items()
+            for start in range(0, count, step)
+        ]
+
+    def samples(self, unit: Unit) -> int:
+        return (unit.stop - unit.start) * self.record.identity.settings.samples_per_chunk
+
+    def unit_path(self, unit: Unit) -> Path:
+        return self.path / f"{unit.split}-{unit.start}.unit"
+
+    def save(self, unit: Unit, x: Ids) -> None:
+        write_atomically(self.unit_path(unit), x.astype(self._dtype).tobytes())
+
+    def load(self, unit: Unit) -> Ids:
+        return np.fromfile(self.unit_path(unit), self._dtype).reshape(self.samples(unit), -1)
+
+    def is_saved(self, unit: Unit) -> bool:
+        path = self.unit_path(unit)
+        return path.exists() and path.stat().st_size == self.samples(unit) * self._row_bytes
+
+    @property
+    def _row_bytes(self) -> int:
+        return self.record.identity.settings.block_size * self._dtype.itemsize
+
+    def samples_done(self) -> int:
+        """For a reader that only looks; a unit that is being folded is counted once."""
+        staged = {s: self.path / staging.data_names(s)[0] for s in self.record.blocks}
+        rows = {
+            s: p.stat().st_size // self._row_bytes if p.exists() else 0 for s, p in staged.items()
+        }
+        per_block = self.record.identity.settings.samples_per_chunk
+        done = (u for u in self.units() if u.stop * per_block <= rows[u.split] or self.is_saved(u))
+        return sum(map(self.samples, done))
+
+
+def progress_of(folder: Path) -> tuple[int, int, str] | None:
+    """Samples done, samples in all, and the command that continues the run."""
+    work = Work.found_in(folder)
+    if work is None:
+        return None
+    total = sum(map(work.samples, work.units()))
+    done = total if staging.is_publishing(folder) else work.samples_done()
+    return done, total, work.record.command
