@@ -1,5 +1,6 @@
 """Opens a dataset of any version. Needs no torch."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from rewardcli.dataset.work import progress_of
 from rewardcli.errors import DatasetError, TokenizationMismatchError, command
 from rewardcli.files import StrPath, sha256
 from rewardcli.tokenization.info import TokenizationInfo
+
+_WINDOW_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,21 @@ class Table:
         """A copy of some rows. Unlike a pass over the map, passes of this keep memory flat."""
         return np.array(self.map()[start:stop])
 
+    @property
+    def window(self) -> int:
+        """How many rows to hold at a time."""
+        return max(1, _WINDOW_BYTES // max(1, self.columns * self.dtype.itemsize))
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """(start, stop) of each window of rows, for a pass with `read`."""
+        starts = range(0, self.rows, self.window)
+        return ((start, min(start + self.window, self.rows)) for start in starts)
+
+    def take(self, rows: NDArray[np.int64]) -> NDArray[Any]:
+        """A copy of ascending `rows`. Each window has its own map, so memory stays flat."""
+        groups = np.split(rows, np.flatnonzero(np.diff(rows // self.window)) + 1)
+        return np.concatenate([np.array(self.map()[group]) for group in groups])
+
 
 @dataclass(frozen=True)
 class SplitData:
@@ -75,6 +93,12 @@ class SplitData:
     @property
     def tables(self) -> list[Table]:
         return [table for table in (self.x, self.y, self.natural, self.offsets) if table]
+
+    def crossovers(self, labels: NDArray[Any]) -> NDArray[np.int64]:
+        """The K of each label [..., 2]; in 0..N even where the label is damaged."""
+        share = np.nan_to_num(labels[..., 0]).clip(0, 1).astype(np.float64)
+        crossover: NDArray[np.int64] = np.rint(share * self.block_size).astype(np.int64)
+        return crossover
 
     def record(self) -> SplitRecord:
         """Its entry in the manifest; for an old dataset, the entry that it would have."""

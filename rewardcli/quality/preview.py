@@ -1,0 +1,58 @@
+"""One sample as a person would look at it: text, or a signal's traces, cut at the crossover."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from rewardcli.dataset.reader import SplitData
+from rewardcli.errors import ConfigurationError
+from rewardcli.tokenization import debug
+from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.ids import IdsTokenizer
+
+
+@dataclass(frozen=True)
+class Trace:
+    label: str
+    natural: NDArray[Any]
+    sampled: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Preview:
+    split: str
+    index: int
+    crossover: int
+    block_size: int
+    natural: str = ""
+    sampled: str = ""
+    traces: tuple[Trace, ...] = ()
+    """For a signal, in place of the two texts."""
+
+    @property
+    def title(self) -> str:
+        return (
+            f"{self.split} {self.index}: {self.crossover} natural + "
+            f"{self.block_size - self.crossover} sampled tokens, "
+            f"label {self.crossover / max(self.block_size, 1):.3f}"
+        )
+
+
+def preview(split: SplitData, tokenizer: BaseTokenizer, index: int) -> Preview:
+    if not 0 <= index < split.samples:
+        raise ConfigurationError(
+            f"There is no sample {index}: the {split.name} split has {split.samples:,}, "
+            "counted from 0."
+        )
+    ids = split.x.read(index, index + 1)[0]
+    crossover = int(split.crossovers(split.y.read(index, index + 1))[0])
+    if ids.max(initial=0) >= tokenizer.vocab_size:  # a damaged row is the one worth seeing
+        tokenizer = IdsTokenizer(1 << 32)
+    place = split.name, index, crossover, split.block_size
+    if whole := debug.traces(tokenizer, ids):
+        head = debug.traces(tokenizer, ids[:crossover]) or {}
+        parts = (Trace(label, head[label], whole[label][len(head[label]) :]) for label in whole)
+        return Preview(*place, traces=tuple(parts))
+    natural, sampled = debug.decode_parts(tokenizer, ids, [crossover])
+    return Preview(*place, natural, sampled)
