@@ -24,6 +24,9 @@ _BUILT_IN = {
     "bpe": "rewardcli.tokenization.bpe:BpeTokenizer",
     "hf": "rewardcli.tokenization.hf:HfTokenizer",
     "ids": "rewardcli.tokenization.ids:IdsTokenizer",
+    "conv": "rewardcli.tokenization.signal.conv:ConvTokenizer",
+    "processor_based": "rewardcli.tokenization.signal.processor_based:ProcessorTokenizer",
+    "phase_space": "rewardcli.tokenization.signal.phase_space:PhaseSpaceTokenizer",
 }
 
 

@@ -1,0 +1,1 @@
+"""Reads sensor recordings: tables (CSV, TSV) and NumPy files."""

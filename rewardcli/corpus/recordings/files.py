@@ -1,0 +1,76 @@
+"""Which files are the recordings, and reading them more than once in bounded memory."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from rewardcli.corpus.formats import LFS_POINTER, read_head
+from rewardcli.corpus.layout import Corpus, by_split, expand, natural_order
+from rewardcli.corpus.recordings.arrays import NPY_MAGIC, ZIP_MAGIC, check_size, read_arrays
+from rewardcli.corpus.recordings.table import TableOptions, read_table
+from rewardcli.errors import ConfigurationError, InputError
+from rewardcli.files import StrPath
+from rewardcli.tokenization.signal.recording import UNNAMED, Recording
+
+SUFFIXES = (".csv", ".tsv", ".npy", ".npz")
+KEPT_BYTES = 256 * 10**6
+
+
+def find_recordings(patterns: Iterable[StrPath]) -> tuple[Corpus, list[Path]]:
+    """The files by split, and those that are left out since names give the splits."""
+    files = []
+    for pattern in patterns:
+        if not (found := expand(pattern)):
+            raise InputError(f"{pattern} does not exist.")
+        for path in found:
+            files += _in_folder(path) if path.is_dir() else [path]
+    files = list(dict.fromkeys(files))
+    train, val = by_split(files)
+    if not val:  # a recording called "train" may well be of a train ride
+        return Corpus(tuple(files)), []
+    used = {*train, *val}
+    return Corpus(train, val), [path for path in files if path not in used]
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    files = (p for p in folder.iterdir() if p.suffix.lower() in SUFFIXES and p.is_file())
+    if found := natural_order(p for p in files if not p.name.startswith(".")):
+        return found
+    raise InputError(f"{folder} holds no recordings ({', '.join('*' + s for s in SUFFIXES)}).")
+
+
+def read_recording(path: Path, options: TableOptions) -> tuple[Recording, list[str]]:
+    """The recording in a file of any kind, and notes on what was left out."""
+    check_size(path, path.stat().st_size)
+    head = read_head(path)
+    if head.startswith(LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer, not the recording.", "Run: git lfs pull")
+    if not head.startswith((NPY_MAGIC, ZIP_MAGIC)):
+        stream, notes = read_table(path, options)
+        return Recording(str(path), {UNNAMED: stream}), notes
+    if options.channels:
+        raise ConfigurationError(
+            f"--channels chooses columns by name, and those of {path} have none.",
+            "Drop the flag, and save only the channels that you want.",
+        )
+    return read_arrays(path, options.ignore_time)
+
+
+class RecordingReader:
+    """Keeps the first recordings that it reads, and reads the rest again when asked."""
+
+    def __init__(self, options: TableOptions) -> None:
+        self._options = options
+        self._kept: dict[Path, Recording] = {}
+        self._room = KEPT_BYTES
+        self.notes: dict[str, None] = {}
+        """Each once, in order."""
+
+    def __call__(self, path: Path) -> Recording:
+        if path in self._kept:
+            return self._kept[path]
+        recording, notes = read_recording(path, self._options)
+        self.notes |= dict.fromkeys(notes)
+        needed = sum(stream.samples.nbytes for stream in recording.streams.values())
+        if needed <= self._room or not self._kept:
+            self._kept[path], self._room = recording, self._room - needed
+        return recording

@@ -1,0 +1,211 @@
+"""Reads a CSV or TSV file as one stream: a row a sample, a column a channel."""
+
+import csv
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rewardcli.corpus.recordings import clock, numbers
+from rewardcli.corpus.recordings.shape import Row, Shape, rows_of, shape_of, trimmed
+from rewardcli.errors import ConfigurationError, InputError, first_line
+from rewardcli.tokenization.signal.layout import folded
+from rewardcli.tokenization.signal.recording import FILL_GAPS, Stream, first_gap
+
+_HEAD_LINES = 200
+_LONGEST_LINE = 1 << 20
+_CELLS_AT_ONCE = 1 << 14
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions:
+    encoding: str = "utf-8"
+    channels: tuple[str, ...] = ()
+    """The columns to read. By default, all but the time."""
+    decimal_mark: str | None = None
+    """A key of `numbers.MARKS`. By default, what the numbers show."""
+    ignore_time: bool = False
+    """Whether rows count as evenly spaced, whatever the time column says."""
+
+
+def read_table(path: Path, options: TableOptions) -> tuple[Stream, list[str]]:
+    """The samples, and notes on what was left out."""
+    try:
+        with path.open(encoding=options.encoding) as file:
+            lines = _lines(file, path)
+            head = list(islice(lines, _HEAD_LINES))
+            return _Table(path, head, options).read(chain(head, lines))
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is not {options.encoding} text: {first_line(error)}.",
+            "Name its encoding, such as --encoding utf-16 or --encoding cp1252.",
+        ) from error
+    except csv.Error as error:
+        raise InputError(
+            f"{path} is not a table: {first_line(error)}.", "Look for a quote that is not closed."
+        ) from error
+
+
+def _lines(file: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):
+        if "\0" in line:  # UTF-16 with no mark is valid UTF-8
+            raise UnicodeError("it holds NUL characters")
+        if len(line) == _LONGEST_LINE:
+            raise InputError(
+                f"{path}, row {number:,}, is over the limit of 1 MB for a row.",
+                "A row is one moment. If each row is a channel, transpose the table.",
+            )
+        yield line.removeprefix("\ufeff")
+
+
+class _Table:
+    """What each column is, judged from the first lines; `read` then goes through all of them."""
+
+    def __init__(self, path: Path, head: Sequence[str], options: TableOptions) -> None:
+        self.path, self.options = path, options
+        mark = numbers.MARKS.get(options.decimal_mark or "")
+        self.shape: Shape = shape_of(head, path, mark)
+        header = self.shape.header or [""] * self.shape.width
+        self.names = [name or f"ch{i}" for i, name in enumerate(header)]
+        self.empty_rows = 0
+        self.top = list(self._data(head))
+        self.empty_rows = 0
+
+        cells = list(zip(*(row for _, row in self.top), strict=True))
+        filled = [i for i, name in enumerate(header) if name or "".join(cells[i]).strip()]
+        self.stamps = [i for i in filled if clock.is_stamp(cells[i][0])]
+        chosen = [self._column(name) for name in options.channels]
+        timed = [i for i in filled if i in self.stamps or clock.is_called_time(header[i])]
+        self.clocks = [i for i in timed if i not in chosen]
+        self.channels = list(dict.fromkeys(chosen)) or [i for i in filled if i not in timed]
+        if not self.channels:
+            raise InputError(
+                f"{path} has only columns of time: {', '.join(self.names)}.",
+                "If some are channels, name them with --channels.",
+            )
+        self.mark = mark or self._decimal_mark([i for i in filled if i not in self.stamps])
+
+    def read(self, lines: Iterable[str]) -> tuple[Stream, list[str]]:
+        rows, step = self._data(lines), max(1, _CELLS_AT_ONCE // self.shape.width)
+        parts = [self._parse(chunk) for chunk in iter(lambda: list(islice(rows, step)), [])]
+        line, *arrays = (np.concatenate(column) for column in zip(*parts, strict=True))
+        del parts
+        columns = dict(zip([*self.channels, *self.clocks], arrays, strict=True))
+
+        channels, notes = self.channels, []
+        if not self.options.channels:
+            channels = [i for i in channels if not self._counts_time(i, columns[i])] or channels
+        for i in sorted(columns.keys() - set(channels)):
+            is_readable = bool(np.isfinite(columns[i]).any())
+            unchecked = "" if is_readable else " Gaps are noticed only in numbers or ISO 8601."
+            notes.append(f"Column {self._called(i)} is the time, and is left out.{unchecked}")
+            if is_readable and not self.options.ignore_time:
+                self._check_time(i, columns[i], line)
+        if self.empty_rows:
+            notes.append("Rows with nothing between their separators are skipped.")
+
+        names = tuple(self.names[i] for i in channels)
+        if len(set(map(folded, names))) < len(names):
+            raise InputError(
+                f"{self.path} has two columns of the same name: {', '.join(names)}.",
+                "Give each channel a name of its own.",
+            )
+        samples = np.column_stack([columns[i] for i in channels])
+        return Stream(samples, names if self.shape.header else None), notes
+
+    def _data(self, lines: Iterable[str]) -> Iterator[Row]:
+        """Rows of the table's width. Cells that a short row lacks are empty."""
+        width = self.shape.width
+        for line, cells in rows_of(lines, self.shape.separator):
+            if line < self.shape.first_line:
+                continue
+            if len(cells) != width or not cells[0] or cells[0][0] == "#":
+                is_gap = width == 1 and cells == [""]  # how pandas writes NaN in a lone column
+                self.empty_rows += len(cells) > 1 and not trimmed(cells)
+                cells = trimmed(cells)
+                if not (cells or is_gap) or (cells and cells[0].startswith("# ")):
+                    continue
+                if len(cells) > width:
+                    raise InputError(
+                        f"{self.path}, row {line:,}, has {len(cells):,} columns; the table has "
+                        f"{width:,}.",
+                        "With decimal commas, separate the columns with semicolons.",
+                    )
+                cells += [""] * (width - len(cells))
+            yield line, cells
+
+    def _parse(self, chunk: Sequence[Row]) -> list[NDArray[np.float64]]:
+        """The rows' line numbers, then the channels, then the clocks."""
+        cells = list(zip(*(row for _, row in chunk), strict=True))
+        channels = [numbers.parse_column(cells[i], self.mark) for i in self.channels]
+        if fault := first_gap(np.column_stack(channels)):
+            raise self._bad_cell(chunk[fault[0]], self.channels[fault[1]])
+        clocks = [
+            clock.parse_stamps(cells[i])
+            if i in self.stamps
+            else numbers.parse_column(cells[i], self.mark)
+            for i in self.clocks
+        ]
+        return [np.array([line for line, _ in chunk], np.float64), *channels, *clocks]
+
+    def _counts_time(self, column: int, values: clock.Times) -> bool:
+        name = self.shape.header[column] if self.shape.header else None
+        return clock.counts_time(name, values, is_first=column == self.channels[0] == 0)
+
+    def _check_time(self, column: int, times: clock.Times, lines: NDArray[np.float64]) -> None:
+        try:
+            clock.check_steps(times, lambda row: self._place(int(lines[row]), column))
+        except InputError as error:
+            hint = "If this column is a channel, name all the channels with --channels."
+            raise InputError(error.message, *error.hints, hint) from None
+
+    def _column(self, name: str) -> int:
+        known = [folded(known) for known in self.names]
+        if folded(name) not in known:
+            raise ConfigurationError(
+                f"{self.path} has no column {name!r}; it has {', '.join(self.names)}.",
+                "Check --channels.",
+            )
+        return known.index(folded(name))
+
+    def _decimal_mark(self, columns: Sequence[int]) -> str:
+        cells = [row[i] for _, row in self.top for i in columns]
+        mark, doubt = numbers.decimal_mark(cells, self.shape.separator)
+        if doubt is not None:
+            row, column = divmod(doubt, len(columns))
+            raise InputError(
+                f"{self._place(self.top[row][0], columns[column])}: {cells[doubt]!r} may be a "
+                "fraction or thousands.",
+                "Say which mark comes before fractions: --decimal-mark point or "
+                "--decimal-mark comma.",
+            )
+        return mark
+
+    def _called(self, column: int) -> str:
+        name = self.shape.header and self.shape.header[column]
+        return f"{column + 1} ({name[:40]!r})" if name else str(column + 1)
+
+    def _place(self, line: int, column: int) -> str:
+        return f"{self.path}, row {line:,}, column {self._called(column)}"
+
+    def _bad_cell(self, row: Row, column: int) -> InputError:
+        cell, place = row[1][column].strip(), self._place(row[0], column)
+        numeric = [i for i in self.channels if any(numbers.is_number(r[i]) for _, r in self.top)]
+        is_gap = cell.lower() in numbers.MISSING or numbers.parse(cell, self.mark) is not None
+        if numeric and column not in numeric:
+            kept = shlex.quote(",".join(self.names[i] for i in numeric))
+            hint = f"To leave the column out, name the others: --channels {kept}"
+        elif is_gap:
+            hint = FILL_GAPS
+        elif numbers.is_number(cell):
+            hint = "Use one decimal mark throughout, and name it with --decimal-mark."
+        else:
+            hint = "Correct the cell. Remove the row if it is a total, a header or a remark."
+        shown = repr(cell[:40]) if cell else "an empty cell"
+        return InputError(f"{place}: {shown} is {'a gap' if is_gap else 'not a number'}.", hint)

@@ -1,0 +1,1 @@
+"""Tokenizers for sensor streams: patch -> features -> vector -> id."""
