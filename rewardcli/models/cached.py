@@ -7,16 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewardcli.models.decoder import Decoder, Rows, Runtime
+from rewardcli.models.decoder import LOGIT_COPIES, Decoder, Rows, Runtime
 from rewardcli.models.gpt import GPT
-
-LOGIT_COPIES = 4  # the logits and the tensors of the same size that drawing a token makes
 
 
 class DenseCache:
     """Keys and values for every row and position: [rows, heads, N, head width] a layer."""
 
-    def __init__(self, rows: int, length: int) -> None:
+    def __init__(self) -> None:
+        self.reset(0, 0)
+
+    def reset(self, rows: int, length: int) -> None:
         self._shape = rows, length
         self._layers: dict[int, list[Tensor]] = {}
         self.position = 0
@@ -48,7 +49,7 @@ class DenseDecoder(Decoder):
     def __init__(self, device: torch.device, token_bytes: int, model_rows: int) -> None:
         self.device = device
         self._token_bytes, self._model_rows = token_bytes, model_rows
-        self._cache = DenseCache(0, 0)
+        self._cache = DenseCache()
 
     @abstractmethod
     def _run_prefix(self, ids: Tensor) -> None: ...
@@ -60,7 +61,8 @@ class DenseDecoder(Decoder):
         return block_size * self._token_bytes + LOGIT_COPIES * 4 * self._model_rows
 
     def prefill(self, blocks: Tensor, rows: Rows) -> None:
-        self._cache = cache = DenseCache(len(rows.block), blocks.shape[1] - 1)
+        cache = self._cache
+        cache.reset(len(rows.block), blocks.shape[1] - 1)
         for group, lengths in rows.prefixes(1024 if self.device.type == "cpu" else 32768):
             places, sources = np.nonzero(rows.block[:, None] == group)
             cache.copy_to = self._tensor(places), self._tensor(sources)
@@ -94,7 +96,7 @@ class TorchDecoder(DenseDecoder):
 
 
 def gpt_decoder(gpt: GPT, runtime: Runtime) -> Decoder:
-    if runtime.kernel == "compiled":
+    if runtime.kernel == "compiled" and gpt.spec.width % 8 == 0:  # its norm takes 8 at a time
         from rewardcli.models.compiled.decoder import CompiledDecoder  # numba is slow to import
 
         return CompiledDecoder(gpt)

@@ -13,6 +13,8 @@ from rewardcli.errors import ConfigurationError, ModelError
 
 Indices = NDArray[np.int64]
 
+LOGIT_COPIES = 4  # the logits and the tensors of the same size that drawing a token makes
+
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime:

@@ -1,0 +1,202 @@
+"""A float32 vector type for numba, whose loop vectoriser will not keep sums in registers.
+
+A vector may have any width: LLVM spreads it over the machine's registers.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import llvmlite.binding
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, models, overload, register_model
+
+F = TypeVar("F", bound=Callable[..., Any])
+Vec = Any  # exists only inside compiled code
+
+# Two registers' worth: six rows of this fill twelve of AVX2's sixteen.
+WIDE = 32 if llvmlite.binding.get_host_cpu_features().get("avx512f") else 16
+
+_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+
+
+def kernel(function: F) -> F:
+    """Called from Python; its `prange` loops use all threads."""
+    options = {"parallel": True, "nogil": True, "error_model": "numpy"}
+    try:
+        return cast(F, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # neither the package nor the home folder is writable
+        return cast(F, numba.njit(**options)(function))
+
+
+def inlined(function: F) -> F:
+    """Called from a kernel. Without numba's runtime, passing an array counts no references."""
+    return cast(F, numba.njit(forceinline=True, error_model="numpy", _nrt=False)(function))
+
+
+def _primitive(typer: Callable[..., Any]) -> Callable[..., Vec]:
+    return cast(Callable[..., Vec], intrinsic(prefer_literal=True)(typer))
+
+
+class _VecType(types.Type):  # type: ignore[misc]
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(name=f"Vec{width}")
+
+
+@register_model(_VecType)
+class _VecModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _VecType) -> None:
+        super().__init__(manager, kind, ir.VectorType(_FLOAT, kind.width))
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Of element `args[1]` of the contiguous array `args[0]`, taken as flat."""
+    array = context.make_array(signature.args[0])(context, builder, args[0])
+    return builder.gep(array.data, [context.cast(builder, args[1], signature.args[1], types.intp)])
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, width: int) -> Any:
+    if isinstance(kind, _VecType):
+        return value
+    scalar = context.cast(builder, value, kind, types.float32)
+    first = builder.insert_element(ir.VectorType(_FLOAT, width)(None), scalar, _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, width)(None))
+
+
+def _call(builder: Any, name: str, result: Any, args: list[Any], **flags: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **flags)
+
+
+@_primitive
+def load(_: Any, array: Any, index: Any, width: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = ir.VectorType(_FLOAT, width.literal_value).as_pointer()
+        address = builder.bitcast(_address(context, builder, signature, args), pointer)
+        return builder.load(address, align=4)
+
+    return _VecType(width.literal_value)(array, index, width), emit
+
+
+@_primitive
+def item(_: Any, array: Any, index: Any) -> Any:
+    """One number, with no test for a negative index."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature, args))
+
+    return array.dtype(array, index), emit
+
+
+@_primitive
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _address(context, builder, signature, args)
+        builder.store(args[2], builder.bitcast(address, args[2].type.as_pointer()), align=4)
+
+    return types.void(array, index, vector), emit
+
+
+@_primitive
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Ask for a cache line. An index past the end is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _INT(0), _INT(2), _INT(1)])
+
+    return types.void(array, index), emit
+
+
+@_primitive
+def splat(_: Any, value: Any, width: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _as_vector(context, builder, args[0], value, width.literal_value)
+
+    return _VecType(width.literal_value)(value, width), emit
+
+
+@_primitive
+def total(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        name = f"llvm.vector.reduce.fadd.v{vector.width}f32"
+        return _call(builder, name, _FLOAT, [_FLOAT(-0.0), args[0]], fastmath=("reassoc",))
+
+    return types.float32(vector), emit
+
+
+def _lanewise(operation: Callable[..., Any], *kinds: Any) -> Any:
+    """Types and emits an operation in which a number stands for a vector full of it."""
+    result = next(kind for kind in kinds if isinstance(kind, _VecType))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pairs = zip(args, kinds, strict=True)
+        return operation(builder, *(_as_vector(context, builder, *p, result.width) for p in pairs))
+
+    return result(*kinds), emit
+
+
+@_primitive
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c"""
+
+    def operation(builder: Any, *args: Any) -> Any:
+        return _call(builder, f"llvm.fmuladd.v{args[0].type.count}f32", args[0].type, list(args))
+
+    return _lanewise(operation, a, b, c)
+
+
+@_primitive
+def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    def operation(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+    return _lanewise(operation, a, b, then, otherwise)
+
+
+@_primitive
+def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
+    def operation(builder: Any, floats: Any) -> Any:
+        integers = ir.VectorType(_INT, vector.width)
+        shifted = builder.shl(builder.bitcast(floats, integers), integers([23] * vector.width))
+        return builder.bitcast(shifted, floats.type)
+
+    return _lanewise(operation, vector)
+
+
+def _define_operator(python_operator: Any, instruction: str) -> None:
+    @_primitive
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        return _lanewise(getattr(ir.IRBuilder, instruction), a, b)
+
+    def choose(a, b):  # type: ignore[no-untyped-def]  # numba compares the two signatures
+        if isinstance(a, _VecType) or isinstance(b, _VecType):
+            return lambda a, b: apply(a, b)
+        return None
+
+    overload(python_operator, jit_options={"forceinline": True})(choose)
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define_operator(getattr(operator, _name), _instruction)
+
+_ROUNDER = float(1.5 * 2**23 + 127)  # adding it leaves round(x) + 127 in a float's low bits
+_LOG2_E = float(np.log2(np.e))
+_LN2_HIGH = 355 / 512  # few bits, so its product with the exponent is exact
+_LN2_LOW = float(np.log(2)) - _LN2_HIGH
+
+
+@inlined
+def exp(x: Vec) -> Vec:
+    """To float32's precision between -60 and 60, and flat outside, where denormals would lurk."""
+    x = if_less(x, -60.0, -60.0, if_less(60.0, x, 60.0, x))
+    rounded = fma(x, _LOG2_E, _ROUNDER)
+    n = rounded - _ROUNDER
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    series = fma(fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24), r, 1 / 6)
+    series = fma(fma(fma(series, r, 0.5), r, 1.0), r, 1.0)
+    return series * _low_bits_as_exponent(rounded)

@@ -1,0 +1,78 @@
+"""From logits to tokens, by inverse CDF, so that each draw uses exactly one given number."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    vocab_size: int
+    """Rows from here on are padding, and are never drawn."""
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+
+
+def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
+    """[..., rows] -> [..., vocabulary]: temperature, then top-k, then top-p. Ties are all kept."""
+    logits = logits[..., : sampling.vocab_size]
+    if sampling.temperature == 0:
+        return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
+    if sampling.temperature != 1:
+        # Shifted first, so that a tiny temperature overflows toward -inf only.
+        logits = (logits - logits.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-30)
+    if sampling.top_k is not None and sampling.top_k < logits.shape[-1]:
+        lowest = logits.topk(sampling.top_k).values[..., -1:]
+        logits = logits.masked_fill(logits < lowest, -math.inf)
+    probs = logits.softmax(-1)
+    if sampling.top_p is not None and sampling.top_p < 1:
+        ranked = _descending(probs)
+        short = (ranked.cumsum(-1)[..., :-1] < sampling.top_p).sum(-1, keepdim=True)
+        probs = probs.masked_fill(probs < ranked.gather(-1, short), 0)
+        probs /= probs.sum(-1, keepdim=True)
+    return probs
+
+
+def _descending(probs: Tensor) -> Tensor:
+    if probs.device.type == "cpu":  # NumPy's vectorised sort is ten times faster than torch's
+        return torch.from_numpy(np.sort(probs.numpy())).flip(-1)
+    return probs.sort(descending=True).values
+
+
+def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """A token for each row, and whether all the logits were sound. Never waits for the device."""
+    if sampling.temperature == 0:
+        best, tokens = logits[:, : sampling.vocab_size].max(-1)
+        return tokens, best.isfinite().all()
+    probs = probabilities(logits, sampling)
+    size = probs.shape[1]
+    if size <= 512:
+        tokens, _, total = _invert(probs.to(uniform.dtype), uniform)
+        return tokens, total.isfinite().all()
+
+    # A running sum over a whole large vocabulary is slow: pick a group, then a token in it.
+    width = 128
+    whole = size // width * width
+    sums = probs[:, :whole].unflatten(1, (-1, width)).sum(-1)
+    sums = torch.cat([sums, probs[:, whole:].sum(-1, keepdim=True)], 1)
+    group, within, total = _invert(sums.to(uniform.dtype), uniform)
+    members = group[:, None] * width + torch.arange(width, device=probs.device)
+    inside = probs.gather(1, members.clamp(max=size - 1)) * (members < size)
+    tokens = group * width + _invert(inside.to(uniform.dtype), within)[0]
+    return tokens.clamp(max=size - 1), total.isfinite().all()
+
+
+def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The cell that `uniform` falls in, where it falls within that cell, and the rows' totals."""
+    edges = F.pad(weights.cumsum(-1), (1, 0))
+    total = edges[:, -1:]
+    # Held under the total, so that rounding never reaches a trailing cell of weight 0.
+    target = uniform[:, None].clamp(0, 1 - torch.finfo(uniform.dtype).eps) * total
+    cell = (edges[:, 1:-1] <= target).sum(-1, keepdim=True)
+    within = (target - edges.gather(1, cell)) / weights.gather(1, cell)
+    return cell[:, 0], within[:, 0], total
