@@ -17,6 +17,11 @@ def is_hub_name(name: str) -> bool:
     return not (is_file_name or Path(path.parts[0]).exists())
 
 
+def anchored(source: str) -> str:
+    """A local path made absolute, so that a record of it holds from any folder."""
+    return str(Path(source).resolve()) if Path(source).exists() else source
+
+
 def fetch(
     source: str, filename: str, revision: str | None = None, *, optional: bool = False
 ) -> Path | None:

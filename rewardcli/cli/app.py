@@ -11,7 +11,14 @@ from rewardcli.cli.boundary import Boundary
 _MAIN, _DATA, _REWARD, _MORE = "Reward data", "Data in and out", "Reward models", "More"
 
 # (name, panel, example), in the order of --help. `cli/NAME.py` holds the function NAME.
-_COMMANDS: list[tuple[str, str, str]] = []
+_COMMANDS: list[tuple[str, str, str]] = [
+    ("detect", _MAIN, "data/shakespeare_char"),
+    ("validate-bins", _MAIN, "data/shakespeare_char"),
+    ("prepare", _MAIN, "--mode text --tokenization char"),
+    ("tokenize", _DATA, "input.txt --output-dir data/mine"),
+    ("train", _REWARD, "data/reward_dataset --output-dir out-reward"),
+    ("score", _REWARD, "--reward out-reward --explain speech.txt"),
+]
 
 app = typer.Typer(
     name="rewardcli",

@@ -42,11 +42,15 @@ class Bar:
             self.clear()
             self._task, self._started, self._done_at_start = task, now, done
             self._next_line = _FIRST_LINE_SECONDS
+        if not total:  # a step of unknown length
+            if self._console.is_interactive:
+                self._draw(task, 0, None, "")
+            return
         elapsed = now - self._started
         if elapsed < (_QUIET_SECONDS if self._console.is_interactive else self._next_line):
             return
         rate = (done - self._done_at_start) / elapsed
-        parts = [f"{done / max(total, 1):4.0%}"]
+        parts = [f"{done / total:4.0%}"]
         if unit:
             parts.append(f"{size(rate)}/s" if unit == "bytes" else f"{rate:,.0f} {unit}/s")
         if rate > 0:
@@ -58,7 +62,7 @@ class Bar:
             self._console.print(plain(f"{task}: {status}"), soft_wrap=True)
             self._next_line = elapsed + min(elapsed, _LONGEST_LINE_GAP)
 
-    def _draw(self, task: str, done: int, total: int, status: str) -> None:
+    def _draw(self, task: str, done: int, total: int | None, status: str) -> None:
         if self._live is None:
             from rich.progress import BarColumn, Progress, TextColumn
 

@@ -1,6 +1,7 @@
 """The one place where failures become messages and exit statuses."""
 
 import io
+import os
 import signal
 import sys
 import threading
@@ -18,7 +19,7 @@ from rewardcli.errors import ConfigurationError, RewardDataPrepError
 class Boundary(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         # Read from the raw words, because a usage error stops the parser before it sees them.
-        as_json = "--json" in ctx.args
+        as_json = "--json" in ctx.args and os.environ.get("RANK", "0") == "0"  # one object a run
         debug = "--debug" in ctx.args or ctx.params.get("debug")
         ctx.args = [word for word in ctx.args if word != "--debug"]  # valid after any command
         for stream in (sys.stdout, sys.stderr):

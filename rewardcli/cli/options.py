@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from rewardcli.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from rewardcli.tokenization.detection import TokenizerChoice
 
 
 def choice(*flags: str, among: Iterable[str], help: str, **settings: Any) -> Any:
@@ -43,6 +46,16 @@ def parse_options(pairs: list[str] | None) -> dict[str, str]:
             raise ConfigurationError(f"--tokenizer-option takes KEY=VALUE, not {pair!r}.")
         options[key.strip().replace("-", "_")] = value
     return options
+
+
+def tokenizer_choice(
+    name: str, meta_path: Path | None, path: str | None, options: list[str] | None
+) -> "TokenizerChoice":
+    from rewardcli.tokenization.detection import TokenizerChoice
+
+    return TokenizerChoice(
+        name=name, meta_path=meta_path, path=path, options=parse_options(options)
+    )
 
 
 _TOKENIZER = "Tokenizer"

@@ -73,6 +73,12 @@ class Output:
     def warn(self, message: str) -> None:
         self._labelled("warning", "yellow", message)
 
+    def remarks(self, warnings: Iterable[str], notes: Iterable[str] = ()) -> None:
+        for warning in warnings:
+            self.warn(warning)
+        for note in notes:
+            self.note(note)
+
     def error(self, kind: str, message: str, hints: Iterable[str] = ()) -> None:
         hints = list(hints)
         self._labelled("error", "red", message)

@@ -40,6 +40,10 @@ def claims_of(shards: Iterable[Shard]) -> list[Claim]:
     return list({shard.claim.evidence: shard.claim for shard in shards if shard.claim}.values())
 
 
+def recorded_dtype(claims: Iterable[Claim]) -> str | None:
+    return next((claim.dtype for claim in claims if claim.dtype), None)
+
+
 class DataLoader:
     """Gives ids as read-only memory maps. A manager with no tokenizer yet detects one."""
 
@@ -96,10 +100,12 @@ class DataLoader:
         dtype: str | None = None,
         progress: Progress = silent,
     ) -> Splits:
+        manager = self.tokenization_manager
+        recorded = recorded_dtype(manager._claims_beside(corpus.train[0]))
         shards, faults = [], []
         for path in corpus.files:
             try:
-                shards.append(open_shard(path, dtype))
+                shards.append(open_shard(path, dtype or recorded))
             except BinaryFileError as fault:
                 faults.append(fault)
         widths = [fault for shard in shards if (fault := width_fault(shard))]
@@ -107,7 +113,6 @@ class DataLoader:
         _raise_all(faults + (widths if dtype is None else []), corpus)
 
         scans = scan(shards, progress)
-        manager = self.tokenization_manager
         if not manager._is_settled:
             manager._detect(corpus.train[0], Evidence(claims=claims_of(shards), ids=spread(scans)))
         stale = f"If the tokenizer is wrong, this says why: {command('detect', corpus.train[0])}"

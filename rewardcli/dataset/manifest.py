@@ -13,9 +13,10 @@ from rewardcli.tokenization.info import TokenizationInfo
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-SPLITS = ("train", "val")
+
 
 Split = Literal["train", "val"]
+SPLITS: tuple[Split, Split] = ("train", "val")
 Count = Annotated[int, Field(ge=0)]
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rewardcli import hub
 from rewardcli.errors import ConfigurationError, TokenizationError, first_line
 from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.base import BaseTokenizer, Ids, IdsLike
@@ -34,17 +35,23 @@ class BpeTokenizer(BaseTokenizer):
     def __init__(self, encoding: str = "gpt2", path: str | None = None) -> None:
         self._encoding_name = "gpt2" if encoding == "r50k_base" else encoding
         self._is_gpt2 = self._encoding_name == "gpt2"
-        self._path = path
+        self._path = hub.anchored(str(path)) if path else None
         if path is not None and not self._is_gpt2:
             raise ConfigurationError(
                 f"--tokenizer-path gives GPT-2's files to bpe, and cannot give {encoding}.",
                 "For a tokenizer.json, use --tokenization hf.",
             )
 
+    @property
+    def _source(self) -> str:
+        """The files are checked by hash, so the hub can stand in for a recorded folder."""
+        is_gone = self._path and Path(self._path).is_absolute() and not Path(self._path).exists()
+        return gpt2.HUB_NAME if is_gone or not self._path else self._path
+
     @cached_property
     def _encoding(self) -> "tiktoken.Encoding":
         if self._is_gpt2:
-            return gpt2.encoding(self._path or gpt2.HUB_NAME)
+            return gpt2.encoding(self._source)
         return _download(self._encoding_name)
 
     @property
@@ -112,7 +119,7 @@ class BpeTokenizer(BaseTokenizer):
 
     def save_files(self, folder: Path) -> bool:
         if self._is_gpt2:
-            for name, path in gpt2.required_files(self._path or gpt2.HUB_NAME).items():
+            for name, path in gpt2.required_files(self._source).items():
                 shutil.copyfile(path, folder / name)
         return self._is_gpt2
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rewardcli import hub
-from rewardcli.errors import ConfigurationError, TokenizationError, TokenizationMismatchError
+from rewardcli.errors import ConfigurationError, TokenizationError
 from rewardcli.tokenization import gpt2
+from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.info import IDS_ONLY, TokenizationInfo
-from rewardcli.tokenization.meta import Claim, claim_of, find_meta, read_meta
+from rewardcli.tokenization.meta import Claim, claim_of, claim_of_rows, find_meta, read_meta
 from rewardcli.tokenization.registry import build_tokenizer, option_names
 
 Confidence = Literal["certain", "inferred", "assumed"]
@@ -115,7 +116,7 @@ def weigh(choice: TokenizerChoice, evidence: Evidence, *, trust_ids: bool = Fals
     if evidence.ids and evidence.ids.largest >= info.vocab_size:
         contradictions.append(f"ids reach {evidence.ids.largest:,}, beyond the vocabulary ({info})")
     elif evidence.ids and confidence == "certain":
-        agreeing.append(f"all {evidence.ids.count:,} ids are below {info.vocab_size:,}")
+        agreeing.append(f"the {evidence.ids.count:,} ids read are all below {info.vocab_size:,}")
     return Detection(info, confidence, tuple(agreeing), tuple(contradictions))
 
 
@@ -142,10 +143,6 @@ def _named(choice: TokenizerChoice, claims: Sequence[Claim], evidence: Evidence)
     for claim in [*claims, evidence.model]:
         if claim and claim.method == method:
             return replace(claim, evidence=f"{flag}; {claim.evidence}")
-    if choice.meta_path is not None and claims and method != IDS_ONLY:
-        raise TokenizationMismatchError(
-            f"{flag}, but {claims[0].evidence}.", "Drop --tokenization or --meta-path."
-        )
     options: dict[str, Any] = {}
     if method == IDS_ONLY:
         sizes = [claim.vocab_size for claim in claims] + [evidence.model_rows]
@@ -162,7 +159,7 @@ def _guess(evidence: Evidence) -> tuple[Claim, Confidence]:
         if model:
             return model, "inferred"
         if rows in (gpt2.VOCAB_SIZE, gpt2.PADDED_SIZE):
-            return claim_of(gpt2.INFO, f"the model's {rows:,} rows are GPT-2's"), "inferred"
+            return claim_of_rows(rows), "inferred"
         reason = "no meta.pkl names a tokenizer, so GPT-2 is assumed, as nanoGPT does"
         return claim_of(gpt2.INFO, reason), "assumed"
 
@@ -199,7 +196,15 @@ def _with_options(claim: Claim, choice: TokenizerChoice) -> TokenizationInfo:
     if tokenizer.needs_fit:
         raise TokenizationError(
             f"The {claim.method} tokenizer needs its vocabulary, and no meta.pkl or meta.json "
-            "was found beside the data.",
+            "with one was given or found beside the data.",
             "Give the one that the model was trained with: --meta-path FILE",
         )
     return tokenizer.info(None if claim.meta_path is None else str(claim.meta_path))
+
+
+def unfitted(choice: TokenizerChoice) -> BaseTokenizer | None:
+    """The tokenizer that the flags name, if they leave it to learn its vocabulary from a corpus."""
+    if choice.method is None or choice.meta_path or choice.path:
+        return None
+    tokenizer = build_tokenizer(choice.method, **choice.options)
+    return tokenizer if tokenizer.needs_fit else None

@@ -36,6 +36,13 @@ def check_fit(detection: Detection, evidence: Evidence, model_name: str) -> None
         raise TokenizationMismatchError(
             f"The data holds id {ids.largest}, but {model_name} has only {rows} rows.", hint
         )
+    for claim in evidence.claims:
+        size = claim.vocab_size or info.vocab_size
+        if ids and claim.fingerprint and ids.largest < size < info.vocab_size:
+            raise TokenizationMismatchError(
+                f"The ids are to be read as {info}, but {claim.evidence}, and they all fit that.",
+                "Drop --tokenization, or remove that file if it is stale.",
+            )
     is_guess = detection.confidence == "assumed" and info.method == IDS_ONLY
     if ids and is_guess and ids.largest + 1 < rows / 2:
         raise TokenizationMismatchError(

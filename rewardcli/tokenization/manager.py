@@ -9,7 +9,7 @@ from rewardcli.errors import InputError, TokenizationError
 from rewardcli.files import StrPath
 from rewardcli.tokenization.base import BaseTokenizer, IdsLike
 from rewardcli.tokenization.detection import Detection, Evidence, TokenizerChoice, weigh
-from rewardcli.tokenization.meta import find_meta, read_meta
+from rewardcli.tokenization.meta import Claim, find_meta, read_meta
 from rewardcli.tokenization.registry import restore
 
 
@@ -37,12 +37,14 @@ class TokenizationManager:
         if data_path and not Path(data_path).exists():
             raise InputError(f"{data_path} does not exist.")
         seen = seen or Evidence()
-        meta = self._choice.meta_path or (find_meta(Path(data_path)) if data_path else None)
-        own = [read_meta(meta)] if meta else self._evidence.claims
-        self._evidence = replace(self._evidence, claims=own, ids=seen.ids)
-        evidence = replace(self._evidence, claims=[*own, *seen.claims])
-        self._detection, self._tokenizer = weigh(self._choice, evidence), None
+        claims = [*self._claims_beside(data_path), *seen.claims]
+        self._evidence = replace(self._evidence, claims=claims, ids=seen.ids)
+        self._detection, self._tokenizer = weigh(self._choice, self._evidence), None
         return self._detection
+
+    def _claims_beside(self, data_path: StrPath | None) -> list[Claim]:
+        meta = self._choice.meta_path or (find_meta(Path(data_path)) if data_path else None)
+        return [read_meta(meta)] if meta else []
 
     def detect_tokenization_method(self, data_path: StrPath) -> str:
         """Adopt the tokenizer that the metadata in or beside `data_path` names; else GPT-2."""

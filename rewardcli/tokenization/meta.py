@@ -30,6 +30,8 @@ class Claim:
     fingerprint: str | None = None
     meta_path: Path | None = None
     certain: bool = True
+    dtype: str | None = None
+    """Of the token files beside it."""
 
     def info(self) -> TokenizationInfo:
         """Builds the tokenizer only when the source leaves its size open."""
@@ -57,6 +59,14 @@ def claim_of_name(name: str, evidence: str) -> Claim:
     if name.removeprefix("openai-community/") == "gpt2":
         return claim_of(gpt2.INFO, evidence)
     return Claim("hf", evidence, {"path": name})
+
+
+def claim_of_rows(rows: int) -> Claim:
+    """All that the size of a model's output layer can tell."""
+    if rows in (gpt2.VOCAB_SIZE, gpt2.PADDED_SIZE):
+        return replace(claim_of(gpt2.INFO, f"the model's {rows:,} rows are GPT-2's"), certain=False)
+    evidence = f"the model has {rows:,} rows, and nothing names their tokens"
+    return Claim(IDS_ONLY, evidence, {"vocab_size": rows}, rows, certain=False)
 
 
 def find_meta(path: Path) -> Path | None:
@@ -102,7 +112,8 @@ def read_meta(path: Path) -> Claim:
             f"{path} describes no tokenizer: it has no vocab_size, itos or stoi.",
             "Give the right file with --meta-path.",
         )
-    return replace(claim, meta_path=path)
+    dtype = meta.get("dtype")
+    return replace(claim, meta_path=path, dtype=dtype if dtype in ("uint16", "uint32") else None)
 
 
 def read_vocabulary(path: Path) -> list[str]:

@@ -1,0 +1,120 @@
+"""The settings of a `prepare` run. `ConfigurationValidator` says what is wrong with them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from rewardcli.errors import command
+from rewardcli.files import StrPath
+from rewardcli.tokenization.detection import TokenizerChoice
+
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt])(i?)b?", re.IGNORECASE)
+_SHORT_FLAGS = {"model_path": "--model", "input_mode": "--mode", "data_path": "--data"}
+
+
+@dataclass(frozen=True)
+class RewardDataConfig:
+    model_path: StrPath | None = None
+    """A checkpoint, a model folder or a hub name. None: discovered in out*/ckpt.pt."""
+    _: KW_ONLY
+    input_mode: str | None = None
+    """Either "text" or "binary". None: from the inputs."""
+    data_path: StrPath | None = None
+    """A text or token file, a folder of them, or a glob. None: discovered in data/*/."""
+    train_bin: StrPath | None = None
+    """Token files for train; a glob is allowed. With `val_bin`, they win over `data_path`."""
+    val_bin: StrPath | None = None
+    tokenization: str = "auto"
+    """Or a registered tokenizer name."""
+    meta_path: StrPath | None = None
+    """A meta.pkl or meta.json. None: the one beside the data."""
+    tokenizer_path: StrPath | None = None
+    """A tokenizer folder or hub name."""
+    tokenizer_options: Mapping[str, Any] = field(default_factory=dict)
+    dtype: str | None = None
+    """Of token files that record none. None: uint16."""
+    encoding: str = "utf-8"
+    text_field: str = "text"
+    """The key that holds the text in JSONL."""
+    allow_special: bool = False
+    """Encode text such as <|endoftext|> as its special id."""
+    output_dir: StrPath = "data/reward_dataset"
+    overwrite: bool = False
+    """Replace a dataset or unfinished work that does not match this run."""
+    dry_run: bool = False
+    """Plan and time the job, and write nothing."""
+    train_split: float = 0.9
+    """The share for train, when the source names no splits."""
+    samples_per_chunk: int = 10
+    """Samples drawn from each block."""
+    block_size: int | None = None
+    """None: the model's context, and at most 1024 for a hub model."""
+    max_blocks: int | None = None
+    """A cap for each split; the blocks are spread evenly over it."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 42
+    device: str = "auto"
+    precision: str = "auto"
+    """Or float32, bfloat16 or float16."""
+    kernel: str = "auto"
+    """Or "compiled" or "torch". Auto compiles for all but small float32 jobs on the CPU."""
+    memory: str | None = None
+    """For the sampler's cache, such as "4GB". None: that on the CPU; half of a CUDA device."""
+    threads: int | None = None
+    """None: torch's choice, or under torchrun this rank's share of the cores."""
+
+    def __post_init__(self) -> None:
+        for name in ("input_mode", "tokenization", "dtype", "device", "precision", "kernel"):
+            if isinstance(word := getattr(self, name), str):
+                object.__setattr__(self, name, word.lower())
+
+
+def flag_of(name: str) -> str:
+    return _SHORT_FLAGS.get(name, "--" + name.replace("_", "-"))
+
+
+def changed(config: RewardDataConfig) -> dict[str, Any]:
+    """The fields that differ from their defaults."""
+    default = RewardDataConfig()
+    values = {f.name: getattr(config, f.name) for f in fields(config)}
+    return {
+        name: value
+        for name, value in values.items()
+        if value != (usual := getattr(default, name)) and str(value) != str(usual)
+    }
+
+
+def command_of(config: RewardDataConfig) -> str:
+    words: list[object] = ["prepare"]
+    for name, value in changed(config).items():
+        if name == "tokenizer_options":
+            words += [
+                w for pair in value.items() for w in ("--tokenizer-option", "{}={}".format(*pair))
+            ]
+        else:
+            words += [flag_of(name)] if value is True else [flag_of(name), value]
+    return command(*words)
+
+
+def choice_of(config: RewardDataConfig) -> TokenizerChoice:
+    return TokenizerChoice(
+        name=config.tokenization,
+        meta_path=Path(config.meta_path) if config.meta_path else None,
+        path=str(config.tokenizer_path) if config.tokenizer_path else None,
+        options=config.tokenizer_options,
+    )
+
+
+def parse_size(text: str) -> int | None:
+    """The bytes in "4GB", "512MiB" or "1.5g"; None for anything else, a bare number included."""
+    match = _SIZE.fullmatch(str(text).strip())
+    if match is None:
+        return None
+    return int(
+        float(match[1]) * (1024 if match[3] else 1000) ** (1 + "kmgt".index(match[2].lower()))
+    )

@@ -1,0 +1,175 @@
+"""`detect`: gathers the evidence at a path, whatever kind of thing is there."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from rewardcli import hub
+from rewardcli.corpus.formats import open_shard, read_head
+from rewardcli.corpus.layout import Corpus, TextCorpus, corpus_at, is_reward_dataset
+from rewardcli.corpus.loader import claims_of, recorded_dtype
+from rewardcli.corpus.scan import scan, spread, width_fault
+from rewardcli.corpus.shard import Shard
+from rewardcli.errors import InputError, TokenizationMismatchError, command
+from rewardcli.models.base import BaseModel, open_model
+from rewardcli.tokenization import debug
+from rewardcli.tokenization.detection import Confidence, Evidence, IdSpread, TokenizerChoice, weigh
+from rewardcli.tokenization.fit import check_fit
+from rewardcli.tokenization.meta import Claim, claim_of, claim_of_rows, find_meta, read_meta
+from rewardcli.tokenization.registry import restore
+
+_GLANCE = 1 << 22  # ids looked at in each file; `validate-bins` reads them all
+_MOST_FILES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    path: Path
+    kind: str
+    method: str
+    vocab_size: int
+    confidence: Confidence
+    fingerprint: str | None
+    meta_path: str | None
+    evidence: tuple[str, ...]
+    contradictions: tuple[str, ...]
+    fits: bool | None
+    """With the model that was given, if one was."""
+    fit_detail: str | None
+    details: dict[str, str]
+    next_command: str
+
+
+@dataclass(frozen=True)
+class _Subject:
+    kind: str
+    evidence: Evidence
+    next_words: list[object]
+    doubts: list[str] = field(default_factory=list)
+
+
+def detect(
+    path: Path,
+    choice: TokenizerChoice,
+    model_name: str | None = None,
+    dtype: str | None = None,
+    verbose: bool = False,
+) -> Verdict:
+    subject = _subject(path, choice, dtype)
+    evidence = subject.evidence
+    model = open_model(model_name) if model_name else None
+    if model:
+        evidence = replace(evidence, model=model.tokenizer(), model_rows=model.rows)
+    detection = weigh(choice, evidence, trust_ids=True)
+    info = detection.info
+
+    fits = fit_detail = None
+    if model:
+        try:
+            check_fit(detection, evidence, model.name)
+            fits, fit_detail = True, f"{model.name} has {model.rows:,} rows"
+            if (padding := model.rows - info.vocab_size) > 0:
+                fit_detail += f"; the last {padding} are padding and are never sampled"
+        except TokenizationMismatchError as error:
+            fits, fit_detail = False, error.message
+
+    words = list(subject.next_words)
+    if words[0] == "prepare":
+        is_overruled = any(claim.method != info.method for claim in evidence.claims[:1])
+        flags = {
+            "--model": model.name if model and fits else None,
+            "--tokenization": choice.method or (info.method if is_overruled else None),
+            "--meta-path": choice.meta_path,
+            "--tokenizer-path": choice.path,
+            "--dtype": dtype,
+        }
+        words += [
+            w for flag, value in flags.items() if value and flag not in words for w in (flag, value)
+        ]
+        words += [
+            w for key, v in choice.options.items() for w in ("--tokenizer-option", f"{key}={v}")
+        ]
+    return Verdict(
+        path=path,
+        kind=subject.kind,
+        method=info.method,
+        vocab_size=info.vocab_size,
+        confidence="assumed" if subject.doubts else detection.confidence,
+        fingerprint=info.fingerprint,
+        meta_path=info.meta_path,
+        evidence=detection.evidence,
+        contradictions=(*subject.doubts, *detection.contradictions),
+        fits=fits,
+        fit_detail=fit_detail,
+        details=debug.describe(restore(info)) if verbose else {},
+        next_command=command(*words),
+    )
+
+
+def _subject(path: Path, choice: TokenizerChoice, dtype: str | None) -> _Subject:
+    if path.is_file() and path.suffix.lower() in (".pkl", ".json"):
+        words: list[object] = ["prepare", "--data", path.parent, "--meta-path", path]
+        return _Subject("metadata", Evidence(claims=[read_meta(path)]), words)
+    if _is_model(path):
+        model = open_model(path)
+        return _Subject("model", _model_evidence(model), ["prepare", "--model", path])
+
+    meta = choice.meta_path or (find_meta(path) if path.exists() else None)
+    claims = [read_meta(meta)] if meta else []
+    if is_reward_dataset(path) or (path / ".rewardcli-work").is_dir():
+        return _dataset(path, claims)
+    try:
+        corpus = corpus_at(path)
+    except InputError:
+        if not claims:
+            raise
+        return _Subject("metadata", Evidence(claims=claims), ["prepare", "--meta-path", meta])
+    if isinstance(corpus, TextCorpus):
+        return _Subject("text", Evidence(claims=claims), ["prepare", "--data", path])
+    if not path.exists() and not meta and (meta := find_meta(corpus.train[0])):  # a glob
+        claims = [read_meta(meta)]
+    return _token_files(path, corpus, claims, dtype)
+
+
+def _is_model(path: Path) -> bool:
+    if path.is_dir():
+        return (path / "ckpt.pt").is_file() or (
+            (path / "config.json").is_file() and any(path.glob("*.safetensors"))
+        )
+    if path.is_file():
+        is_named = path.suffix.lower() in (".pt", ".pth", ".ckpt", ".safetensors")
+        return is_named or read_head(path).startswith(b"PK\x03\x04")
+    return len(path.parts) == 2 and hub.is_hub_name(str(path))
+
+
+def _model_evidence(model: BaseModel) -> Evidence:
+    if claim := model.tokenizer():
+        return Evidence(claims=[claim if model.dataset is None else replace(claim, certain=False)])
+    return Evidence(claims=[claim_of_rows(model.rows)])
+
+
+def _glance(shards: list[Shard]) -> IdSpread:
+    return spread(scan([shard.part(0, min(shard.count, _GLANCE)) for shard in shards]))
+
+
+def _token_files(path: Path, corpus: Corpus, claims: list[Claim], dtype: str | None) -> _Subject:
+    files = [*corpus.train[:_MOST_FILES], *corpus.val[:_MOST_FILES]]
+    shards = [open_shard(file, dtype or recorded_dtype(claims)) for file in files]
+    faults = [] if dtype else [fault for shard in shards if (fault := width_fault(shard))]
+    evidence = Evidence(claims=[*claims, *claims_of(shards)], ids=_glance(shards))
+    if faults:
+        doubts = [" ".join([fault.message, *fault.hints]) for fault in faults]
+        return _Subject("token files", evidence, ["validate-bins", path], doubts)
+    return _Subject("token files", evidence, ["prepare", "--data", path])
+
+
+def _dataset(path: Path, claims: list[Claim]) -> _Subject:
+    from rewardcli.dataset.reader import open_dataset  # pydantic is slow to import
+
+    dataset = open_dataset(path)
+    if info := dataset.tokenization:
+        record = "manifest.json" if dataset.manifest else "its metadata"
+        claims = [claim_of(info, f"{record} records {info}"), *claims]
+    tables = [split.x for split in dataset.splits.values() if split.x.map().size]
+    shards = [Shard(t.path, "dataset", t.dtype, 0, t.rows * t.columns) for t in tables]
+    evidence = Evidence(claims=claims, ids=_glance(shards) if shards else None)
+    return _Subject(f"reward dataset, format {dataset.version}", evidence, ["inspect", path])

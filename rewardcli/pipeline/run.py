@@ -1,0 +1,264 @@
+"""`prepare`: plan the job, sample its units, and publish the dataset."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rewardcli.corpus.layout import TextCorpus
+from rewardcli.dataset import staging
+from rewardcli.dataset.work import Identity, Unit, Work, WorkRecord
+from rewardcli.errors import ModelError, OutputError
+from rewardcli.models.decoder import Runtime
+from rewardcli.pipeline import ranks
+from rewardcli.pipeline.assembly import Assembly
+from rewardcli.pipeline.config import RewardDataConfig, command_of
+from rewardcli.pipeline.engine import Engine, pick_runtime
+from rewardcli.pipeline.job import Job, plan_job
+from rewardcli.pipeline.resume import check_space, differences, examine
+from rewardcli.progress import Progress, silent
+
+_REPORT_SECONDS = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The plan when it is handed to `on_plan`; the plan and its outcome when it is returned."""
+
+    output_dir: Path
+    model: str
+    model_summary: str
+    corpus: str
+    mode: str
+    tokenization: str
+    vocab_size: int
+    evidence: str
+    """Why that tokenizer."""
+    block_size: int
+    corpus_tokens: dict[str, int]
+    blocks: dict[str, int]
+    samples: dict[str, int]
+    bytes: int
+    device: str
+    precision: str
+    kernel: str
+    ranks: int
+    rank: int
+    """Only rank 0 knows the outcome."""
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+    up_to_date: bool = False
+    resumed_samples: int = 0
+    """Found already done."""
+    generated_tokens: int = 0
+    """By this run."""
+    sampling_seconds: float = 0.0
+    """Prefill, decoding and writing; not loading."""
+    estimated_seconds: float | None = None
+    """Only in a dry run."""
+
+
+def prepare(
+    config: RewardDataConfig,
+    *,
+    progress: Progress = silent,
+    on_plan: Callable[[Report], None] = lambda plan: None,
+) -> Report:
+    """Write the dataset that `config` describes, or continue it. Under torchrun, on every rank."""
+    with ranks.join(config.threads) as team:
+        if team.rank:
+            return _follow(config, team)
+        try:
+            return _lead(plan_job(config, progress), team, progress, on_plan)
+        finally:
+            team.post("orders", "null")  # releases ranks that are waiting, whatever happened
+            team.post("finished", "")
+
+
+def _lead(
+    job: Job, team: ranks.Team, progress: Progress, on_plan: Callable[[Report], None]
+) -> Report:
+    config, folder = job.config, Path(job.config.output_dir)
+    runtime = pick_runtime(job, team.local_rank)
+    if config.dry_run:
+        report = _report(job, runtime, team)
+        on_plan(report)
+        progress("Timing a trial", 0, 0)
+        engine = Engine(job, runtime)
+        rate = engine.measure(engine.plan_units()) * team.size
+        return replace(report, estimated_seconds=job.expected_tokens / rate)
+
+    identity, total = job.identity(progress), sum(job.samples.values())
+    with ExitStack() as stack:
+        # A refusal must leave no trace, so a folder that is new to us is locked only after the
+        # last check, and then looked at again.
+        if is_locked := (folder / staging.WORK).exists():
+            stack.enter_context(staging.locked(folder))
+        found = examine(config, identity)
+        if found.is_up_to_date or (found.work and staging.is_publishing(folder)):
+            staging.finish_publishing(folder)
+            if is_locked and (
+                config.overwrite or not (folder / staging.WORK / staging.RUN).exists()
+            ):
+                staging.discard_work(folder)
+            return replace(_report(job, runtime, team), up_to_date=True, resumed_samples=total)
+
+        work, done = found.work, found.work.samples_done() if found.work else 0
+        runtime = pick_runtime(job, team.local_rank, work.record.run if work else None)
+        report = replace(_report(job, runtime, team), resumed_samples=done)
+        on_plan(report)
+        check_space(folder, job.dataset_bytes * (total - done) // total)
+        progress("Loading the model", 0, 0)
+        engine = Engine(job, runtime)
+
+        if not is_locked:
+            stack.enter_context(staging.locked(folder))
+        if work is None:
+            staging.finish_publishing(folder)
+            if examine(config, identity).is_up_to_date:
+                return replace(report, up_to_date=True, resumed_samples=total)
+            work = _begin(job, identity, engine)
+        started = time.perf_counter()
+        with _resumable(folder, work):
+            assembly = Assembly(job, work)
+            units = assembly.missing()
+            team.post("orders", _orders(work, units))
+            _sample(job, engine, work, units, team, progress, assembly.fold)
+            seconds = time.perf_counter() - started
+            progress("Finishing", 0, 0)
+            assembly.publish()
+    return replace(
+        report,
+        resumed_samples=total - sum(map(work.samples, units)),
+        generated_tokens=sum(job.plans[u.split].generated(u.start, u.stop) for u in units),
+        sampling_seconds=seconds,
+    )
+
+
+def _follow(config: RewardDataConfig, team: ranks.Team) -> Report:
+    job = plan_job(config, silent)
+    if orders := json.loads(team.wait("orders")):
+        work = Work(Path(config.output_dir), WorkRecord.model_validate(orders["work"]))
+        record = work.record
+        changes = differences(record.identity, job.identity(silent), "", "auto")
+        if changes or not work.path.is_dir():
+            raise OutputError(
+                f"Rank {team.rank} does not see what rank 0 sees: "
+                f"{'; '.join(changes) or f'{work.path} is not there'}.",
+                "Every rank needs the same command and files, and one shared --output-dir.",
+            )
+        engine = Engine(job, pick_runtime(job, team.local_rank, record.run))
+        units = [Unit(*unit) for unit in orders["units"]]
+        with _write_errors(Path(config.output_dir)):
+            _sample(job, engine, work, units, team, silent, lambda: True)
+    team.wait("finished")  # torchrun gives a node that ends early only minutes to wait
+    return _report(job, pick_runtime(job, team.local_rank), team)
+
+
+def _begin(job: Job, identity: Identity, engine: Engine) -> Work:
+    folder = Path(job.config.output_dir)
+    staging.discard_work(folder)
+    record = WorkRecord(
+        identity=identity,
+        run=engine.plan_units(),
+        blocks={split: plan.blocks for split, plan in job.plans.items()},
+        command=command_of(job.config),
+    )
+    work = Work(folder, record)
+    with _write_errors(folder):
+        work.create()
+    return work
+
+
+def _orders(work: Work, units: list[Unit]) -> str:
+    spans = [(unit.split, unit.start, unit.stop) for unit in units]
+    return json.dumps({"work": work.record.model_dump(), "units": spans})
+
+
+def _sample(
+    job: Job,
+    engine: Engine,
+    work: Work,
+    units: list[Unit],
+    team: ranks.Team,
+    progress: Progress,
+    fold: Callable[[], bool],
+) -> None:
+    """Claim units until none is left, then stay until `fold` has all of them."""
+    total = job.expected_tokens
+    resumed = total - sum(map(work.samples, units)) * job.block_size // 2
+    unreported, weight, next_report = 0.0, 1.0, 0.0
+
+    def report(tokens: int = 0) -> None:
+        nonlocal unreported, next_report
+        unreported += tokens * weight
+        if time.monotonic() >= next_report:
+            whole, unreported = divmod(unreported, 1)
+            progress(
+                "Sampling", min(total, resumed + team.add("tokens", int(whole))), total, "tokens"
+            )
+            next_report = time.monotonic() + _REPORT_SECONDS
+
+    report()
+    while (claimed := team.add("claimed", 1)) <= len(units):
+        unit = units[claimed - 1]
+        # Each unit counts for its expected tokens, so the total is known without drawing every K.
+        actual = job.plans[unit.split].generated(unit.start, unit.stop)
+        weight = work.samples(unit) * job.block_size / 2 / actual
+        work.save(unit, engine.sample(unit, work.record.run, report))
+        fold()
+    while not fold():
+        report()
+        time.sleep(ranks.POLL_SECONDS)
+
+
+@contextmanager
+def _write_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"Could not write {error.filename or f'to {folder}'}: {error.strerror or error}.",
+            "Finished work is kept. Free some space or fix the cause, then run the same command.",
+        ) from error
+
+
+@contextmanager
+def _resumable(folder: Path, work: Work) -> Iterator[None]:
+    try:
+        with _write_errors(folder):
+            yield
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"Finished work is kept. Continue with: {work.record.command}")
+        raise
+    except ModelError:
+        if not work.samples_done():  # nothing to keep, so let a corrected command start afresh
+            staging.discard_work(folder)
+        raise
+
+
+def _report(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
+    return Report(
+        output_dir=Path(job.config.output_dir),
+        model=job.model.name,
+        model_summary=job.model.summary,
+        corpus=str(job.corpus),
+        mode="text" if isinstance(job.corpus, TextCorpus) else "binary",
+        tokenization=job.detection.info.method,
+        vocab_size=job.detection.info.vocab_size,
+        evidence=job.detection.evidence[0],
+        block_size=job.block_size,
+        corpus_tokens={split: plan.tokens for split, plan in job.plans.items()},
+        blocks={split: plan.blocks for split, plan in job.plans.items()},
+        samples=job.samples,
+        bytes=job.dataset_bytes,
+        device=str(runtime.device),
+        precision=runtime.precision,
+        kernel=runtime.kernel,
+        ranks=team.size,
+        rank=team.rank,
+        warnings=job.warnings,
+        notes=job.notes,
+    )

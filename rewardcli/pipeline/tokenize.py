@@ -1,0 +1,158 @@
+"""`tokenize`: from text to a nanoGPT data folder."""
+
+import json
+import os
+import pickle
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from rewardcli.corpus.encode import encode_corpus
+from rewardcli.corpus.layout import TextCorpus, by_split, corpus_at
+from rewardcli.corpus.text import TextOptions, read_pieces
+from rewardcli.errors import ConfigurationError, InputError, OutputError
+from rewardcli.files import StrPath, sync_folder
+from rewardcli.progress import Progress, silent
+from rewardcli.tokenization.base import BaseTokenizer, id_dtype
+from rewardcli.tokenization.detection import Evidence, TokenizerChoice, unfitted, weigh
+from rewardcli.tokenization.meta import META_NAMES, find_meta, read_meta
+from rewardcli.tokenization.registry import restore
+
+_BINS = {"train": "train.bin", "val": "val.bin"}
+_STAGING = ".rewardcli-tokenize-"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenized:
+    output_dir: Path
+    method: str
+    vocab_size: int
+    evidence: str
+    dtype: str
+    tokens: dict[str, int]
+    files: tuple[str, ...]
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def tokenize(
+    inputs: Sequence[StrPath],
+    output_dir: Path,
+    choice: TokenizerChoice,
+    options: TextOptions,
+    train_split: float = 0.9,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Tokenized:
+    if not 0 < train_split < 1:
+        raise ConfigurationError(
+            f"--train-split is {train_split}.", "Give a share between 0 and 1."
+        )
+    corpus = _text_corpus(inputs)
+    if not overwrite and (old := [n for n in _BINS.values() if (output_dir / n).exists()]):
+        raise OutputError(f"{output_dir / old[0]} exists.", "Add --overwrite to replace it.")
+
+    if tokenizer := unfitted(choice):
+        progress("Learning the vocabulary", 0, 0)
+        tokenizer.fit(piece.text for piece in read_pieces(corpus.files, options))
+        evidence = "learnt from the text"
+    else:
+        meta = choice.meta_path or (None if choice.method else find_meta(corpus.train[0]))
+        detection = weigh(choice, Evidence(claims=[read_meta(meta)] if meta else []))
+        tokenizer, evidence = restore(detection.info), detection.evidence[0]
+
+    with _staged(output_dir) as stage:
+        with ExitStack() as stack:
+            files = {s: stack.enter_context((stage / n).open("wb")) for s, n in _BINS.items()}
+            encoded = encode_corpus(corpus, tokenizer, files, train_split, options, progress)
+        _describe(tokenizer, stage)
+        written = _move_in(stage, output_dir, overwrite)
+
+    dtype = id_dtype(tokenizer.vocab_size).name
+    warnings = [f"The {split} split is empty." for split, n in encoded.tokens.items() if not n]
+    if dtype != "uint16":
+        warnings.append(
+            f"{tokenizer.vocab_size:,} ids need {dtype}, and nanoGPT's train.py reads uint16: "
+            f"change its np.memmap calls to np.{dtype}."
+        )
+    return Tokenized(
+        output_dir=output_dir,
+        method=tokenizer.name,
+        vocab_size=tokenizer.vocab_size,
+        evidence=evidence,
+        dtype=dtype,
+        tokens=encoded.tokens,
+        files=written,
+        warnings=tuple(warnings),
+        notes=encoded.notes,
+    )
+
+
+def _text_corpus(inputs: Sequence[StrPath]) -> TextCorpus:
+    files: list[Path] = []
+    for pattern in inputs:
+        corpus = corpus_at(pattern, prefer_text=True)
+        if not isinstance(corpus, TextCorpus):
+            raise InputError(f"{pattern} holds token files, not text.")
+        files += corpus.files
+    _, val = by_split(files)
+    # Whatever was named is used: what is not called val goes to train.
+    return TextCorpus(tuple(f for f in files if f not in val), val)
+
+
+def _describe(tokenizer: BaseTokenizer, folder: Path) -> None:
+    """nanoGPT takes any meta.pkl for a character vocabulary, so most tokenizers get none."""
+    meta = tokenizer.nanogpt_meta()
+    if meta is not None:
+        (folder / "meta.pkl").write_bytes(pickle.dumps(meta, protocol=4))
+    if meta is None or "itos" not in meta or id_dtype(tokenizer.vocab_size).itemsize > 2:
+        tokenizer.save(folder)
+        path = folder / "meta.json"
+        content = json.loads(path.read_bytes()) | {"dtype": id_dtype(tokenizer.vocab_size).name}
+        path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def _staged(output_dir: Path) -> Iterator[Path]:
+    """A scratch folder on the same disk. A failure leaves nothing, not even `output_dir`."""
+    created = [p for p in (output_dir, *output_dir.parents) if not p.exists()]
+    output_dir.mkdir(parents=True, exist_ok=True)
+    for stale in output_dir.glob(f"{_STAGING}*"):  # left by a kill
+        shutil.rmtree(stale)
+    try:
+        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=output_dir) as stage:
+            yield Path(stage)
+    except BaseException:
+        for folder in created:
+            if not any(folder.iterdir()):
+                folder.rmdir()
+        raise
+
+
+def _move_in(stage: Path, output_dir: Path, overwrite: bool) -> tuple[str, ...]:
+    """Old ids leave first and new ids arrive last, so ids never stand by the wrong vocabulary."""
+    names = sorted((p.name for p in stage.iterdir()), key=lambda n: (n in _BINS.values(), n))
+    for name in [] if overwrite else dict.fromkeys([*names, *META_NAMES]):
+        old, new = output_dir / name, stage / name
+        if old.exists() and not (new.exists() and _same(old, new)):
+            raise OutputError(
+                f"{old} exists, and does not describe this tokenizer.",
+                "Add --overwrite to replace it, or choose another --output-dir.",
+            )
+    for name in [*_BINS.values(), *(name for name in META_NAMES if name not in names)]:
+        (output_dir / name).unlink(missing_ok=True)
+    for name in names:
+        with (stage / name).open("rb+") as file:
+            os.fsync(file.fileno())
+        (stage / name).replace(output_dir / name)
+    sync_folder(output_dir)
+    return tuple(sorted(names))
+
+
+def _same(old: Path, new: Path) -> bool:
+    if old.name in META_NAMES:
+        return read_meta(old).info().difference(read_meta(new).info()) is None
+    return old.read_bytes() == new.read_bytes()
