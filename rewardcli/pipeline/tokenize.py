@@ -1,4 +1,4 @@
-"""`tokenize`: from text to a nanoGPT data folder."""
+"""`tokenize`: from text or recordings to a nanoGPT data folder."""
 
 import json
 import os
@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rewardcli.corpus.encode import encode_corpus
-from rewardcli.corpus.layout import TextCorpus, by_split, corpus_at
+from rewardcli.corpus.layout import TextCorpus, by_split, corpus_at, expand, text_files
+from rewardcli.corpus.recordings.options import SUFFIXES, RecordingOptions
 from rewardcli.corpus.text import TextOptions, read_pieces
 from rewardcli.errors import ConfigurationError, InputError, OutputError
 from rewardcli.files import StrPath, sync_folder
@@ -23,6 +24,8 @@ from rewardcli.tokenization.registry import restore
 
 _BINS = {"train": "train.bin", "val": "val.bin"}
 _STAGING = ".rewardcli-tokenize-"
+_AS_FOUND = RecordingOptions()
+_FOR_RECORDINGS = "For sensor streams, add --tokenization processor_based, phase_space or conv."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +36,8 @@ class Tokenized:
     evidence: str
     dtype: str
     tokens: dict[str, int]
+    recordings: str | None
+    """What was read, where the input is sensor streams."""
     files: tuple[str, ...]
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
@@ -46,33 +51,42 @@ def tokenize(
     train_split: float = 0.9,
     overwrite: bool = False,
     progress: Progress = silent,
+    recordings: RecordingOptions = _AS_FOUND,
 ) -> Tokenized:
     if not 0 < train_split < 1:
         raise ConfigurationError(
             f"--train-split is {train_split}.", "Give a share between 0 and 1."
         )
-    corpus = _text_corpus(inputs)
     if not overwrite and (old := [n for n in _BINS.values() if (output_dir / n).exists()]):
         raise OutputError(f"{output_dir / old[0]} exists.", "Add --overwrite to replace it.")
+    tokenizer, evidence = _tokenizer(choice, inputs[0])
 
-    if tokenizer := unfitted(choice):
-        progress("Learning the vocabulary", 0, 0)
-        tokenizer.fit(piece.text for piece in read_pieces(corpus.files, options))
-        evidence = "learnt from the text"
-    else:
-        meta = choice.meta_path or (None if choice.method else find_meta(corpus.train[0]))
-        detection = weigh(choice, Evidence(claims=[read_meta(meta)] if meta else []))
-        tokenizer, evidence = restore(detection.info), detection.evidence[0]
-
+    summary, warnings = None, []
     with _staged(output_dir) as stage:
         with ExitStack() as stack:
             files = {s: stack.enter_context((stage / n).open("wb")) for s, n in _BINS.items()}
-            encoded = encode_corpus(corpus, tokenizer, files, train_split, options, progress)
+            if tokenizer.input_kind == "signal":
+                from rewardcli.pipeline.tokenize_signal import encode_recordings
+
+                read = encode_recordings(
+                    inputs, tokenizer, files, train_split, recordings, progress
+                )
+                tokens, notes = read.tokens, read.notes
+                summary, warnings = read.summary, list(read.warnings)
+            else:
+                corpus = _text_corpus(inputs)
+                if tokenizer.needs_fit:
+                    progress("Learning the vocabulary", 0, 0)
+                    tokenizer.fit(piece.text for piece in read_pieces(corpus.files, options))
+                encoded = encode_corpus(corpus, tokenizer, files, train_split, options, progress)
+                tokens, notes = encoded.tokens, encoded.notes
+                if tables := [path for path in corpus.files if path.suffix.lower() in SUFFIXES]:
+                    warnings.append(f"{tables[0]} was read as text. {_FOR_RECORDINGS}")
         _describe(tokenizer, stage)
         written = _move_in(stage, output_dir, overwrite)
 
     dtype = id_dtype(tokenizer.vocab_size).name
-    warnings = [f"The {split} split is empty." for split, n in encoded.tokens.items() if not n]
+    warnings += [f"The {split} split is empty." for split, n in tokens.items() if not n]
     if dtype != "uint16":
         warnings.append(
             f"{tokenizer.vocab_size:,} ids need {dtype}, and nanoGPT's train.py reads uint16: "
@@ -84,16 +98,30 @@ def tokenize(
         vocab_size=tokenizer.vocab_size,
         evidence=evidence,
         dtype=dtype,
-        tokens=encoded.tokens,
+        tokens=tokens,
+        recordings=summary,
         files=written,
         warnings=tuple(warnings),
-        notes=encoded.notes,
+        notes=notes,
     )
+
+
+def _tokenizer(choice: TokenizerChoice, first_input: StrPath) -> tuple[BaseTokenizer, str]:
+    """The tokenizer, which may yet have to be fitted, and why it is that one."""
+    if not (found := expand(first_input)):
+        raise InputError(f"{first_input} does not exist.")
+    if tokenizer := unfitted(choice):
+        return tokenizer, "learnt from the input"
+    meta = choice.meta_path or (None if choice.method else find_meta(found[0]))
+    detection = weigh(choice, Evidence(claims=[read_meta(meta)] if meta else []))
+    return restore(detection.info), detection.evidence[0]
 
 
 def _text_corpus(inputs: Sequence[StrPath]) -> TextCorpus:
     files: list[Path] = []
     for pattern in inputs:
+        if _only_recordings(Path(pattern)):
+            raise InputError(f"{pattern} holds arrays or tables, not text.", _FOR_RECORDINGS)
         corpus = corpus_at(pattern, prefer_text=True)
         if not isinstance(corpus, TextCorpus):
             raise InputError(f"{pattern} holds token files, not text.")
@@ -101,6 +129,12 @@ def _text_corpus(inputs: Sequence[StrPath]) -> TextCorpus:
     _, val = by_split(files)
     # Whatever was named is used: what is not called val goes to train.
     return TextCorpus(tuple(f for f in files if f not in val), val)
+
+
+def _only_recordings(path: Path) -> bool:
+    if not path.is_dir():
+        return path.suffix.lower() in (".npy", ".npz")  # a table may be meant as text
+    return not text_files(path) and any(p.suffix.lower() in SUFFIXES for p in path.iterdir())
 
 
 def _describe(tokenizer: BaseTokenizer, folder: Path) -> None:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rewardcli import ConfigurationError, InputError
 from rewardcli.corpus.recordings import arrays, files
 from rewardcli.corpus.recordings.files import RecordingReader, find_recordings, read_recording
-from rewardcli.corpus.recordings.table import TableOptions
+from rewardcli.corpus.recordings.options import RecordingOptions
 
 VALUES = np.random.default_rng(0).normal(0, 900, (300, 2)).round(2)
 ROWS = [f"{i / 50:.2f},{x},{y}" for i, (x, y) in enumerate(VALUES)]
@@ -30,7 +30,7 @@ def read(tmp_path):
     def read(content, **options):
         path = tmp_path / "walk.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_recording(path, TableOptions(**options))[0].streams[""]
+        return read_recording(path, RecordingOptions(**options))[0].streams[""]
 
     return read
 
@@ -163,7 +163,7 @@ def test_written_tables_read_back(tmp_path_factory, table, style, title):
     rows = [[repr(value).replace(".", mark) for value in row] for row in table]
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_text(title + "".join(separator.join(row) + "\n" for row in [names, *rows]))
-    options = TableOptions(channels=names, decimal_mark={".": "point", ",": "comma"}[mark])
+    options = RecordingOptions(channels=names, decimal_mark={".": "point", ",": "comma"}[mark])
     assert read_recording(path, options)[0].streams[""].samples.tolist() == table
 
 
@@ -173,7 +173,7 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "any.csv"
     path.write_text(text)
     try:
-        samples = read_recording(path, TableOptions())[0].streams[""].samples
+        samples = read_recording(path, RecordingOptions())[0].streams[""].samples
     except InputError as error:
         assert "any.csv" in error.message
     else:
@@ -182,13 +182,13 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text):
 
 def test_numpy_files(tmp_path):
     np.save(tmp_path / "a.npy", VALUES[:, 0].astype(np.int16))
-    recording, _ = read_recording(tmp_path / "a.npy", TableOptions())
+    recording, _ = read_recording(tmp_path / "a.npy", RecordingOptions())
     assert recording.streams[""].samples.shape == (300, 1)
 
     np.savez_compressed(
         tmp_path / "b.npz", acc=VALUES, t=np.arange(300), rate=50, hr=VALUES[::5, 0]
     )
-    recording, notes = read_recording(tmp_path / "b.npz", TableOptions())
+    recording, notes = read_recording(tmp_path / "b.npz", RecordingOptions())
     assert {k: s.samples.shape for k, s in recording.streams.items()} == {
         "acc": (300, 2),
         "hr": (60, 1),
@@ -210,7 +210,7 @@ def test_numpy_files(tmp_path):
 def test_faults_in_arrays(tmp_path, content, message):
     np.savez(tmp_path / "a.npz", **content)
     with pytest.raises(InputError, match=message):
-        read_recording(tmp_path / "a.npz", TableOptions())
+        read_recording(tmp_path / "a.npz", RecordingOptions())
 
 
 def test_cut_foreign_and_oversized_files(tmp_path, monkeypatch):
@@ -219,31 +219,31 @@ def test_cut_foreign_and_oversized_files(tmp_path, monkeypatch):
     for path in (tmp_path / "a.npy", tmp_path / "a.npz"):
         path.write_bytes(path.read_bytes()[:-99])
         with pytest.raises(InputError, match="cannot be read as NumPy arrays"):
-            read_recording(path, TableOptions())
+            read_recording(path, RecordingOptions())
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w") as workbook:
         workbook.writestr("xl/workbook.xml", "<workbook/>")
     with pytest.raises(InputError, match="Save the table as CSV"):
-        read_recording(tmp_path / "a.xlsx", TableOptions())
+        read_recording(tmp_path / "a.xlsx", RecordingOptions())
     np.savez_compressed(tmp_path / "zeros.npz", acc=np.zeros(10_000))
     monkeypatch.setattr(arrays, "SIZE_LIMIT", 5000)
     with pytest.raises(InputError, match=r"holds 80\.1 kB; the limit"):
-        read_recording(tmp_path / "zeros.npz", TableOptions())
+        read_recording(tmp_path / "zeros.npz", RecordingOptions())
 
 
 def test_names_give_the_splits_only_when_some_say_val(tmp_path):
     for name in ("bus.csv", "train.csv", "walk10.npy", "walk2.npz", "notes.md"):
         (tmp_path / name).touch()
-    corpus, left_out = find_recordings([tmp_path, tmp_path / "bus.csv"])
+    corpus = find_recordings([tmp_path, tmp_path / "bus.csv"])
     assert [p.name for p in corpus.train] == ["bus.csv", "train.csv", "walk2.npz", "walk10.npy"]
-    assert not corpus.val and not left_out
+    assert not corpus.val
     (tmp_path / "val.csv").touch()
-    corpus, left_out = find_recordings([tmp_path / "*.csv"])
-    assert [p.stem for p in (*corpus.train, *corpus.val, *left_out)] == ["train", "val", "bus"]
+    corpus = find_recordings([tmp_path / "*.csv"])
+    assert [[p.stem for p in s] for s in (corpus.train, corpus.val)] == [["bus", "train"], ["val"]]
 
 
 def test_the_reader_keeps_only_what_fits(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "KEPT_BYTES", VALUES.nbytes)
-    read = RecordingReader(TableOptions())
+    read = RecordingReader(RecordingOptions())
     first, second = tmp_path / "a.csv", tmp_path / "b.csv"
     for path in (first, second):
         path.write_text(CLEAN)

@@ -6,17 +6,17 @@ from pathlib import Path
 from rewardcli.corpus.formats import LFS_POINTER, read_head
 from rewardcli.corpus.layout import Corpus, by_split, expand, natural_order
 from rewardcli.corpus.recordings.arrays import NPY_MAGIC, ZIP_MAGIC, check_size, read_arrays
-from rewardcli.corpus.recordings.table import TableOptions, read_table
+from rewardcli.corpus.recordings.options import SUFFIXES, RecordingOptions
+from rewardcli.corpus.recordings.table import read_table
 from rewardcli.errors import ConfigurationError, InputError
 from rewardcli.files import StrPath
 from rewardcli.tokenization.signal.recording import UNNAMED, Recording
 
-SUFFIXES = (".csv", ".tsv", ".npy", ".npz")
 KEPT_BYTES = 256 * 10**6
 
 
-def find_recordings(patterns: Iterable[StrPath]) -> tuple[Corpus, list[Path]]:
-    """The files by split, and those that are left out since names give the splits."""
+def find_recordings(patterns: Iterable[StrPath]) -> Corpus:
+    """Files that are called val are the validation split, and all others are for training."""
     files = []
     for pattern in patterns:
         if not (found := expand(pattern)):
@@ -24,11 +24,8 @@ def find_recordings(patterns: Iterable[StrPath]) -> tuple[Corpus, list[Path]]:
         for path in found:
             files += _in_folder(path) if path.is_dir() else [path]
     files = list(dict.fromkeys(files))
-    train, val = by_split(files)
-    if not val:  # a recording called "train" may well be of a train ride
-        return Corpus(tuple(files)), []
-    used = {*train, *val}
-    return Corpus(train, val), [path for path in files if path not in used]
+    _, val = by_split(files)
+    return Corpus(tuple(path for path in files if path not in val), val)
 
 
 def _in_folder(folder: Path) -> list[Path]:
@@ -38,7 +35,7 @@ def _in_folder(folder: Path) -> list[Path]:
     raise InputError(f"{folder} holds no recordings ({', '.join('*' + s for s in SUFFIXES)}).")
 
 
-def read_recording(path: Path, options: TableOptions) -> tuple[Recording, list[str]]:
+def read_recording(path: Path, options: RecordingOptions) -> tuple[Recording, list[str]]:
     """The recording in a file of any kind, and notes on what was left out."""
     check_size(path, path.stat().st_size)
     head = read_head(path)
@@ -58,7 +55,7 @@ def read_recording(path: Path, options: TableOptions) -> tuple[Recording, list[s
 class RecordingReader:
     """Keeps the first recordings that it reads, and reads the rest again when asked."""
 
-    def __init__(self, options: TableOptions) -> None:
+    def __init__(self, options: RecordingOptions) -> None:
         self._options = options
         self._kept: dict[Path, Recording] = {}
         self._room = KEPT_BYTES

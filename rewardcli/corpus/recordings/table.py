@@ -3,7 +3,6 @@
 import csv
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rewardcli.corpus.recordings import clock, numbers
+from rewardcli.corpus.recordings.options import RecordingOptions
 from rewardcli.corpus.recordings.shape import Row, Shape, rows_of, shape_of, trimmed
 from rewardcli.errors import ConfigurationError, InputError, first_line
 from rewardcli.tokenization.signal.layout import folded
@@ -23,18 +23,7 @@ _LONGEST_LINE = 1 << 20
 _CELLS_AT_ONCE = 1 << 14
 
 
-@dataclass(frozen=True, kw_only=True)
-class TableOptions:
-    encoding: str = "utf-8"
-    channels: tuple[str, ...] = ()
-    """The columns to read. By default, all but the time."""
-    decimal_mark: str | None = None
-    """A key of `numbers.MARKS`. By default, what the numbers show."""
-    ignore_time: bool = False
-    """Whether rows count as evenly spaced, whatever the time column says."""
-
-
-def read_table(path: Path, options: TableOptions) -> tuple[Stream, list[str]]:
+def read_table(path: Path, options: RecordingOptions) -> tuple[Stream, list[str]]:
     """The samples, and notes on what was left out."""
     try:
         with path.open(encoding=options.encoding) as file:
@@ -67,7 +56,7 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
 class _Table:
     """What each column is, judged from the first lines; `read` then goes through all of them."""
 
-    def __init__(self, path: Path, head: Sequence[str], options: TableOptions) -> None:
+    def __init__(self, path: Path, head: Sequence[str], options: RecordingOptions) -> None:
         self.path, self.options = path, options
         mark = numbers.MARKS.get(options.decimal_mark or "")
         self.shape: Shape = shape_of(head, path, mark)

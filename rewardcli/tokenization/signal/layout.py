@@ -59,6 +59,12 @@ class Layout:
             streams.append(StreamLayout(name, sizes[name], channels, bool(stream.channels)))
         return cls(tuple(streams))
 
+    def __str__(self) -> str:
+        return "; ".join(
+            f"{s.name}{': ' * bool(s.name)}{s.patch_size:,} samples of {', '.join(s.channels)}"
+            for s in self.streams
+        )
+
     @cached_property
     def channels(self) -> tuple[Channel, ...]:
         """One for each id of a patch."""
@@ -102,12 +108,14 @@ class Layout:
             channels += [whole[:, i].reshape(count, ours.patch_size) for i in columns]
         return channels
 
-    def head(self, recording: Recording, patches: int) -> Recording:
+    def part(self, recording: Recording, start: int, stop: int) -> Recording:
+        """The rows of patches `start` to `stop`."""
         keys = self.keys_in(recording.streams, recording.name)
         streams = {}
         for key, ours in zip(keys, self.streams, strict=True):
             stream = recording.streams[key]
-            streams[key] = replace(stream, samples=stream.samples[: patches * ours.patch_size])
+            rows = slice(start * ours.patch_size, stop * ours.patch_size)
+            streams[key] = replace(stream, samples=stream.samples[rows])
         return Recording(recording.name, streams)
 
     def _different_spans(self, source: str, rows: Mapping[str, int]) -> InputError:

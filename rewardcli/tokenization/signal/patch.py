@@ -23,6 +23,7 @@ from rewardcli.tokenization.signal.recording import (
     as_recording,
     place,
 )
+from rewardcli.tokenization.signal.sample import sample_patches
 from rewardcli.tokenization.signal.store import Fitted, Tensors
 
 FIT_VECTORS = 50_000  # a larger training split is sampled, so fitting takes bounded time
@@ -107,7 +108,7 @@ class PatchTokenizer(BaseTokenizer):
             raise InputError("There is no recording to fit the tokenizer on.")
         layout = self.layout_for(first)
         wanted = max(FIT_VECTORS, 16 * self.settings["codebook_size"]) // len(layout.channels)
-        patches = _sample(map(layout.cut, chain([first], recordings)), wanted)
+        patches = sample_patches(map(layout.cut, chain([first], recordings)), wanted)
         if len(patches[0]) < 2:
             raise InputError(
                 f"Fitting takes at least 2 patches; the training data holds {len(patches[0])}.",
@@ -217,12 +218,8 @@ class PatchTokenizer(BaseTokenizer):
 
     def details(self) -> dict[str, str]:
         fitted = self.fitted
-        details = {}
-        for stream in fitted.layout.streams:
-            label = "a patch" if stream.name == UNNAMED else f"a patch of {stream.name}"
-            details[label] = f"{stream.patch_size:,} samples of {', '.join(stream.channels)}"
         low, high = fitted.ranges
-        details["codebook use"] = fitted.codebook.use()
+        details = {"a patch": str(fitted.layout), "codebook use": fitted.codebook.use()}
         details["features"] = (
             f"{len(low):,}, from {low.min():.3g} to {high.max():.3g}, in vectors of "
             f"{self.settings['feature_dim']:,}"
@@ -239,31 +236,21 @@ class PatchTokenizer(BaseTokenizer):
         return {"vocab_size": self.vocab_size}
 
 
+def reading_recordings(tokenizer: BaseTokenizer) -> PatchTokenizer:
+    if not isinstance(tokenizer, PatchTokenizer):
+        raise TokenizationError(
+            f"The {tokenizer.name} tokenizer does not say how it cuts a recording into patches.",
+            "Call its encode method from Python, and write the ids to train.bin and val.bin.",
+        )
+    return tokenizer
+
+
 def _chunks(patches: Floats) -> Iterable[Floats]:
     """Contiguous float64 copies, small enough that the features' temporaries stay small."""
     step = max(1, min(1024, _CHUNK_SAMPLES // patches.shape[1]))
     return (
         np.array(patches[i : i + step], np.float64, order="C") for i in range(0, len(patches), step)
     )
-
-
-def _sample(recordings: Iterable[Sequence[Floats]], wanted: int) -> list[Floats]:
-    """At most `wanted` patches of each channel, drawn from all the recordings in one pass."""
-    random = np.random.default_rng(0)
-    held: list[Sequence[Floats]] = []  # each a lot number for every patch, then the channels
-    count = 0
-
-    def lowest_lots(parts: Sequence[Sequence[Floats]]) -> list[Floats]:
-        lots = np.concatenate([part[0] for part in parts])
-        kept = np.sort(np.argsort(lots)[:wanted])
-        return [np.concatenate(column)[kept] for column in zip(*parts, strict=True)]
-
-    for channels in recordings:
-        held.append(lowest_lots([[random.random(len(channels[0])), *channels]]))
-        count += len(held[-1][0])
-        if count > 2 * wanted:
-            held, count = [lowest_lots(held)], wanted
-    return [patches.astype(np.float64) for patches in lowest_lots(held)[1:]]
 
 
 def _like(given: Any, channels: Sequence[Floats]) -> Any:

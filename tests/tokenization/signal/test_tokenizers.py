@@ -174,7 +174,7 @@ print({"torch", "sklearn"} & set(sys.modules))"""
 
 def test_details_are_each_kinds_own(two_streams):
     details = debug.describe(two_streams)
-    assert details["a patch of pulse"] == "8 samples of ch0"
+    assert details["a patch"] == "imu: 20 samples of ch0, ch1, ch2; pulse: 8 samples of ch0"
     assert details["codebook use"].startswith("32 of 32 ids on 240 training vectors")
     own = {"conv": "training", "processor_based": "  kurtosis", "phase_space": "delay"}
     assert details.keys() & set(own.values()) == {own[two_streams.name]}
