@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rewardcli.pipeline.config import RewardDataConfig as RewardDataConfig
     from rewardcli.pipeline.run import prepare as prepare
     from rewardcli.pipeline.validator import ConfigurationValidator as ConfigurationValidator
+    from rewardcli.reward.grpo import reward_function as reward_function
     from rewardcli.tokenization.base import BaseTokenizer as BaseTokenizer
     from rewardcli.tokenization.info import TokenizationInfo as TokenizationInfo
     from rewardcli.tokenization.manager import TokenizationManager as TokenizationManager
@@ -48,6 +49,7 @@ _EXPORTS = {
     "TokenizationMismatchError": "errors",
     "build_tokenizer": "tokenization.registry",
     "prepare": "pipeline.run",
+    "reward_function": "reward.grpo",
     "save_reward_dataset": "dataset.writer",
 }
 __all__ = list(_EXPORTS)

@@ -1,0 +1,1 @@
+"""Reward models: training them, storing them, and scoring with them."""

@@ -1,0 +1,133 @@
+"""A reward model as a reward function for TRL's `GRPOTrainer`."""
+
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rewardcli.errors import ConfigurationError, TokenizationMismatchError
+from rewardcli.files import StrPath
+from rewardcli.reward.ngrams import Array
+from rewardcli.reward.store import Reward, open_reward
+from rewardcli.tokenization.base import BaseTokenizer, IdsLike
+from rewardcli.tokenization.fit import rows_fit
+from rewardcli.tokenization.hf import HfTokenizer
+
+
+def reward_function(
+    reward_dir: StrPath, tokenizer: Any = None, *, device: str = "auto"
+) -> "RewardFunction":
+    """A callable for `GRPOTrainer(reward_funcs=...)`, from the folder that `train` wrote.
+
+    `tokenizer` is the policy's, from transformers or rewardcli. It is checked against the reward
+    model's, and may add tokens of its own after those: such a token ends a completion.
+    """
+    reward = open_reward(reward_dir, device)
+    if tokenizer is not None:
+        _check_tokenizer(reward, tokenizer)
+    return RewardFunction(reward, is_checked=tokenizer is not None)
+
+
+class RewardFunction:
+    """Rewards a completion with its expected natural tokens, divided by the block size N.
+
+    Dividing by its own length would pay a poor policy for stopping at once, since a token or two
+    give nothing away. A completion longer than N is divided by its length.
+    """
+
+    def __init__(self, reward: Reward, *, is_checked: bool) -> None:
+        self.__name__ = "naturalness"  # TRL's logs go by it
+        self._reward, self._is_checked = reward, is_checked
+
+    def __call__(
+        self,
+        prompts: object = None,
+        completions: object = None,
+        *,
+        completion_ids: Sequence[IdsLike],
+        prompt_ids: Sequence[IdsLike] | None = None,
+        **columns: object,
+    ) -> list[float]:
+        if prompt_ids is None:
+            warnings.warn(
+                "The dataset has no prompt_ids column, so completions are scored without their "
+                "prompts. `rewardcli export --layout prompts` writes one.",
+                stacklevel=2,
+            )
+            prompt_ids = [[]] * len(completion_ids)
+        if len(prompt_ids) != len(completion_ids):
+            raise ConfigurationError(
+                f"There are {len(prompt_ids):,} prompt_ids for {len(completion_ids):,} "
+                "completion_ids; each completion needs its own."
+            )
+        texts = [
+            np.concatenate([self._known(prompt, "prompt"), self._known(completion, "completion")])
+            for prompt, completion in zip(prompt_ids, completion_ids, strict=True)
+        ]
+        scorer = self._reward.scorer
+        chances = scorer.chances(texts, [len(prompt) for prompt in prompt_ids])
+        return [float(values.sum()) / max(len(values), scorer.block_size) for values in chances]
+
+    def _known(self, ids: IdsLike, part: str) -> Array:
+        """`ids` up to the first token that the policy added to the vocabulary."""
+        array = np.asarray(ids, np.int64)
+        size = self._reward.vocab_size or 1 << 32
+        outside = np.flatnonzero((array < 0) | (array >= size))
+        if not len(outside):
+            return array
+        if part == "completion" and self._is_checked:
+            return array[: outside[0]]
+        raise TokenizationMismatchError(
+            f"A {part} holds id {array[outside[0]]:,}, but {self._reward.source} knows "
+            f"{size:,} ids.",
+            "If the policy only adds tokens, such as an end-of-text token, give its tokenizer: "
+            "reward_function(DIR, tokenizer).",
+        )
+
+
+class _Leading(HfTokenizer):
+    """A tokenizer without the ids from `most` on."""
+
+    def __init__(self, path: Path, most: int) -> None:
+        self._most = most
+        super().__init__(str(path))
+
+    @property
+    def vocab_size(self) -> int:
+        return min(super().vocab_size, self._most)
+
+
+def _check_tokenizer(reward: Reward, tokenizer: Any) -> None:
+    recorded = reward.tokenization
+    if isinstance(tokenizer, BaseTokenizer):
+        given = tokenizer.info()
+    elif hasattr(tokenizer, "backend_tokenizer"):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "tokenizer.json")
+            tokenizer.backend_tokenizer.save(str(path))
+            given = _Leading(path, reward.vocab_size or 1 << 32).info()
+    else:
+        raise ConfigurationError(
+            f"The tokenizer is a {type(tokenizer).__name__}, which cannot be checked.",
+            "Give a fast tokenizer from transformers, or one from rewardcli.build_tokenizer.",
+        )
+    if recorded and recorded.fingerprint:
+        difference = given.difference(recorded)
+    else:
+        size = reward.vocab_size
+        fits = size is None or rows_fit(size, given.vocab_size)
+        difference = None if fits else f"one has {given.vocab_size:,} ids, the other {size:,}"
+        if fits:
+            warnings.warn(
+                f"{reward.source} records no fingerprint, so the policy's tokens cannot be "
+                "compared with its own.",
+                stacklevel=3,
+            )
+    if difference:
+        raise TokenizationMismatchError(
+            f"The policy and {reward.source} use different tokenizers: {difference}.",
+            "Prepare the dataset with the policy as --model, and train on that.",
+        )

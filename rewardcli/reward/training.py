@@ -1,0 +1,228 @@
+"""The service behind `rewardcli train`."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rewardcli.dataset.reader import Dataset, open_dataset
+from rewardcli.errors import (
+    ConfigurationError,
+    DatasetError,
+    ModelError,
+    RewardDataPrepError,
+    TokenizationMismatchError,
+)
+from rewardcli.files import sha256
+from rewardcli.models.base import BaseModel, open_model
+from rewardcli.models.decoder import pick_device
+from rewardcli.progress import Progress, silent
+from rewardcli.reward import store
+from rewardcli.reward.boundary_training import train_boundary
+from rewardcli.reward.classic import fork_trunk, train_classic
+from rewardcli.reward.examples import LEAST_BLOCKS, Examples, load_examples
+from rewardcli.reward.fit import Curve
+from rewardcli.reward.junk import word_starts
+from rewardcli.reward.likelihood import Likelihood
+from rewardcli.reward.metrics import Metrics, measure
+from rewardcli.reward.scorer import Scorer, score_rows
+from rewardcli.reward.vocabulary import NO_CHOICE, check_model, find_tokenizer
+from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.detection import TokenizerChoice
+from rewardcli.tokenization.ids import IdsTokenizer
+from rewardcli.tokenization.info import TokenizationInfo
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings:
+    recipe: store.Recipe = "boundary"
+    model: str | None = None
+    """The base model: the classic recipe's trunk, or more features for the default."""
+    epochs: int | None = None
+    """At most; None leaves it to the recipe."""
+    max_tokens: int = 6_000_000
+    """Of samples, read from each split."""
+    seed: int = 42
+    device: str = "auto"
+    """Of the base model. What is trained is small, and stays on the CPU."""
+
+    def __post_init__(self) -> None:
+        if self.recipe == "classic" and self.model is None:
+            raise ConfigurationError(
+                "--recipe classic trains a head on a base model, and none is given.",
+                "Add --model with the checkpoint that the dataset was sampled from.",
+            )
+        for flag, value in (("--epochs", self.epochs), ("--max-tokens", self.max_tokens)):
+            if value is not None and value < 1:
+                raise ConfigurationError(f"{flag} is {value}; it must be 1 or more.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    output_dir: Path
+    recipe: store.Recipe
+    train_samples: int
+    block_size: int
+    metrics: Metrics
+    curve: Curve
+    seconds: float
+    scores_text: bool
+    """Whether the folder holds a tokenizer that reads text."""
+    warnings: tuple[str, ...]
+
+
+def train_reward(
+    data_dir: Path,
+    output_dir: Path,
+    settings: TrainSettings,
+    *,
+    choice: TokenizerChoice = NO_CHOICE,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> TrainResult:
+    started = time.monotonic()
+    device = pick_device(settings.device)
+    dataset = open_dataset(data_dir)
+    train, val = (load_examples(dataset, name, settings.max_tokens) for name in ("train", "val"))
+    _check_sizes(dataset, train, val)
+    base = open_model(settings.model) if settings.model else None
+    tokenizer, missing = _tokenizer(dataset, choice, base)
+    if not (tokenizer or dataset.tokenization) and base:
+        tokenizer = IdsTokenizer(base.rows)
+    info = tokenizer.info() if tokenizer else dataset.tokenization
+    _check_ids(dataset, max(train.largest_id, val.largest_id), info, base)
+    warnings = [*filter(None, [missing]), *_warnings(dataset, train, base)]
+
+    with store.writing(output_dir, overwrite) as stage:
+        if tokenizer:
+            (stage / store.TOKENIZER).mkdir()
+            tokenizer.save(stage / store.TOKENIZER)
+        scorer, curve = _fit(train, settings, info, tokenizer, base, device, progress)
+        natural = None if val.natural is None else score_rows(scorer, val.natural, progress)
+        scores = score_rows(scorer, val.rows, progress)
+        metrics = measure(val, scores, natural, guess=train.labels.mean())
+        scorer.save(stage)
+        record = {"dataset": str(data_dir), **asdict(settings), **asdict(metrics)}
+        card = store.Card(
+            recipe=settings.recipe,
+            block_size=train.block_size,
+            tokenization=info,
+            has_tokenizer=tokenizer is not None,
+            uses_base_model=base is not None and settings.recipe == "boundary",
+            weights_sha256=sha256(stage / store.weights_name(settings.recipe)),
+            training=record | {"curve": asdict(curve)},
+        )
+        store.write_card(stage, card)
+    return TrainResult(
+        output_dir=output_dir,
+        recipe=settings.recipe,
+        train_samples=len(train.rows),
+        block_size=train.block_size,
+        metrics=metrics,
+        curve=curve,
+        seconds=time.monotonic() - started,
+        scores_text=tokenizer is not None and tokenizer.input_kind == "text",
+        warnings=tuple(warnings),
+    )
+
+
+def _fit(
+    train: Examples,
+    settings: TrainSettings,
+    info: TokenizationInfo | None,
+    tokenizer: BaseTokenizer | None,
+    base: BaseModel | None,
+    device: torch.device,
+    progress: Progress,
+) -> tuple[Scorer, Curve]:
+    rng = np.random.default_rng(settings.seed % 2**64)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(rng.integers(2**63)))
+        if base and settings.recipe == "classic":
+            trunk = fork_trunk(base, device)
+            return train_classic(
+                train, trunk=trunk, epochs=settings.epochs, rng=rng, progress=progress
+            )
+        vocab_size = info.vocab_size if info else train.largest_id + 1
+        return train_boundary(
+            train,
+            vocab_size=vocab_size,
+            word_starts=word_starts(tokenizer),
+            likelihood=Likelihood(base, vocab_size, train.block_size, device) if base else None,
+            epochs=settings.epochs,
+            rng=rng,
+            progress=progress,
+        )
+
+
+def _tokenizer(
+    dataset: Dataset, choice: TokenizerChoice, base: BaseModel | None
+) -> tuple[BaseTokenizer | None, str | None]:
+    """The tokenizer; or, since ids are enough to train on, why it is not at hand."""
+    try:
+        tokenizer = find_tokenizer(dataset.folder, dataset.tokenization, choice, base)
+        tokenizer.decode([0])  # some load their files on first use
+    except RewardDataPrepError as error:
+        if choice != NO_CHOICE or isinstance(error, TokenizationMismatchError):
+            raise
+        return None, " ".join(
+            ["The result holds no tokenizer, so alone it scores only ids.", *error.args]
+        )
+    return tokenizer, None
+
+
+def _check_sizes(dataset: Dataset, train: Examples, val: Examples) -> None:
+    if train.blocks < LEAST_BLOCKS:
+        raise DatasetError(
+            f"The train split of {dataset.folder} has {train.blocks} blocks; training needs "
+            f"{LEAST_BLOCKS} to hold some out, and hundreds to learn.",
+            "Prepare it again from a larger corpus, or with a larger --max-blocks.",
+        )
+    if train.block_size != val.block_size:
+        raise DatasetError(
+            f"The samples of {dataset.folder} have {train.block_size:,} tokens in train, but "
+            f"{val.block_size:,} in val."
+        )
+
+
+def _check_ids(
+    dataset: Dataset, largest: int, info: TokenizationInfo | None, base: BaseModel | None
+) -> None:
+    if info and largest >= info.vocab_size:
+        raise TokenizationMismatchError(
+            f"{dataset.folder} holds id {largest:,}, outside the vocabulary given ({info}).",
+            "Use the model and the tokenizer that the dataset was prepared with.",
+        )
+    if base is None or info is None:
+        return
+    if not base.is_generator:
+        raise ModelError(
+            f"{base.name} is a reward model.", "--model takes the model that wrote the samples."
+        )
+    check_model(base, info)
+    size = dataset.split("train").block_size
+    if base.context and size > base.context:
+        raise ModelError(
+            f"The samples have {size:,} tokens, but the context of {base.name} is "
+            f"{base.context:,}.",
+            "--model takes the model that wrote the samples.",
+        )
+
+
+def _warnings(dataset: Dataset, train: Examples, base: BaseModel | None) -> Iterator[str]:
+    if len(train.rows) < (samples := dataset.split("train").samples):
+        yield (
+            f"Only {len(train.rows):,} of {samples:,} train samples were used, spread evenly. "
+            "Raise --max-tokens to use more."
+        )
+    if train.natural is None:
+        yield (
+            f"{dataset.folder} stores no natural blocks, so there is no win rate, and only the "
+            "samples' prefixes show natural text. `prepare` stores them."
+        )
+    sampler = dataset.manifest.model if dataset.manifest else None
+    if base and sampler and base.sha256() != sampler.sha256:
+        yield f"{base.name} is not the model that wrote the samples, which was {sampler.name}."
