@@ -10,6 +10,10 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from rewardcli.corpus.loader import DataLoader as DataLoader
+    from rewardcli.dataset.loader import RewardDataset as RewardDataset
+    from rewardcli.dataset.loader import create_reward_dataloaders as create_reward_dataloaders
+    from rewardcli.dataset.migrate import migrate as migrate
+    from rewardcli.dataset.summary import print_dataset_info as print_dataset_info
     from rewardcli.dataset.writer import save_reward_dataset as save_reward_dataset
     from rewardcli.errors import BinaryFileError as BinaryFileError
     from rewardcli.errors import ConfigurationError as ConfigurationError
@@ -43,12 +47,16 @@ _EXPORTS = {
     "OutputError": "errors",
     "RewardDataConfig": "pipeline.config",
     "RewardDataPrepError": "errors",
+    "RewardDataset": "dataset.loader",
     "TokenizationError": "errors",
     "TokenizationInfo": "tokenization.info",
     "TokenizationManager": "tokenization.manager",
     "TokenizationMismatchError": "errors",
     "build_tokenizer": "tokenization.registry",
+    "create_reward_dataloaders": "dataset.loader",
+    "migrate": "dataset.migrate",
     "prepare": "pipeline.run",
+    "print_dataset_info": "dataset.summary",
     "reward_function": "reward.grpo",
     "save_reward_dataset": "dataset.writer",
 }

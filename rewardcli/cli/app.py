@@ -15,9 +15,13 @@ _COMMANDS: list[tuple[str, str, str]] = [
     ("detect", _MAIN, "data/shakespeare_char"),
     ("validate-bins", _MAIN, "data/shakespeare_char"),
     ("prepare", _MAIN, "--mode text --tokenization char"),
+    ("inspect", _MAIN, "data/reward_dataset"),
+    ("migrate", _MAIN, "old_dataset/"),
     ("tokenize", _DATA, "input.txt --output-dir data/mine"),
+    ("export", _DATA, "data/reward_dataset --layout pairs"),
     ("train", _REWARD, "data/reward_dataset --output-dir out-reward"),
     ("score", _REWARD, "--reward out-reward --explain speech.txt"),
+    ("audit", _MORE, "path/to/trainer --markdown"),
 ]
 
 app = typer.Typer(

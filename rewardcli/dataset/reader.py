@@ -1,6 +1,6 @@
 """Opens a dataset of any version. Needs no torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -100,13 +100,14 @@ class SplitData:
         crossover: NDArray[np.int64] = np.rint(share * self.block_size).astype(np.int64)
         return crossover
 
-    def record(self) -> SplitRecord:
-        """Its entry in the manifest; for an old dataset, the entry that it would have."""
+    def record(self, known: Mapping[str, str] | None = None) -> SplitRecord:
+        """Its entry in the manifest, or the one it would have. `known` checksums save a read."""
+        paths, known = [table.path for table in self.tables], known or {}
         return self.stored or SplitRecord(
             samples=self.samples,
             block_size=self.block_size,
             dtype="uint16" if self.x.dtype.itemsize == 2 else "uint32",
-            sha256={table.path.name: sha256(table.path) for table in self.tables},
+            sha256={path.name: known.get(path.name) or sha256(path) for path in paths},
         )
 
 
@@ -140,7 +141,7 @@ def open_dataset(data_dir: StrPath) -> Dataset:
         raise DatasetError(
             f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}."
         )
-    described = {s: folder / metadata_name(s) for s in SPLITS}
+    described: dict[str, Path] = {s: folder / metadata_name(s) for s in SPLITS}
     described = {split: path for split, path in described.items() if path.is_file()}
     if staging.is_publishing(folder) or (not described and (folder / staging.WORK).exists()):
         raise _unfinished(folder)

@@ -39,12 +39,16 @@ class Preview:
         )
 
 
-def preview(split: SplitData, tokenizer: BaseTokenizer, index: int) -> Preview:
+def require_index(split: SplitData, index: int) -> None:
     if not 0 <= index < split.samples:
         raise ConfigurationError(
             f"There is no sample {index}: the {split.name} split has {split.samples:,}, "
             "counted from 0."
         )
+
+
+def preview(split: SplitData, tokenizer: BaseTokenizer, index: int) -> Preview:
+    require_index(split, index)
     ids = split.x.read(index, index + 1)[0]
     crossover = int(split.crossovers(split.y.read(index, index + 1))[0])
     if ids.max(initial=0) >= tokenizer.vocab_size:  # a damaged row is the one worth seeing

@@ -1,0 +1,145 @@
+"""Writes a dataset as JSONL or Parquet for other trainers: a file a split, and a card."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO
+
+from rewardcli.dataset.export_card import CARD, ExportedFile, card, listed_files
+from rewardcli.dataset.export_layouts import LAYOUTS, Column, Decode, Layout, Record, samples
+from rewardcli.dataset.identify import Identified, identify
+from rewardcli.dataset.integrity import verified
+from rewardcli.dataset.reader import SplitData, open_dataset
+from rewardcli.dataset.staging import locked
+from rewardcli.dataset.summary import provenance
+from rewardcli.errors import DatasetError, OutputError, require
+from rewardcli.files import StrPath, replacing, write_atomically
+from rewardcli.progress import Progress, silent
+from rewardcli.tokenization.detection import TokenizerChoice
+
+_TOKENS_AT_ONCE = 1 << 19  # also the size of a Parquet row group
+
+Batches = Iterable[list[Record]]
+
+
+@dataclass(frozen=True)
+class Export:
+    output_dir: Path
+    layout: str
+    format: str
+    columns: tuple[str, ...]
+    files: tuple[ExportedFile, ...]
+    card: Path
+    warnings: tuple[str, ...]
+
+
+def export(
+    data_dir: StrPath,
+    output_dir: StrPath,
+    *,
+    layout: str = "rows",
+    format: str = "jsonl",
+    choice: TokenizerChoice | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Export:
+    dataset, folder, shape = open_dataset(data_dir), Path(output_dir), LAYOUTS[layout]
+    splits = [split for split in dataset.splits.values() if split.samples]
+    if shape.needs_blocks and not all(split.per_block for split in splits):
+        raise DatasetError(
+            f"{dataset.folder} does not hold its natural blocks, which the {layout} layout needs. "
+            "Only `prepare` stores them; migration cannot bring them back.",
+            "Use --layout rows or --layout prompts, or make the dataset again.",
+        )
+    if format == "parquet":
+        require("pyarrow.parquet", "parquet", "Writing Parquet")
+    paths = {split.name: folder / f"{split.name}.{format}" for split in splits}
+    if not overwrite and (taken := [p for p in (*paths.values(), folder / CARD) if p.exists()]):
+        raise OutputError(
+            f"{taken[0]} already exists.", "Add --overwrite, or choose another --output-dir."
+        )
+
+    found = identify(dataset, choice or TokenizerChoice(), verified(dataset, progress).ids)
+    decode, warnings = _decoder(found)
+    columns = {name: c for name, c in shape.columns.items() if decode or c.kind != "text"}
+    files = []
+    with locked(folder):
+        earlier = listed_files(folder)
+        with ExitStack() as finished:  # no file appears until all are whole
+            for split in splits:
+                batches = _batches(split, shape, decode, progress)
+                if first := next(batches, None):
+                    file = finished.enter_context(replacing(paths[split.name]))
+                    rows = _WRITERS[format](file, columns, chain([first], batches))
+                    counts = rows, split.samples - rows, file.tell()
+                    files.append(ExportedFile(split.name, paths[split.name], *counts))
+            if not files:
+                cause = f"in every sample, {shape.left_out}" if splits else "it has no samples"
+                raise DatasetError(f"{dataset.folder} has nothing to export: {cause}.")
+            for path in (*earlier, folder / CARD):  # never a mixture of two exports
+                path.unlink(missing_ok=True)
+        write_atomically(
+            folder / CARD, card(layout, columns, files, provenance(dataset, found.info))
+        )
+
+    for name, split in dataset.splits.items():
+        if name not in {file.split for file in files}:
+            cause = f"in all {split.samples:,} samples, {shape.left_out}"
+            warnings.append(f"No {name} file: {cause if split.samples else 'the split is empty'}.")
+    return Export(
+        folder, layout, format, tuple(columns), tuple(files), folder / CARD, tuple(warnings)
+    )
+
+
+def _decoder(found: Identified) -> tuple[Decode | None, list[str]]:
+    tokenizer, reason = found.for_display()
+    if tokenizer.display_kind != "text":
+        return None, [f"The text columns are left out. {reason or 'These ids are not text.'}"]
+    # A lone surrogate, which a char vocabulary can hold, is not valid in either format.
+    return lambda ids: tokenizer.decode(ids).encode(errors="replace").decode(), []
+
+
+def _batches(
+    split: SplitData, layout: Layout, decode: Decode | None, progress: Progress
+) -> Iterator[list[Record]]:
+    step = max(1, _TOKENS_AT_ONCE // split.block_size)
+    for start in range(0, split.samples, step):
+        progress(f"Exporting {split.name}", start, split.samples, "samples")
+        batch = samples(split, start, min(start + step, split.samples))
+        if records := [record for sample in batch if (record := layout.record(sample, decode))]:
+            yield records
+
+
+def _write_jsonl(file: BinaryIO, columns: Mapping[str, Column], batches: Batches) -> int:
+    encode, rows = json.JSONEncoder(separators=(",", ":")).encode, 0
+    for records in batches:
+        file.write("".join(encode(record) + "\n" for record in records).encode())
+        rows += len(records)
+    return rows
+
+
+def _write_parquet(file: BinaryIO, columns: Mapping[str, Column], batches: Batches) -> int:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    types = {
+        "text": pa.string(),
+        "ids": pa.list_(pa.int64()),
+        "integer": pa.int64(),
+        "floats": pa.list_(pa.float64()),
+    }
+    schema, rows = pa.schema({name: types[column.kind] for name, column in columns.items()}), 0
+    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        for records in batches:
+            writer.write_table(pa.Table.from_pylist(records, schema))
+            rows += len(records)
+    return rows
+
+
+_WRITERS: dict[str, Callable[[BinaryIO, Mapping[str, Column], Batches], int]] = {
+    "jsonl": _write_jsonl,
+    "parquet": _write_parquet,
+}

@@ -1,0 +1,161 @@
+"""Finds the tokenizer of a dataset from its record, the flags and its surroundings."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path, PureWindowsPath
+
+from rewardcli.dataset.reader import Dataset
+from rewardcli.errors import RewardDataPrepError, TokenizationMismatchError
+from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.debug import for_display
+from rewardcli.tokenization.detection import Evidence, IdSpread, TokenizerChoice, weigh
+from rewardcli.tokenization.ids import IdsTokenizer
+from rewardcli.tokenization.info import TokenizationInfo
+from rewardcli.tokenization.meta import Claim, claim_of, find_meta, read_meta
+from rewardcli.tokenization.registry import restore
+
+_FLAGS = "--meta-path FILE for a meta.pkl, --tokenization bpe for GPT-2, or --tokenizer-path"
+_PROOF_TOKENS = 16  # so many ids in a row, in two places, are no accident
+_CORPUS_HEAD_BYTES = 1 << 20
+_MOST_NEIGHBOURS = 200
+
+
+@dataclass(frozen=True)
+class Identified:
+    info: TokenizationInfo | None
+    evidence: str | None = None
+    """For what was learnt beyond the dataset's own record."""
+    missing: str | None = None
+    """What is still not known, and which flag supplies it."""
+
+    def for_display(self) -> tuple[BaseTokenizer, str | None]:
+        """A tokenizer that always decodes; and why, if it only shows numbers."""
+        if self.info is None or self.missing:
+            return IdsTokenizer(1 << 32), self.missing
+        return for_display(self.info)
+
+
+def identify(dataset: Dataset, choice: TokenizerChoice, ids: IdSpread | None) -> Identified:
+    """Never a guess, and never at odds with the record or with the largest id."""
+    recorded = dataset.tokenization
+    is_complete = bool(recorded and recorded.fingerprint)
+    if choice.method or choice.meta_path or choice.path or choice.options:
+        return _from_flags(dataset, choice, ids)
+    if is_complete:
+        return Identified(recorded)
+    for claim in _claims(dataset, ids):
+        with suppress(RewardDataPrepError):
+            if not _objection(dataset, info := claim.info(), ids):
+                kept = recorded.meta_path if recorded else None
+                return _found(replace(info, meta_path=kept or info.meta_path), claim.evidence)
+    if recorded is None:
+        return Identified(None, missing=f"The tokenizer is not known. Give {_FLAGS}.")
+    return _found(recorded, None)
+
+
+def _found(info: TokenizationInfo, evidence: str | None) -> Identified:
+    if info.fingerprint:
+        return Identified(info, evidence)
+    where = f": no {info.meta_path} that fits was found near the dataset" if info.meta_path else ""
+    missing = f"The tokens of the vocabulary ({info}) are not known{where}. Give {_FLAGS}."
+    return Identified(info, evidence, missing)
+
+
+def _from_flags(dataset: Dataset, choice: TokenizerChoice, ids: IdSpread | None) -> Identified:
+    recorded = dataset.tokenization
+    if choice.meta_path:
+        claims = [read_meta(choice.meta_path)]
+    elif recorded and recorded.options:
+        claims = [claim_of(recorded, "the manifest records it")]
+        if choice.method is None:  # the flags only say where its files are now
+            choice = replace(choice, name=recorded.method)
+    else:
+        claims = list(_claims(dataset, ids))
+    detection = weigh(choice, Evidence(claims=claims))
+    info = detection.info
+    if objection := _objection(dataset, info, ids):
+        raise TokenizationMismatchError(
+            f"The given tokenizer is not that of {dataset.folder}: {objection}.",
+            "Give the one that the dataset was made with, or drop the flag.",
+        )
+    if recorded and recorded.fingerprint:
+        if info.method != recorded.method:
+            return Identified(recorded)
+        info = replace(info, meta_path=recorded.meta_path)
+    return _found(info, detection.evidence[0])
+
+
+def _objection(dataset: Dataset, info: TokenizationInfo, ids: IdSpread | None) -> str | None:
+    if recorded := dataset.tokenization:
+        # The scan has held the ids against the recorded size.
+        return recorded.difference(info)
+    if ids and ids.largest >= info.vocab_size:
+        return f"the data holds id {ids.largest:,}, outside its vocabulary ({info})"
+    return None
+
+
+def _claims(dataset: Dataset, ids: IdSpread | None) -> Iterator[Claim]:
+    """The weightiest first. A file that cannot be read is no evidence."""
+    recorded, folder = dataset.tokenization, dataset.folder.resolve()
+    if recorded and recorded.meta_path:
+        for path in _places(recorded.meta_path, folder):
+            with suppress(RewardDataPrepError, OSError):
+                if path.is_file():
+                    yield read_meta(_short(path))
+    with suppress(RewardDataPrepError, OSError):
+        if own := find_meta(folder):
+            yield read_meta(_short(own))
+    yield from _source_corpora(dataset, folder)
+    if recorded:
+        with suppress(RewardDataPrepError):
+            yield claim_of(restore(recorded).info(), f"the metadata names it ({recorded})")
+    elif ids:
+        guess = weigh(TokenizerChoice(), Evidence(ids=ids))
+        if guess.confidence != "assumed":
+            yield claim_of(guess.info, guess.evidence[0])
+
+
+def _places(recorded: str, folder: Path) -> Iterator[Path]:
+    """Where a path written in another folder, or on another machine, may be now."""
+    written = PureWindowsPath(recorded)  # reads both kinds of separator
+    parts = written.parts[bool(written.anchor) :]
+    if Path(recorded).is_absolute() and not written.drive.startswith("\\\\"):  # no network shares
+        yield Path(recorded)
+    # A tail keeps the file's folder name, since every corpus has a meta.pkl.
+    for start in range(max(len(parts) - 1, 1)):
+        for root in (folder, *folder.parents):
+            yield root.joinpath(*parts[start:])
+    if not written.anchor:
+        yield Path(*parts).absolute()
+
+
+def _source_corpora(dataset: Dataset, folder: Path) -> Iterator[Claim]:
+    """The metadata of a neighbouring corpus whose train.bin holds the dataset's natural text."""
+    if (passage := _first_passage(dataset)) is None:
+        return
+    for pattern in ("train.bin", "*/train.bin", "data/*/train.bin"):
+        for corpus in sorted(islice(folder.parent.glob(pattern), _MOST_NEIGHBOURS)):
+            with suppress(RewardDataPrepError, OSError), corpus.open("rb") as file:
+                if passage in file.read(_CORPUS_HEAD_BYTES) and (meta := find_meta(corpus)):
+                    claim = read_meta(_short(meta))
+                    proof = f"its natural text is in {_short(corpus)}, and {claim.evidence}"
+                    yield replace(claim, evidence=proof)
+
+
+def _first_passage(dataset: Dataset) -> bytes | None:
+    """The longest natural part among the first rows, as it would stand in a token file."""
+    train = dataset.splits.get("train")
+    if not (train and train.samples) or train.x.size_fault() or train.y.size_fault():
+        return None
+    crossover = train.crossovers(train.y.read(0, 32))
+    row = int(crossover.argmax())
+    ids = train.x.read(row, row + 1)[0, : crossover[row]]
+    return ids.tobytes() if len(ids) >= _PROOF_TOKENS and len(set(ids.tolist())) > 4 else None
+
+
+def _short(path: Path) -> Path:
+    path = Path(os.path.normpath(path))
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,236 @@
+"""Brings a dataset to the current format. Only its descriptions are ever written.
+
+The steps run in order, in memory. The manifest then lands first, in one rename: it never
+contradicts the old metadata, so the dataset opens at every instant, and a second run finds what
+is left to do by comparing the files with what the manifest calls for.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from rewardcli.dataset import staging
+from rewardcli.dataset.identify import Identified, identify
+from rewardcli.dataset.integrity import Scan, verified
+from rewardcli.dataset.manifest import FORMAT_VERSION, MANIFEST, Manifest, read_manifest
+from rewardcli.dataset.reader import Dataset, open_dataset
+from rewardcli.dataset.writer import descriptions, publish_dataset
+from rewardcli.errors import OutputError, command
+from rewardcli.files import StrPath, read_small, replacing, write_atomically
+from rewardcli.progress import Progress, silent
+from rewardcli.tokenization.detection import TokenizerChoice
+
+
+@dataclass(frozen=True)
+class Step:
+    from_version: int
+    to_version: int
+    change: str
+
+
+@dataclass(frozen=True)
+class FileChange:
+    name: str
+    action: str
+    """create, update or copy."""
+    removed: tuple[str, ...] = ()
+    added: tuple[str, ...] = ()
+    """The lines of a metadata file that differ."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Migration:
+    dataset: Path
+    output_dir: Path
+    from_version: int
+    to_version: int = FORMAT_VERSION
+    dry_run: bool
+    steps: tuple[Step, ...]
+    files: tuple[FileChange, ...]
+    """Empty when the dataset was up to date."""
+    tokenization: str | None
+    missing: str | None
+    """What is still not known about the tokenizer, and which flag supplies it."""
+
+
+def migrate(
+    data_dir: StrPath,
+    *,
+    dry_run: bool = False,
+    tokenization: str = "auto",
+    meta_path: StrPath | None = None,
+    tokenizer_path: str | None = None,
+    tokenizer_options: Mapping[str, Any] | None = None,
+    output_dir: StrPath | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Migration:
+    """Check a dataset and bring it, or a copy of it in `output_dir`, to the current format."""
+    choice = TokenizerChoice(
+        name=tokenization,
+        meta_path=Path(meta_path) if meta_path else None,
+        path=tokenizer_path,
+        options=tokenizer_options or {},
+    )
+    before = _read_descriptions(Path(data_dir))
+    dataset = open_dataset(data_dir)
+    scan = verified(dataset, progress)
+    found = identify(dataset, choice, scan.ids)
+    manifest, steps = _upgrade(dataset, scan, found)
+
+    target = dataset.folder if output_dir is None else Path(output_dir)
+    if target.resolve() == dataset.folder.resolve():
+        writes = _writes(dataset, manifest, before)
+        files = [_change(name, before.get(name), content) for name, content in writes.items()]
+        if writes and not dry_run:
+            _write_in_place(target, writes, before)
+    else:
+        files = _copy(dataset, manifest, target, overwrite, dry_run, progress)
+    return Migration(
+        dataset=dataset.folder,
+        output_dir=target,
+        from_version=dataset.version,
+        dry_run=dry_run,
+        steps=tuple(steps if files else ()),
+        files=tuple(files),
+        tokenization=str(found.info) if found.info else None,
+        missing=found.missing,
+    )
+
+
+def _name_tokenizer(manifest: Manifest, scan: Scan, found: Identified) -> tuple[Manifest, str]:
+    change = "the tokenizer is recorded as unknown"
+    if found.info:
+        change = f"the tokenizer is {found.info}, since {found.evidence}"
+    return manifest.model_copy(update={"tokenization": found.info}), change
+
+
+def _add_manifest(manifest: Manifest, scan: Scan, found: Identified) -> tuple[Manifest, str]:
+    change = f"a manifest records the SHA-256 of {len(scan.sha256)} data files"
+    if found.info and found.info.fingerprint:
+        change += " and the tokenizer's fingerprint"
+        if found.info != manifest.tokenization:
+            change += f", since {found.evidence}"
+    return manifest.model_copy(update={"tokenization": found.info}), change
+
+
+# Entry V leads from version V to V + 1.
+_STEPS: list[Callable[[Manifest, Scan, Identified], tuple[Manifest, str]]] = [
+    _name_tokenizer,
+    _add_manifest,
+]
+
+
+def _upgrade(dataset: Dataset, scan: Scan, found: Identified) -> tuple[Manifest, list[Step]]:
+    records: dict[Any, Any] = {name: s.record(scan.sha256) for name, s in dataset.splits.items()}
+    manifest = dataset.manifest or Manifest(
+        tokenization=dataset.tokenization, splits=records, migrated_from=dataset.version
+    )
+    steps = []
+    for version in range(dataset.version, FORMAT_VERSION):
+        manifest, change = _STEPS[version](manifest, scan, found)
+        steps.append(Step(version, version + 1, change))
+    if found.info != manifest.tokenization:  # what an earlier migration could not know
+        manifest, change = _name_tokenizer(manifest, scan, found)
+        steps.append(Step(FORMAT_VERSION, FORMAT_VERSION, change))
+    return manifest, steps
+
+
+def _read_descriptions(folder: Path) -> dict[str, bytes]:
+    paths = (folder / name for name in staging.DESCRIPTIONS)
+    return {path.name: read_small(path) for path in paths if path.is_file()}
+
+
+def _writes(dataset: Dataset, manifest: Manifest, before: dict[str, bytes]) -> dict[str, bytes]:
+    """By file name, in the order of writing: backups, the manifest, the metadata."""
+    wanted = descriptions(manifest)
+    if manifest == dataset.manifest:
+        del wanted[MANIFEST]  # however it is laid out, and whichever release wrote it
+    changed = {name: content for name, content in wanted.items() if content != before.get(name)}
+    backups = {}
+    for name, content in before.items():
+        at_risk = name in changed or dataset.version < FORMAT_VERSION
+        if at_risk and (backup := _backup_name(dataset.folder, name, content)):
+            backups[backup] = content
+    return backups | changed
+
+
+def _backup_name(folder: Path, name: str, content: bytes) -> str | None:
+    """The first free name, so that no backup is ever replaced; None if one holds this already."""
+    paths = (folder / f"{name}.bak{number or ''}" for number in count())
+    path = next(p for p in paths if not p.exists() or (p.is_file() and read_small(p) == content))
+    return None if path.exists() else path.name
+
+
+def _change(name: str, old: bytes | None, new: bytes) -> FileChange:
+    if old is None or name == MANIFEST:
+        return FileChange(name, "create" if old is None else "update")
+    was, now = (text.decode("utf-8-sig", "replace").splitlines() for text in (old, new))
+    removed = tuple(line for line in was if line.strip() and line not in now)
+    return FileChange(name, "update", removed, tuple(line for line in now if line not in was))
+
+
+def _write_in_place(folder: Path, writes: dict[str, bytes], before: dict[str, bytes]) -> None:
+    try:
+        with staging.locked(folder):
+            if _read_descriptions(folder) != before:
+                raise OutputError(f"{folder} changed while it was checked.", "Run this again.")
+            for name, content in writes.items():
+                write_atomically(folder / name, content)
+    except OSError as error:
+        raise OutputError(
+            f"Cannot write to {folder}: {error.strerror}. The dataset still opens.",
+            f"To migrate a copy: {command('migrate', folder, '--output-dir', 'DIR')}",
+        ) from error
+
+
+def _copy(
+    dataset: Dataset,
+    manifest: Manifest,
+    target: Path,
+    overwrite: bool,
+    dry_run: bool,
+    progress: Progress,
+) -> list[FileChange]:
+    sources = [table.path for split in dataset.splits.values() for table in split.tables]
+    files = [FileChange(path.name, "copy") for path in sources]
+    files += [FileChange(name, "create") for name in descriptions(manifest)]
+    if dry_run:
+        return files if _needs_copy(manifest, target, overwrite, progress) else []
+    with staging.locked(target):
+        was_stopped = staging.is_publishing(target)
+        staging.finish_publishing(target)
+        if not _needs_copy(manifest, target, overwrite, progress):
+            return files if was_stopped else []
+        staging.discard_work(target)
+        (target / staging.WORK).mkdir()
+        done, total = 0, sum(path.stat().st_size for path in sources)
+        for path in sources:
+            with path.open("rb") as source, replacing(target / staging.WORK / path.name) as copy:
+                while chunk := source.read(1 << 24):
+                    done += copy.write(chunk)
+                    progress("Copying", done, total, "bytes")
+        publish_dataset(target, manifest)
+    return files
+
+
+def _needs_copy(manifest: Manifest, target: Path, overwrite: bool, progress: Progress) -> bool:
+    """False if `target` is this copy already. Refuses to replace anything else unasked."""
+    if overwrite:
+        return True
+    there = read_manifest(target)
+    if there and there.splits == manifest.splits:
+        known = there.tokenization
+        if known == manifest.tokenization and not staging.is_publishing(target):
+            verified(open_dataset(target), progress)
+            return False
+        if not (known and known.fingerprint):  # an earlier copy, which knew less
+            return True
+    taken = [*staging.DATASET_FILES, f"{staging.WORK}/{staging.RUN}"]
+    if any((target / name).exists() for name in taken):
+        raise OutputError(
+            f"{target} already holds a dataset.", "Add --overwrite, or choose another --output-dir."
+        )
+    return True

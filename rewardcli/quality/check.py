@@ -1,0 +1,63 @@
+"""The verdict of one check, and the statistics that verdicts share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Status = Literal["pass", "warn", "fail", "skipped"]
+
+FEWEST_ROWS = 30  # below this, no share is judged
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Status
+    detail: str
+    figures: Mapping[str, Any] = field(default_factory=dict)
+
+
+def skipped(name: str, reason: str) -> Check:
+    return Check(name, "skipped", reason)
+
+
+def too_few(name: str, count: int, what: str, needed: int = FEWEST_ROWS) -> Check:
+    return skipped(name, f"Too few {what} to judge: {count:,}, where {needed:,} are needed.")
+
+
+def judged(name: str, is_faulty: bool, finding: str, advice: str, **figures: Any) -> Check:
+    """A pass that states `finding`, or a warning that adds what it means and what to do."""
+    if is_faulty:
+        return Check(name, "warn", f"{finding} {advice}", figures)
+    return Check(name, "pass", finding, figures)
+
+
+@dataclass(frozen=True)
+class Rate:
+    value: float
+    error: float
+
+    @property
+    def at_least(self) -> float:
+        return self.value - 2 * self.error
+
+
+def rate(hits: Array, trials: Array, block: Array) -> Rate:
+    """Hits per trial, from counts by row. A block's samples are alike, so its error is by block."""
+    _, index = np.unique(block, return_inverse=True)
+    by_hits, by_trials = np.bincount(index, hits), np.bincount(index, trials)
+    total, blocks = by_trials.sum(), np.count_nonzero(by_trials)
+    value = by_hits.sum() / total
+    squares = np.square(by_hits - value * by_trials).sum()
+    error = np.sqrt(squares * blocks / (blocks - 1)) / total if blocks > 1 else np.inf
+    return Rate(float(value), float(error))
+
+
+def percent(share: float) -> str:
+    if 0 < share < 0.0005:
+        return "<0.1%"
+    return f"{share:.1%}" if 0 < share < 0.1 or 0.99 < share < 1 else f"{share:.0%}"

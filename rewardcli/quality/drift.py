@@ -1,0 +1,50 @@
+"""Retokenization drift: rows whose text does not encode back to their ids."""
+
+import numpy as np
+
+from rewardcli.errors import TokenizationError
+from rewardcli.quality.check import (
+    FEWEST_ROWS,
+    Array,
+    Check,
+    judged,
+    percent,
+    rate,
+    skipped,
+    too_few,
+)
+from rewardcli.quality.excerpt import Excerpt
+from rewardcli.tokenization.base import BaseTokenizer
+
+_NAME = "drift"
+_TOKENS = 100_000
+_MARGIN = 0.25  # some drift is the nature of sampling subwords
+
+
+def drift(sample: Excerpt, tokenizer: BaseTokenizer, rng: np.random.Generator) -> Check:
+    if not tokenizer.input_kind == tokenizer.display_kind == "text":
+        return skipped(_NAME, "No tokenizer that turns these ids into text is at hand.")
+    if len(sample) < FEWEST_ROWS:
+        return too_few(_NAME, len(sample), "samples")
+    sample = sample.thinned(max(_TOKENS, FEWEST_ROWS * sample.block_size), rng)
+    changed = np.array([_changes(ids, tokenizer) for ids in sample.x])
+    sampled = rate(changed, np.ones(len(changed)), sample.block)
+    blocks = zip(*sample.natural, strict=True)
+    natural = float(np.mean([_changes(ids[:known], tokenizer) for ids, known in blocks]))
+    return judged(
+        _NAME,
+        sampled.at_least > natural + _MARGIN,
+        f"Decoding and encoding again would change {percent(sampled.value)} of samples, against "
+        f"{percent(natural)} of natural passages.",
+        "The odd token boundaries give samples away, and a trainer that reads text would see "
+        "other data. Train and score on ids.",
+        natural=natural,
+        sampled=sampled.value,
+    )
+
+
+def _changes(ids: Array, tokenizer: BaseTokenizer) -> bool:
+    try:
+        return not np.array_equal(tokenizer.encode_special(tokenizer.decode(ids)), ids)
+    except TokenizationError:
+        return True

@@ -1,0 +1,86 @@
+"""N-grams as 64-bit hashes, and a split's natural text as a stream of them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rewardcli.dataset.reader import SplitData, Table
+from rewardcli.quality.check import Array
+
+_BASE = 0x9E3779B97F4A7C15
+_INVERSE = pow(_BASE, -1, 1 << 64)
+_SIEVE_BITS = 24
+
+
+def hashes(ids: Array, width: int) -> Array:
+    """For each id, the hash of the `width` ids that end with it, in the order of `ids.ravel()`.
+
+    It costs the same at any width. Callers mask the n-grams that reach into another row.
+    """
+    size = ids.size
+    terms = (ids.ravel().astype(np.uint64) + np.uint64(1)) * _powers(_BASE, size)
+    sums = np.cumsum(terms)
+    sums[width:] -= sums[:-width].copy()
+    # Dividing the position out leaves a polynomial in the window's ids alone.
+    result: Array = sums * _powers(_INVERSE, size) * np.uint64(_BASE)
+    return result.reshape(ids.shape)
+
+
+def _powers(base: int, count: int) -> Array:
+    return np.cumprod(np.full(count, base, np.uint64))
+
+
+class GramSet:
+    def __init__(self, keys: Array) -> None:
+        ordered = np.sort(keys)
+        self.keys = ordered[np.concatenate([[True], ordered[1:] != ordered[:-1]])[: len(keys)]]
+        # Most look-ups miss, and a table says so far sooner than a binary search.
+        self._sieve = np.zeros(1 << _SIEVE_BITS, bool)
+        self._sieve[self._slots(self.keys)] = True
+
+    @staticmethod
+    def _slots(keys: Array) -> Array:
+        return (keys >> np.uint64(64 - _SIEVE_BITS)).view(np.int64)
+
+    def find(self, keys: Array) -> Array:
+        """Where each key stands in `self.keys`; -1 if it is not there."""
+        result = np.full(keys.shape, -1)
+        likely = self._sieve[self._slots(keys)]
+        wanted = keys[likely]
+        index = np.searchsorted(self.keys, wanted).clip(max=len(self.keys) - 1)
+        result[likely] = np.where(self.keys[index] == wanted, index, -1)
+        return result
+
+
+@dataclass(frozen=True)
+class NaturalText:
+    """Some natural blocks; or, where none are stored, the natural parts of some samples."""
+
+    ids: Array  # [rows, N]
+    depth: Array  # [rows, N]: the length of the unbroken natural text that ends with each id
+
+    @staticmethod
+    def table(split: SplitData) -> Table:
+        return split.natural or split.x
+
+    @classmethod
+    def read(cls, split: SplitData, rows: Array) -> "NaturalText":
+        """`rows` of `table(split)`, ascending."""
+        ids, length = cls.table(split).take(rows), np.arange(1, split.block_size + 1)
+        if split.offsets is None:
+            crossover = split.crossovers(split.y.take(rows))
+            return cls(ids, length * (length <= crossover[:, None]))
+        # Blocks that follow one another in the corpus are one text.
+        offsets, number = split.offsets.take(rows)[:, 0].astype(np.int64), np.arange(len(rows))
+        is_first = np.diff(offsets, prepend=-split.block_size - 1) != split.block_size
+        before = number - np.maximum.accumulate(number * is_first)
+        return cls(ids, before[:, None] * split.block_size + length)
+
+    @cached_property
+    def tokens(self) -> int:
+        return int(np.count_nonzero(self.depth))
+
+    def grams(self, width: int) -> Array:
+        result: Array = hashes(self.ids, width)[self.depth >= width]
+        return result

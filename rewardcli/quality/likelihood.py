@@ -1,0 +1,135 @@
+"""Whether a model, with the recorded settings, could have drawn the sampled tokens.
+
+A token drawn from q has an expected log q of minus q's entropy. So over the sampled tokens, the
+mean of log q + entropy is 0 within its error, and any other model or sampler moves it.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from rewardcli.dataset.manifest import Manifest
+from rewardcli.errors import ModelError, TokenizationMismatchError
+from rewardcli.models.base import BaseModel
+from rewardcli.progress import Progress
+from rewardcli.quality.check import Array, Check, judged, percent, too_few
+from rewardcli.quality.excerpt import Excerpt
+from rewardcli.sampling.draw import Sampling, probabilities
+from rewardcli.tokenization.detection import Detection, Evidence, IdSpread
+from rewardcli.tokenization.fit import check_fit
+from rewardcli.tokenization.info import TokenizationInfo
+
+_NAME = "model"
+_WORK = 4e11  # tokens x parameters
+_FEWEST_TOKENS, _MOST_TOKENS = 2048, 1 << 16
+_LOGITS_AT_ONCE = 1 << 23
+_FEWEST_SAMPLED = 200
+_SIGMAS = 4
+_ROUNDING_NATS, _ROUNDING_SHARE = 0.02, 0.02  # what sampling in low precision may explain
+_REACH = 16  # of the profile, on each side of K
+
+
+def require_fit(model: BaseModel, info: TokenizationInfo | None, ids: IdSpread, size: int) -> None:
+    if not model.is_generator:
+        raise ModelError(f"{model.name} is a reward model.", "--model takes the base model.")
+    if info:
+        detection = Detection(info, "certain", ("the dataset says so",))
+        evidence = Evidence(model=model.tokenizer(), model_rows=model.rows)
+        check_fit(detection, evidence, model.name)
+    if ids.largest >= model.rows:
+        raise TokenizationMismatchError(
+            f"The data holds id {ids.largest}, but {model.name} has only {model.rows} rows."
+        )
+    if model.context and size > model.context:
+        raise ModelError(
+            f"The samples have {size:,} tokens, but the context of {model.name} is "
+            f"{model.context:,}, so it cannot have written them."
+        )
+
+
+def likelihood(
+    sample: Excerpt,
+    model: BaseModel,
+    info: TokenizationInfo | None,
+    manifest: Manifest | None,
+    device: torch.device,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> Check:
+    budget = int(np.clip(_WORK / max(model.parameters(), 1), _FEWEST_TOKENS, _MOST_TOKENS))
+    sample = sample.thinned(max(budget, 4 * sample.block_size), rng)
+    is_sampled = sample.is_sampled[:, 1:]  # the first token has nothing before it
+    if is_sampled.sum() < _FEWEST_SAMPLED:
+        return too_few(_NAME, int(is_sampled.sum()), "sampled tokens", _FEWEST_SAMPLED)
+    sampling = Sampling(vocab_size=min(model.rows, info.vocab_size if info else model.rows))
+    if settings := manifest.settings if manifest else None:
+        sampling = replace(
+            sampling, temperature=settings.temperature, top_k=settings.top_k, top_p=settings.top_p
+        )
+    log_p, entropy, log_q, q_entropy = _measure(sample.x, model, sampling, device, progress)
+
+    is_possible = np.isfinite(log_q[is_sampled])
+    impossible = float(1 - is_possible.mean())
+    gaps = (log_q + q_entropy)[is_sampled][is_possible]
+    gap, error = (gaps.mean(), gaps.std() / len(gaps) ** 0.5) if len(gaps) else (0.0, 0.0)
+    finding = f"Over sampled tokens, log p + entropy is {gap:+.3f} ± {error:.3f}; it should be 0."
+    if impossible:
+        finding += f" {percent(impossible)} of them cannot be drawn with the recorded settings."
+    if not settings:
+        finding += " No settings are on record, so this takes temperature 1 and no truncation."
+    if manifest and manifest.model and manifest.model.sha256 != model.sha256():
+        finding += f" The model's files are not those of {manifest.model.name} on record."
+
+    sides = {"natural": ~is_sampled, "sampled": is_sampled}
+    distance = np.arange(1, sample.block_size) - sample.k[:, None]
+    near = [d for d in range(-_REACH, _REACH) if (distance == d).any()]
+    return judged(
+        _NAME,
+        bool(abs(gap) > max(_SIGMAS * error, _ROUNDING_NATS) or impossible > _ROUNDING_SHARE),
+        finding,
+        "The samples came from another model, or from other sampling settings.",
+        gap=float(gap),
+        error=float(error),
+        impossible=impossible,
+        tokens=len(is_possible),
+        sides={
+            side: {"log_p": float(log_p[where].mean()), "entropy": float(entropy[where].mean())}
+            for side, where in sides.items()
+            if where.any()
+        },
+        profile={
+            "distance": near,
+            "log_p": [float(log_p[distance == d].mean()) for d in near],
+            "entropy": [float(entropy[distance == d].mean()) for d in near],
+        },
+    )
+
+
+@torch.inference_mode()
+def _measure(
+    x: Array, model: BaseModel, sampling: Sampling, device: torch.device, progress: Progress
+) -> Array:
+    """[4, rows, N-1]: log-probability and entropy, under the model and then under `sampling`."""
+    network, parts = model.network(device), []
+    positions = max(1, _LOGITS_AT_ONCE // model.rows)
+    step = max(1, min(positions, 4096) // x.shape[1])
+    for start in range(0, len(x), step):
+        progress("Running the model", start, len(x), "samples")
+        ids = torch.from_numpy(x[start : start + step].astype(np.int64)).to(device)
+        all_logits = network(ids[:, :-1]).flatten(0, 1)[:, : sampling.vocab_size]
+        if all_logits.isnan().any():
+            raise ModelError(f"The logits of {model.name} hold NaN.", "Check its weights.")
+        all_tokens = ids[:, 1:].reshape(-1, 1)
+        for logits, tokens in zip(
+            torch.split(all_logits, positions), torch.split(all_tokens, positions), strict=True
+        ):
+            log_p, q = logits.log_softmax(-1), probabilities(logits, sampling)
+            measures = (
+                log_p.gather(1, tokens)[:, 0],
+                torch.special.entr(log_p.exp()).sum(-1),
+                q.gather(1, tokens)[:, 0].log(),
+                torch.special.entr(q).sum(-1),
+            )
+            parts.append(torch.stack(measures).cpu().numpy())
+    return np.concatenate(parts, axis=1).astype(np.float64).reshape(4, len(x), -1)

@@ -1,0 +1,50 @@
+"""The checks that can fail: integrity, from a scan of every byte, and the splits themselves."""
+
+from rewardcli.dataset.integrity import Scan
+from rewardcli.dataset.reader import Dataset
+from rewardcli.errors import command
+from rewardcli.quality.check import Check, Status
+
+UNREADABLE = "Not run, since a file has the wrong size."
+
+
+def integrity(dataset: Dataset, scan: Scan, vocab_size: int | None) -> list[Check]:
+    splits = dataset.splits.values()
+    samples, files = sum(s.samples for s in splits), sum(len(s.tables) for s in splits)
+    findings: dict[str, tuple[Status, str]] = {
+        "sizes": ("pass", f"All {files} data files have the size that the metadata gives."),
+        "checksums": ("pass", f"All {files} data files match their SHA-256 on record."),
+        "ids": ("pass", f"Every id is inside the vocabulary of {vocab_size or 0:,}."),
+        "labels": ("pass", f"All {samples:,} labels are [K/N, (N-K)/N] for a whole K."),
+        "prefixes": ("pass", "Every sample starts with the first K tokens of its natural block."),
+    }
+    if dataset.manifest is None:
+        advice = f"To add them: {command('migrate', dataset.folder)}"
+        findings["checksums"] = "skipped", f"Version {dataset.version} records none. {advice}"
+    if vocab_size is None:
+        findings["ids"] = "skipped", "The size of the vocabulary is not known."
+    if not any(split.per_block for split in splits):
+        findings["prefixes"] = "skipped", "The dataset does not hold its natural blocks."
+    if "sizes" in scan.faults:
+        findings = dict.fromkeys(findings, ("skipped", UNREADABLE))
+    findings |= {name: ("fail", fault) for name, fault in scan.faults.items()}
+    return [Check(name, status, detail) for name, (status, detail) in findings.items()]
+
+
+def splits(dataset: Dataset) -> Check:
+    train, val = dataset.splits.get("train"), dataset.splits.get("val")
+    if not (train and train.samples):
+        return Check("splits", "fail", "There are no train samples.")
+    if not (val and val.samples):
+        detail = (
+            "There are no validation samples, so nothing can show whether a reward model "
+            "generalises. The validation text must be at least one block long."
+        )
+        return Check("splits", "warn", detail)
+    if train.block_size != val.block_size:
+        detail = (
+            f"Train samples have {train.block_size:,} tokens and validation samples "
+            f"{val.block_size:,}, so validation measures another task."
+        )
+        return Check("splits", "warn", detail)
+    return Check("splits", "pass", f"Both splits have samples of {train.block_size:,} tokens.")
