@@ -1,0 +1,145 @@
+"""The variables of one run of one function."""
+
+import ast
+from typing import TYPE_CHECKING
+
+from rewardcli.audit import names
+from rewardcli.audit.project import Class, Function, Module, find_method
+from rewardcli.audit.values import NOTHING, Call, Site, Target, Value, join
+
+if TYPE_CHECKING:
+    from rewardcli.audit.engine import Engine
+
+Variables = dict[str, Value]
+
+
+class Frame:
+    def __init__(self, engine: "Engine", function: Function, outer: "Frame | None" = None) -> None:
+        self.engine = engine
+        self.function = function
+        self.module = function.module
+        self.outer = outer
+        self.scope: str = outer.scope if outer else engine.scope(function.owner or function)
+        self.variables: Variables = {}
+        self.arguments: Variables = {}  # the parameters that have not been bound again
+        self.shared: set[str] = set()  # declared `global` or `nonlocal`
+        self.missed: set[str] = set()  # read while not a variable here
+        self.nested: dict[ast.AST, Function] = {}
+        self.returned: list[Value] = []
+
+    def site(self, node: ast.expr | ast.stmt) -> Site:
+        return Site(self.module, node)
+
+    def read(self, name: str) -> Value:
+        if name in self.variables:
+            return self.variables[name]
+        self.missed.add(name)
+        if self.outer:
+            return self.outer.read(name)
+        return self.engine.read_global(self.module, name)
+
+    def bind(self, name: str, value: Value) -> None:
+        """`name = value`."""
+        self.arguments.pop(name, None)
+        self.variables[name] = identified(value, name, self.scope, self.module)
+        if name in self.shared:
+            self._share(name, value)
+
+    def update(self, name: str, value: Value) -> None:
+        """The object called `name` has changed in place."""
+        if name not in self.variables or name in self.shared:
+            self.shared.add(name)
+            self._share(name, value)
+        self.variables[name] = value
+
+    def _share(self, name: str, value: Value) -> None:
+        outer = self.outer
+        while outer and name not in outer.variables:
+            outer = outer.outer
+        if outer:
+            outer.update(name, join(outer.variables[name], value))
+        else:
+            self.engine.write_global(self.module, name, value)
+
+    def close_over(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Value:
+        if node not in self.nested:
+            self.nested[node] = Function(self.module, node, getattr(node, "name", "<lambda>"))
+        return Value(targets=(Target(self.nested[node], closure=self),))
+
+    def attribute(self, owner: Value, name: str, site: Site) -> Value:
+        """`owner.name`."""
+        project = self.engine.project
+        if owner.tokenizer and name in names.METHODS:
+            return Value(targets=(Target(name, owner),))
+        if owner.tokenizer and names.is_tokenizer(name, True):  # a processor's own tokenizer
+            return Value(refs=owner.refs, tokenizer=True)
+        if name not in owner.fields:
+            if owner.cls and (method := find_method(project.lineage(owner.cls), name)):
+                bound = bound_method(method, owner)
+                if not method.decorators & {"property", "cached_property"}:
+                    return bound
+                value = self.engine.call(self, Call(site, name, bound, None, [], {}))
+                return identified(
+                    value if value.matters else owner.get(name), name, self.scope, self.module
+                )
+            for target in owner.targets:
+                if isinstance(target.definition, Module):
+                    return self.engine.read_member(target.definition, name)
+                if isinstance(target.definition, Class):
+                    method = find_method(project.lineage(target.definition), name)
+                    if method:
+                        receiver = owner if "classmethod" in method.decorators else None
+                        return Value(targets=(Target(method, receiver),))
+        return identified(owner.get(name), name, self.scope, self.module)
+
+    def parent_method(self, name: str) -> Value:
+        """`super().name`."""
+        instance, owner = self.read("self"), self.function.owner
+        line = self.engine.project.lineage(instance.cls) if instance.cls else []
+        method = find_method(line[line.index(owner) + 1 :], name) if owner in line else None
+        return bound_method(method, instance) if method else NOTHING
+
+
+def bound_method(method: Function, instance: Value) -> Value:
+    if "classmethod" in method.decorators and method.owner:
+        instance = Value(targets=(Target(instance.cls or method.owner),))
+    receiver = None if "staticmethod" in method.decorators else instance
+    return Value(targets=(Target(method, receiver),))
+
+
+def identified(value: Value, name: str, scope: str, module: Module) -> Value:
+    """A value that has just got a name: the name may be all that tells what it is."""
+    if value.held or value.targets or value.const not in (..., None):
+        return value
+    refs = value.refs or frozenset([f"{scope}:{name}"])
+    # A class of the tree speaks for itself, so only a plain name overrules it.
+    tokenizer = value.tokenizer or names.is_tokenizer(name, module.on_topic and not value.cls)
+    if tokenizer == value.tokenizer and (value.refs or (value.const is None and not tokenizer)):
+        return value
+    return Value(value.facts, value.fields, refs, (), value.cls, tokenizer, value.const)
+
+
+def narrowed(variables: Variables, test: ast.expr) -> Variables:
+    """The variables where `test` holds: a message with another's role is not the model's text."""
+    match test:
+        case ast.Compare(left, [ast.Eq()], [ast.Constant("user" | "system" | "tool")]):
+            message = getattr(getattr(left, "func", left), "value", None)
+            name = message.id if isinstance(message, ast.Name) else ""
+            value = variables.get(name, NOTHING)
+            if value.held and value.get("role").const in ("assistant", ...):
+                return {**variables, name: value.rewrite(lambda f: None if f.is_text else f)}
+    return variables
+
+
+def merge(states: list[Variables | None]) -> Variables | None:
+    """The variables where paths meet. `None` is a path that does not get there."""
+    reached = [state for state in states if state is not None]
+    if not reached:
+        return None
+    merged = dict(reached[0])
+    for state in reached[1:]:
+        for name, value in state.items():
+            known = merged.get(name)
+            if known is not value:
+                merged[name] = value if known is None else join(known, value)
+    return merged

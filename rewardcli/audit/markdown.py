@@ -1,0 +1,75 @@
+"""A review as Markdown, for a pull request."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from rewardcli.audit.review import ACTIONS, ROLES, Finding, Flow, Place, Review
+from rewardcli.errors import ConfigurationError, OutputError
+from rewardcli.files import write_atomically
+
+_TITLE = "# Tokenization review"
+
+
+def to_markdown(review: Review) -> str:
+    lines = [_TITLE, "", f"{review.summary()}.", ""]
+    lines += [f"- {_code(warning)}" for warning in review.warnings]
+    lines += ["", "## Findings", "", *([] if review.findings else ["None."])]
+    for findings in review.by_kind().values():
+        lines += _kind(findings)
+    lines += ["", "## Flow map", ""]
+    lines += [line for flow in review.flows for line in _flow(flow, 0)] or ["None."]
+    lines += ["", "## Inventory"]
+    for role, title in ROLES.items():
+        lines += ["", f"### {title}", ""]
+        lines += [f"- {_place(entry)}" for entry in review.entries(role)] or ["None."]
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)) + "\n"
+
+
+def write_markdown(review: Review, path: Path) -> None:
+    """Write the review to `path`, replacing nothing but an earlier review."""
+    try:
+        old = path.read_bytes() if path.exists() else b""
+        if old and not old.startswith(_TITLE.encode()):
+            raise ConfigurationError(
+                f"{path} exists and is not an earlier review, so it is not replaced.",
+                "Give PATH first, then --markdown and the name of a new file.",
+            )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, to_markdown(review).encode())
+    except OSError as error:
+        raise OutputError(f"{path} cannot be written: {error.strerror}.") from error
+
+
+def _kind(findings: list[Finding]) -> Iterator[str]:
+    first = findings[0]
+    yield from ("", f"### {first.kind} ({first.level})", "", first.risk, "")
+    for cited in first.citations:
+        yield from (f"> {_place(cited)}", "")
+    for finding in findings:
+        ends = dict.fromkeys(_code(str(place)) for place in (finding.source, finding.sink))
+        yield f"1. {' to '.join(ends)}"
+        yield from (f"   - {ACTIONS[step.action]}: {_place(step)}" for step in finding.steps)
+        yield f"   - **Fix:** {_printable(finding.suggestion)}"
+
+
+def _flow(flow: Flow, depth: int) -> Iterator[str]:
+    kinds = "".join(f" **{kind}**" for kind in flow.kinds)
+    yield f"{'  ' * depth}- {ACTIONS[flow.step.action]}: {_place(flow.step)}{kinds}"
+    for following in flow.then:
+        yield from _flow(following, depth + 1)
+
+
+def _place(place: Place) -> str:
+    return f"{_code(str(place))} {_code(place.code)}"
+
+
+def _code(text: str) -> str:
+    """A code span, inside which neither HTML nor Markdown means anything."""
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    pad = " " if "`" in text else ""
+    return f"{fence}{pad}{_printable(text)}{pad}{fence}"
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,138 @@
+"""`audit_path`: from a file or a folder to a review."""
+
+import ast
+import gc
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from rewardcli.audit import names
+from rewardcli.audit.comments import Comments
+from rewardcli.audit.engine import Engine
+from rewardcli.audit.principles import find_principles, read_principles
+from rewardcli.audit.project import Project
+from rewardcli.audit.review import KINDS, Entry, Finding, Flow, Place, Review, Step
+from rewardcli.audit.rules import Fault
+from rewardcli.audit.suggestions import suggest
+from rewardcli.audit.values import Hop, Site
+from rewardcli.progress import Progress, silent
+
+_MAX_CODE = 160  # characters quoted of a line
+
+
+def audit_path(path: Path, principles: Path | None = None, progress: Progress = silent) -> Review:
+    """Review the Python code at `path`. None of it is imported, run or changed."""
+    principles = principles or find_principles(path if path.is_dir() else path.parent)
+    citations = read_principles(principles) if principles else {}
+    with _collector_paused():
+        engine = Engine(Project(path, progress))
+        engine.trace(progress)
+        return _review(engine, citations)
+
+
+def _review(engine: Engine, citations: Mapping[str, tuple[Place, ...]]) -> Review:
+    project = engine.project
+
+    def was_read(*sites: Site) -> bool:
+        return not any(site.module.file in project.skipped for site in sites)
+
+    modules = [module for module in project.modules if module.file not in project.skipped]
+    comments = Comments(modules)
+    faults = {f: trail for f, trail in engine.rules.faults() if was_read(f.source, f.sink)}
+    heard = [(fault, trail) for fault, trail in faults.items() if not comments.silence(fault)]
+    findings = {
+        # Two calls on one line are one finding to the reader.
+        (fault.kind, _place(fault.source), _place(fault.sink)): _finding(fault, trail, citations)
+        for fault, trail in heard
+    }
+    inventory = {**dict.fromkeys(_reward_definitions(project), "reward"), **engine.rules.inventory}
+    entries = {Entry(*_quote(site), role) for site, role in inventory.items() if was_read(site)}
+    trails = [t for t in engine.rules.trails.values() if was_read(*(hop.site for hop in t))]
+    skips = [f"Skipped {file}: {why}." for file, why in sorted(project.skipped.items())]
+    rank = list(KINDS).index
+    return Review(
+        root=str(project.root),
+        files=len(modules),
+        inventory=tuple(sorted(entries, key=lambda entry: (entry.file, entry.line, entry.role))),
+        flows=_flows([[_step(hop) for hop in trail] for trail in trails], findings.values()),
+        findings=tuple(sorted(findings.values(), key=lambda f: (rank(f.kind), f.sink, f.source))),
+        ignored=len(faults) - len(heard),
+        warnings=(*skips, *comments.warnings),
+    )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Syntax trees hold no cycles, and scanning them again and again would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _reward_definitions(project: Project) -> Iterator[Site]:
+    for module in project.modules:
+        if module.relevant:
+            symbols = module.symbols
+            for node in (*symbols.classes, *(function.node for function in symbols.functions)):
+                if isinstance(node, ast.stmt) and names.defines_reward(getattr(node, "name", "")):
+                    yield Site(module, node)
+
+
+def _finding(
+    fault: Fault, trail: tuple[Hop, ...], citations: Mapping[str, tuple[Place, ...]]
+) -> Finding:
+    advice = KINDS[fault.kind]
+    return Finding(
+        kind=fault.kind,
+        level=advice.level,
+        source=_place(fault.source),
+        sink=_place(fault.sink),
+        steps=tuple(map(_step, trail)),
+        risk=advice.risk,
+        suggestion=suggest(fault, trail),
+        principle=advice.principle,
+        citations=citations.get(advice.topic, ()),
+    )
+
+
+def _flows(trails: list[list[Step]], findings: Iterable[Finding]) -> tuple[Flow, ...]:
+    """The trails as a forest, in which those that start alike share their start."""
+    kinds: dict[tuple[Step, Step], set[str]] = defaultdict(set)
+    for finding in findings:
+        for step in finding.steps[:-1]:
+            if step.action not in ("pass", "return"):
+                kinds[step, finding.steps[-1]].add(finding.kind)
+
+    def grow(rests: list[list[Step]], last: Step | None) -> tuple[Flow, ...]:
+        branches = defaultdict(list)
+        for first, *rest in filter(None, rests):
+            branches[first].append(rest)
+        return tuple(
+            Flow(
+                step,
+                tuple(kind for kind in KINDS if last and kind in kinds[last, step]),
+                grow(branches[step], last if step.action in ("pass", "return") else step),
+            )
+            for step in sorted(branches, key=lambda step: (step.file, step.line, step.action))
+        )
+
+    return grow(trails, None)
+
+
+def _quote(site: Site) -> tuple[str, int, str]:
+    code = site.module.lines[site.node.lineno - 1].strip()
+    shown = code if len(code) <= _MAX_CODE else f"{code[: _MAX_CODE - 3]}..."
+    return site.module.file, site.node.lineno, shown
+
+
+def _place(site: Site) -> Place:
+    return Place(*_quote(site))
+
+
+def _step(hop: Hop) -> Step:
+    return Step(*_quote(hop.site), hop.action)

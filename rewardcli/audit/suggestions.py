@@ -1,0 +1,69 @@
+"""The smallest change that removes a fault, in the names of the code that has it."""
+
+import ast
+
+from rewardcli.audit import names
+from rewardcli.audit.review import KINDS
+from rewardcli.audit.rules import Fault
+from rewardcli.audit.values import Hop, Site
+
+
+def suggest(fault: Fault, trail: tuple[Hop, ...]) -> str:
+    source, sink = fault.source, fault.sink
+    line = f"line {sink.node.lineno}" if sink.module is source.module else _at(sink)
+    ids = _argument(source, "the ids")
+    match fault.kind:
+        case "retokenization":
+            change = (
+                f"Keep {ids} and use it at {line} in place of the second encoding. Trim or"
+                " extend the ids themselves, encoding only text that is new, and decode only to"
+                " display."
+            )
+        case "cross-tokenizer":
+            change = (
+                f"Compare the vocabularies and chat templates of {_tokenizer(source)} and"
+                f" {_tokenizer(sink)} once at start-up. Where they match, use {ids} at {line} and"
+                " skip the text."
+            )
+        case "split-encode":
+            first, second = _argument(source, "the prompt"), _argument(trail[-2].site, "the rest")
+            texts = "the two texts" if first == second else f"{first} and {second}"
+            change = (
+                f"Join {texts} as text and encode that in one call;"
+                " `return_offsets_mapping=True` shows where the second part starts."
+            )
+        case "double-special-tokens":
+            change = (
+                f"Pass `add_special_tokens=False` at {line}, or let"
+                " `apply_chat_template(..., tokenize=True)` do the encoding everywhere."
+            )
+        case _:
+            change = (
+                "Compare the length with the limit first, and count and log the rows over it, or"
+                " drop them. Then mark the line `# rewardcli: ignore[silent-truncation]`."
+            )
+    return f"{change} Principle: {KINDS[fault.kind].principle}."
+
+
+def _at(site: Site) -> str:
+    return f"`{site.module.file.replace('`', '?')}:{site.node.lineno}`"
+
+
+def _argument(site: Site, otherwise: str) -> str:
+    call = site.node
+    given = [*call.args, *(k.value for k in call.keywords)] if isinstance(call, ast.Call) else []
+    # Under `map(tokenizer.decode, rows)` the first argument is the function.
+    mapped = isinstance(call, ast.Call) and "map" in ast.unparse(call.func).split(".")[-1]
+    return _quoted(given[0]) if given and not mapped else otherwise
+
+
+def _tokenizer(site: Site) -> str:
+    callee = getattr(site.node, "func", site.node)
+    if isinstance(callee, ast.Attribute) and callee.attr in names.METHODS:
+        callee = callee.value
+    return _quoted(callee)
+
+
+def _quoted(node: ast.AST) -> str:
+    code = ast.unparse(node).replace("`", "'")  # a backtick would end the span in Markdown
+    return f"`{code}`" if len(code) <= 60 else f"`{code[:57]}...`"
