@@ -203,7 +203,8 @@ def _outcome(report: "Report") -> Text:
     if report.estimated_seconds is not None:
         rate = total * report.block_size / 2 / report.estimated_seconds
         headline = "Dry run: nothing was written."
-        detail = f"Sampling would take about {duration(report.estimated_seconds)} ({rate:,.0f} tokens/s)."
+        time = duration(report.estimated_seconds)
+        detail = f"Sampling would take about {time} ({rate:,.0f} tokens/s)."
     elif report.up_to_date:
         headline, detail = f"{report.output_dir} is up to date:", f"{total:,} samples."
     else:

@@ -162,7 +162,7 @@ def corpus_warnings(config: RewardDataConfig, corpus: Corpus) -> Iterator[str]:
     is_text = isinstance(corpus, TextCorpus)
     mode, kind = ("text", "text") if is_text else ("binary", "token files")
     if config.input_mode not in (None, mode):
-        yield f"--mode {config.input_mode} does not match the input ({corpus}); using --mode {mode}."
+        yield f"--mode {config.input_mode} does not match {corpus}; using --mode {mode}."
     given = changed(config)
     for name in ["dtype"] if is_text else ["encoding", "text_field", "allow_special"]:
         if name in given:

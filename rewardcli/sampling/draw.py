@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_CPU_FLOATS = 1 << 20  # at once: larger temporaries leave the cache, and are paged in afresh
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
@@ -46,6 +48,11 @@ def _descending(probs: Tensor) -> Tensor:
 
 def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """A token for each row, and whether all the logits were sound. Never waits for the device."""
+    step = max(2 * torch.get_num_threads(), _CPU_FLOATS // logits.shape[1])
+    if logits.device.type == "cpu" and len(logits) > step:
+        pieces = zip(logits.split(step), uniform.split(step), strict=True)
+        drawn, sound = zip(*(draw(*piece, sampling) for piece in pieces), strict=True)
+        return torch.cat(drawn), torch.stack(sound).all()
     if sampling.temperature == 0:
         best, tokens = logits[:, : sampling.vocab_size].max(-1)
         return tokens, best.isfinite().all()
