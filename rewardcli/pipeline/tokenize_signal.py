@@ -37,12 +37,12 @@ def encode_recordings(
     """Write each split's ids to its file in `outputs`, first fitting the tokenizer if need be."""
     tokenizer, corpus = reading_recordings(chosen), find_recordings(inputs)
     read = RecordingReader(options)
-    progress("Reading", 0, len(corpus.files), "files")
+    progress("Reading", 0, 0)
     layout = tokenizer.layout_for(read(corpus.files[0]))
     patches = {}
     for done, path in enumerate(corpus.files, 1):
         patches[path] = layout.count(read(path))
-        progress("Reading", done, len(corpus.files), "files")
+        progress("Checking", done, len(corpus.files))
     total = sum(patches.values())
     if not total:
         raise InputError(
@@ -53,7 +53,7 @@ def encode_recordings(
 
     def training() -> Iterator[Recording]:
         for done, path in enumerate(corpus.train):
-            progress("Sampling patches", done, len(corpus.train), "files")
+            progress("Sampling patches", done, len(corpus.train))
             yield layout.part(read(path), 0, for_train[path])
 
     if tokenizer.needs_fit:

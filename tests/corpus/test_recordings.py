@@ -51,6 +51,9 @@ SAME = {
     "padded title": "Walk 3;;\n2024-05-01;;\n;;\n" + GERMAN,
     "sep line": "sep=;\n" + GERMAN,
     "units row": CLEAN.replace("\n", "\ns,g,g\n", 1),
+    "dashes for units": CLEAN.replace("\n", "\n-,-,-\n", 1),
+    "title as wide as the table": "Anna,left wrist,indoors\n" + CLEAN,
+    "title apart": "Subject,Anna\n\nx,y\n" + BARE,
     "group row": ",wrist,wrist\n" + CLEAN,
     "empty rows": CLEAN.replace("\n", "\n\n,,\n", 9),
     "trailing separator": CLEAN.replace("\n", ",\n"),
@@ -81,6 +84,10 @@ def test_no_header(read, content):
     assert np.array_equal(stream.samples, VALUES)
 
 
+def test_channels_may_be_numbered(read):
+    assert read(CLEAN.replace("x,y", "450,500")).channels == ("450", "500")
+
+
 def test_a_temperature_called_t_is_a_channel(read):
     assert read("T,y\n" + BARE).channels == ("T", "y")
 
@@ -106,6 +113,7 @@ def test_a_temperature_called_t_is_a_channel(read):
         ('x\n1.5\n""\n2.5\n', "row 3, column 1 .* gap"),
         (CLEAN.replace("x,y", "x,X"), "two columns of the same name"),
         ("time\n1\n2\n", "only columns of time"),
+        (CLEAN + CLEAN, "row 302, holds no numbers: 'time x y'"),
         ("", "is empty"),
         ("x,y\n", "holds no numbers"),
         ("version https://git-lfs.github.com/spec/v1\nsize 12\n", "Git LFS"),

@@ -37,7 +37,7 @@ def is_stamp(cell: str) -> bool:
 def counts_time(name: str | None, values: Times, is_first: bool) -> bool:
     """Whether a column that is not plainly called time is a clock all the same."""
     steps = np.diff(values)
-    if not len(steps):
+    if len(steps) < 3:
         return False
     if name is not None and next(iter(_words(name)), "") in _COUNTER_WORDS:
         return bool(np.mean(steps > 0) > 0.9 or (steps.min() == 0 and steps.max() > 0))

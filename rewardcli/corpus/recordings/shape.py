@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rewardcli.corpus.recordings.clock import is_stamp
+from rewardcli.corpus.recordings.clock import is_called_time, is_stamp
 from rewardcli.corpus.recordings.numbers import MISSING, is_number
 from rewardcli.errors import InputError
 
@@ -78,13 +78,7 @@ def shape_of(lines: Sequence[str], path: Path, mark: str | None) -> Shape:
     # Above the first ordinary row stand rows with a fault, then the header, then titles.
     while start and _is_faulty_data(rows[start - 1][1], width):
         start -= 1
-    top = start
-    while top and len(rows[top - 1][1]) >= max(width, 1 + (top < start)):
-        top -= 1
-    # A row of units or of group names repeats itself; the names do not.
-    above = [row for _, row in rows[top:start] if not any(map(is_number, row))]
-    header = next((row for row in above if _are_names(row)), above[-1] if above else None)
-    if header is not None:
+    if header := _header(rows[:start], width):
         header[0] = header[0].removeprefix("# ")  # NumPy's savetxt
         return Shape(separator, header, len(header), rows[start][0])
 
@@ -104,14 +98,26 @@ def shape_of(lines: Sequence[str], path: Path, mark: str | None) -> Shape:
     return Shape(separator, None, width, rows[start][0])
 
 
-def _are_names(row: Sequence[str]) -> bool:
-    return all(row[1:]) and len(set(row)) == len(row)
+def _header(above: Sequence[Row], width: int) -> list[str] | None:
+    """The names, among the titles, group names and units that stand just above the data."""
+    block: list[Row] = []
+    for line, row in reversed(above):
+        is_apart = bool(block) and (len(row) < 2 or line + 1 < block[0][0])
+        if is_apart or len(row) < width or any(map(is_stamp, row)):
+            break
+        block.insert(0, (line, row))
+    rows = [row for _, row in block if not any(map(is_number, row)) or is_called_time(row[0])]
+    timed = [row for row in rows if any(map(is_called_time, row))]
+    distinct = [row for row in rows if all(row[1:]) and len(set(row)) == len(row)]
+    return next(iter(timed[::-1] + distinct + rows[::-1]), None)
 
 
 def _is_faulty_data(row: Sequence[str], width: int) -> bool:
     filled = [cell for cell in row if cell]
+    if set(filled) == {"-"} or is_called_time(row[0]):  # units; a header of numbered channels
+        return False
     if all(_is_value(cell) or cell.lower() in MISSING for cell in filled):
-        return len(filled) > 1 or width <= 2 or not is_stamp(filled[0])  # a date alone is a title
+        return len(filled) > 1 or not is_stamp(filled[0])  # a date alone is a title
     return len(row) >= width and any(map(is_number, row))
 
 

@@ -53,6 +53,10 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line.removeprefix("\ufeff")
 
 
+def _may_be_sample(cell: str) -> bool:
+    return cell.lower() in numbers.MISSING or any(map(str.isdigit, cell[:2]))
+
+
 class _Table:
     """What each column is, judged from the first lines; `read` then goes through all of them."""
 
@@ -62,9 +66,8 @@ class _Table:
         self.shape: Shape = shape_of(head, path, mark)
         header = self.shape.header or [""] * self.shape.width
         self.names = [name or f"ch{i}" for i, name in enumerate(header)]
-        self.empty_rows = 0
+        self.has_empty_rows = False
         self.top = list(self._data(head))
-        self.empty_rows = 0
 
         cells = list(zip(*(row for _, row in self.top), strict=True))
         filled = [i for i, name in enumerate(header) if name or "".join(cells[i]).strip()]
@@ -96,7 +99,7 @@ class _Table:
             notes.append(f"Column {self._called(i)} is the time, and is left out.{unchecked}")
             if is_readable and not self.options.ignore_time:
                 self._check_time(i, columns[i], line)
-        if self.empty_rows:
+        if self.has_empty_rows:
             notes.append("Rows with nothing between their separators are skipped.")
 
         names = tuple(self.names[i] for i in channels)
@@ -116,7 +119,7 @@ class _Table:
                 continue
             if len(cells) != width or not cells[0] or cells[0][0] == "#":
                 is_gap = width == 1 and cells == [""]  # how pandas writes NaN in a lone column
-                self.empty_rows += len(cells) > 1 and not trimmed(cells)
+                self.has_empty_rows |= len(cells) > 1 and not trimmed(cells)
                 cells = trimmed(cells)
                 if not (cells or is_gap) or (cells and cells[0].startswith("# ")):
                     continue
@@ -185,6 +188,11 @@ class _Table:
 
     def _bad_cell(self, row: Row, column: int) -> InputError:
         cell, place = row[1][column].strip(), self._place(row[0], column)
+        if (text := " ".join(trimmed(row[1]))) and not any(map(_may_be_sample, trimmed(row[1]))):
+            return InputError(
+                f"{self.path}, row {row[0]:,}, holds no numbers: {text[:40]!r}.",
+                "Remove the row. If another recording begins there, give it a file of its own.",
+            )
         numeric = [i for i in self.channels if any(numbers.is_number(r[i]) for _, r in self.top)]
         is_gap = cell.lower() in numbers.MISSING or numbers.parse(cell, self.mark) is not None
         if numeric and column not in numeric:
@@ -195,6 +203,6 @@ class _Table:
         elif numbers.is_number(cell):
             hint = "Use one decimal mark throughout, and name it with --decimal-mark."
         else:
-            hint = "Correct the cell. Remove the row if it is a total, a header or a remark."
+            hint = "Correct the cell, or remove the row if it is a total or a remark."
         shown = repr(cell[:40]) if cell else "an empty cell"
         return InputError(f"{place}: {shown} is {'a gap' if is_gap else 'not a number'}.", hint)

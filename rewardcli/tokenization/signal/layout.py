@@ -49,7 +49,7 @@ class Layout:
         for name in names:
             stream = recording.streams[name]
             rows, width = stream.samples.shape
-            if width > MAX_CHANNELS or rows < min(width, sizes[name]):
+            if width > MAX_CHANNELS or 0 < rows < sizes[name] <= width:
                 raise InputError(
                     f"{place(recording.name, name)} has {rows:,} rows and {width:,} columns. A row "
                     f"is a moment and a column a channel, of which {MAX_CHANNELS:,} is the limit.",

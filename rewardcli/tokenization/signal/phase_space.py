@@ -79,6 +79,6 @@ class PhaseSpaceTokenizer(PatchTokenizer):
         else:
             pairs = zip(self.fitted.layout.channels, self._learnt["delays"], strict=True)
             lags = ", ".join(f"{channel.label} {lag}" for channel, lag in pairs)
-            delay = f"{lags} (samples, from the autocorrelation)"
+            delay = f"{lags} (samples: the autocorrelation's first zero, if a patch has room)"
         own = {"phase space": f"{self.settings['embedding_dim']} dimensions", "delay": delay}
         return own | super().details()
