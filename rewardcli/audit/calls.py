@@ -7,7 +7,7 @@ from rewardcli.audit import names
 from rewardcli.audit.expressions import store
 from rewardcli.audit.frame import Frame, Variables, bound_method
 from rewardcli.audit.library import call_library
-from rewardcli.audit.project import Class, Function, find_method
+from rewardcli.audit.source import Class, Function, find_method
 from rewardcli.audit.values import (
     ENTRY,
     NOTHING,
@@ -35,26 +35,31 @@ def follow(frame: Frame, call: Call) -> Value:
         if (result := call_library(frame, call)) is not None:
             return result
         call.callee = _guess_callee(frame, call)
-    if call.callee.targets:
-        result = join(*(_enter(frame, call, target) for target in call.callee.targets))
-    elif names.only_looks(call.name):
-        rules.checked(call.site, call.inputs)
-    elif call.name not in _HARMLESS:
-        rules.used(call.inputs)
-    callees = (getattr(target.definition, "name", "") for target in call.callee.targets)
-    if any(name.endswith(names.TEMPLATE) for name in (call.name, *callees)):
+    called = [call.name]
+    if targets := call.callee.targets:
+        result = join(*(_enter(frame, call, target) for target in targets))
+        called += [getattr(target.definition, "name", "") for target in targets]
+    elif call.holds_facts:
+        if names.only_looks(call.name):
+            rules.checked(call.site, call.inputs)
+        elif call.name not in _HARMLESS:
+            rules.used(call.inputs)
+    if any(map(names.is_template_helper, called)):
         return _template_helper(frame, call, result)
-    result = result or NOTHING
+    return _maybe_loaded(call, path, result or NOTHING)
+
+
+def _maybe_loaded(call: Call, path: str, result: Value) -> Value:
+    """The result as a tokenizer, if the callee's name says that it loads one."""
     if result.held or result.targets or (result.tokenizer and not result.cls):
         return result
-    imported = call.callee.refs if call.receiver is None or path.count(".") == 1 else ()
-    if any(map(names.loads_tokenizer, [path, *imported])):
-        # Two loads are of one tokenizer when they name the same thing.
-        source = next(iter(call.inputs), NOTHING)
-        name = repr(source.const) if isinstance(source.const, str) else sorted(source.refs)
-        known = name or (call.site.position if call.inputs else path)
-        return replace(result, refs=frozenset([f"load({known})"]), tokenizer=True)
-    return result
+    if not (names.loads_tokenizer(path) or any(map(names.loads_tokenizer, call.callee.refs))):
+        return result
+    # Two loads are of one tokenizer when they name the same thing.
+    source = next(iter(call.inputs), NOTHING)
+    name = repr(source.const) if isinstance(source.const, str) else sorted(source.refs)
+    known = name or (call.site.position if call.inputs else path)
+    return replace(result, refs=frozenset([f"load({known})"]), tokenizer=True)
 
 
 def _guess_callee(frame: Frame, call: Call) -> Value:
@@ -65,7 +70,9 @@ def _guess_callee(frame: Frame, call: Call) -> Value:
         method = find_method(line, "__call__") or find_method(line, "forward")
         call.nodes.pop("", None)
         return bound_method(method, callee) if method else callee
-    if not owner or owner.cls or owner.held or call.name in names.COMMON_METHODS:
+    if not owner or not (call.holds_facts or call.name in frame.engine.carriers):
+        return callee
+    if owner.cls or owner.held or call.name in names.COMMON_METHODS:
         return callee
     if names.dotted(call.nodes[""]).partition(".")[0] in frame.module.symbols.imports:
         return callee

@@ -5,9 +5,9 @@ import re
 import tokenize
 from collections.abc import Iterable
 
-from rewardcli.audit.project import Module
 from rewardcli.audit.review import KINDS
 from rewardcli.audit.rules import Fault
+from rewardcli.audit.source import Module
 
 _IGNORE = re.compile(r"#\s*rewardcli:\s*ignore\b\s*(?:\[([^\]]*)\])?", re.IGNORECASE)
 
@@ -34,7 +34,7 @@ class Comments:
     def silence(self, fault: Fault) -> bool:
         """Whether a comment names the fault's kind on any line of its source or its sink."""
         return any(
-            fault.kind in self._silenced.get((module, line), ())
-            for module, node in (fault.source, fault.sink)
-            for line in range(node.lineno, (node.end_lineno or node.lineno) + 1)
+            fault.kind in self._silenced.get((site.module, line), ())
+            for site in (fault.source, fault.sink)
+            for line in site.lines
         )

@@ -7,15 +7,16 @@ up. What a root leaves in `self` or in a global is kept, and the readers of it r
 
 import ast
 import builtins
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 from rewardcli.audit import calls, names
 from rewardcli.audit.frame import Frame, Variables, identified
-from rewardcli.audit.project import TOO_DEEP, Class, Function, Module, Project, find_method
+from rewardcli.audit.project import TOO_DEEP, Project
 from rewardcli.audit.rules import Rules
+from rewardcli.audit.source import Class, Function, Module, find_method
 from rewardcli.audit.statements import Walker
 from rewardcli.audit.values import NOTHING, Call, Target, Value, join
 from rewardcli.progress import Progress
@@ -24,6 +25,7 @@ from rewardcli.progress import Progress
 _MAX_CALL_DEPTH = 12
 _MAX_RUNS_OF_A_FUNCTION = 24
 _MAX_STATEMENTS = 300_000
+_MAX_ATTRIBUTES = 200
 # A call that brings no text or ids can still show which tokenizer is which. A function is run for
 # such calls until they add up to this many lines: often if it is short, never if it is long.
 _SPARE_LINES = 200
@@ -43,7 +45,7 @@ class Engine:
         self.project = project
         self.rules = Rules()
         self.carriers: set[str] = set()  # the names of functions that return text or ids
-        self._queue: dict[Root, None] = {}
+        self._queue: OrderedDict[Root, None] = OrderedDict()
         self._finished: set[Root] = set()
         self._results: dict[Function, Value] = defaultdict(Value)
         self._woken: set[Function] = set()  # not relevant themselves, but they call what is
@@ -52,6 +54,7 @@ class Engine:
         self._calls: set[tuple[Root | None, Function]] = set()
         self._root: Root | None = None
         self._root_runs: Counter[Function] = Counter()
+        self._wakes: Counter[str] = Counter()
         self._definitions: dict[tuple[Module, str], Value] = {}
         self._instances: dict[Class, Value] = {}
         self._attributes: dict[Class, Value] = {}
@@ -107,10 +110,12 @@ class Engine:
         """Remember what a method left in `self`. Returns whether any of it is new text."""
         kept = self.instance(cls)
         news = Value(fields={k: v for k, v in instance.fields.items() if v.adds_to(kept.get(k))})
+        if len(kept.fields) > _MAX_ATTRIBUTES:
+            return False
         if news.held:
             self._attributes[cls] = join(self._attributes.get(cls, news), news)
             for name in news.fields:
-                self._wake(self._mentioning(str(name), cls, anywhere=False))
+                self._wake(self._methods_mentioning(str(name), cls))
         return news.has_text
 
     def _queue_heirs(self, method: Function, cls: Class, stores_text: bool) -> None:
@@ -123,7 +128,7 @@ class Engine:
                     name for c in line if c not in self.project.lineage(cls) for name in c.methods
                 )
                 hooks = (name for name in own if name != "__init__")
-                if stores_text or any(name in called or method.mentions(name) for name in hooks):
+                if stores_text or any(name in called or name in method.words for name in hooks):
                     self._queue[method, heir] = None
 
     def _wake_callers(self, callee: Function, cls: Class | None) -> None:
@@ -131,9 +136,12 @@ class Engine:
         gives_text, is_news = self._results[callee].has_text, callee in self._woken
         if gives_text:
             self.carriers.add(name)
+        self._wakes[name] += 1
+        if self._wakes[name] > _MAX_RUNS_OF_A_FUNCTION:
+            return
         self._wake(
             root
-            for root in self._mentioning(name, cls, anywhere=True)
+            for root in (*self._methods_mentioning(name, cls), *self._mentioning(name))
             if root not in self._finished
             or (
                 root[0] is not callee
@@ -141,14 +149,14 @@ class Engine:
             )
         )
 
-    def _mentioning(self, word: str, cls: Class | None, anywhere: bool) -> list[Root]:
+    def _mentioning(self, word: str) -> list[Root]:
+        return [(function, function.owner) for function in self.project.mentioning(word)]
+
+    def _methods_mentioning(self, word: str, cls: Class | None) -> list[Root]:
         line = self.project.lineage(cls) if cls else []
-        roots = [
-            (m, cls) for c in line for name, m in c.methods.items() if find_method(line, name) is m
-        ]
-        for module in self.project.mentioning(word) if anywhere else ():
-            roots += [(f, f.owner) for f in (module.symbols.top, *module.symbols.functions)]
-        return [root for root in roots if root[0].mentions(word)]
+        methods = {name: method for c in reversed(line) for name, method in c.methods.items()}
+        methods.pop("__init__", None)  # it runs before every other
+        return [(method, cls) for method in methods.values() if word in method.words]
 
     def _wake(self, roots: Iterable[Root]) -> None:
         for function, cls in roots:
@@ -160,18 +168,22 @@ class Engine:
     def is_worth_running(self, function: Function, receiver: Value, inputs: list[Value]) -> bool:
         """Whether to run a callee on the caller's values, rather than take its `summary`."""
         self._calls.add((self._root, function))
-        own = (
-            part for key, part in receiver.fields.items() if part.held and str(key) in function.text
-        )
-        if any(value.has_text for value in (*inputs, *own)):
+        if any(value.has_text for value in inputs):
             return True
         if function.relevant or function in self._woken or any(v.matters for v in inputs):
             self._spare_lines[function] += function.length
             if self._spare_lines[function] <= _SPARE_LINES:
                 return True
-        root = function, function.owner
-        if root in self._queue and function not in self._stack:
-            self._run_root(*root)
+        # A method's own run as a root has covered the instance that any root starts from.
+        owner = function.owner
+        usual = self.instance(owner) if owner and self.scope(owner) in receiver.refs else NOTHING
+        attributes = receiver.fields.items() if receiver.held - usual.held else ()
+        if any(part.has_text and key in function.words for key, part in attributes):
+            return True
+        if (function, owner) in self._queue and function not in self._stack:
+            self._run_root(function, owner)
+        if usual is not NOTHING and not any(value.tokenizer for value in inputs):
+            return False
         # Which tokenizer decoded a text depends on the caller.
         return any(fact.action == "decode" for fact in self._results[function].held)
 
@@ -309,4 +321,4 @@ class Engine:
         kept = self._globals.get(place, NOTHING)
         if value.adds_to(kept):
             self._globals[place] = join(kept, value)
-            self._wake(self._mentioning(name, None, anywhere=True))
+            self._wake(self._mentioning(name))

@@ -13,6 +13,7 @@ from rewardcli.audit.values import (
     Call,
     Key,
     Value,
+    constant,
     join,
     list_of,
     text_of,
@@ -242,7 +243,7 @@ def _call(frame: Frame, node: ast.Call) -> Value:
 
 _RULES: dict[type[ast.expr], Callable[[Frame, Any], Value]] = {
     ast.Name: lambda frame, node: frame.read(node.id),
-    ast.Constant: lambda frame, node: Value(const=node.value),
+    ast.Constant: lambda frame, node: constant(node.value),
     ast.Attribute: _attribute,
     ast.Subscript: _subscript,
     ast.Call: _call,

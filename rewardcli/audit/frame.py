@@ -1,10 +1,11 @@
 """The variables of one run of one function."""
 
 import ast
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from rewardcli.audit import names
-from rewardcli.audit.project import Class, Function, Module, find_method
+from rewardcli.audit.source import Class, Function, Module, find_method
 from rewardcli.audit.values import NOTHING, Call, Site, Target, Value, join
 
 if TYPE_CHECKING:
@@ -68,6 +69,8 @@ class Frame:
 
     def attribute(self, owner: Value, name: str, site: Site) -> Value:
         """`owner.name`."""
+        if owner.refs and not owner.matters:  # by far the most common case
+            return _unknown_attribute(owner.refs, name, self.module.on_topic)
         project = self.engine.project
         if owner.tokenizer and name in names.METHODS:
             return Value(targets=(Target(name, owner),))
@@ -100,6 +103,17 @@ class Frame:
         return bound_method(method, instance) if method else NOTHING
 
 
+@lru_cache(maxsize=1 << 14)
+def _unknown_attribute(owner: frozenset[str], name: str, on_topic: bool) -> Value:
+    refs = Value(refs=owner).get(name).refs
+    return Value(refs=refs, tokenizer=names.is_tokenizer(name, on_topic))
+
+
+@lru_cache(maxsize=1 << 14)
+def _unknown(name: str, scope: str, on_topic: bool) -> Value:
+    return Value(refs=frozenset([f"{scope}:{name}"]), tokenizer=names.is_tokenizer(name, on_topic))
+
+
 def bound_method(method: Function, instance: Value) -> Value:
     if "classmethod" in method.decorators and method.owner:
         instance = Value(targets=(Target(instance.cls or method.owner),))
@@ -109,6 +123,8 @@ def bound_method(method: Function, instance: Value) -> Value:
 
 def identified(value: Value, name: str, scope: str, module: Module) -> Value:
     """A value that has just got a name: the name may be all that tells what it is."""
+    if value is NOTHING:
+        return _unknown(name, scope, module.on_topic)
     if value.held or value.targets or value.const not in (..., None):
         return value
     refs = value.refs or frozenset([f"{scope}:{name}"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from operator import attrgetter
 
 from rewardcli.audit import names
 from rewardcli.audit.expressions import add, store
@@ -54,11 +55,16 @@ _REGEX_SEARCHES = _set("search match fullmatch findall finditer")
 _CONCATENATIONS = _set("cat concat concatenate hstack chain")
 # Functions that call one of their arguments, by its position, with those that follow.
 _RUNNERS = {"submit": 0, "to_thread": 0, "run_in_executor": 1}
+# These matter even when nothing is known of their arguments but names and constants.
+_STRUCTURAL = _set("dict update zip enumerate getattr SimpleNamespace")
 _MAPS = _set("map imap imap_unordered apply")
 
 
 def call_library(frame: Frame, call: Call) -> Value | None:
     """The result of a call, or `None` when nothing is known about the callee."""
+    operands = (call.receiver or NOTHING, *call.inputs)
+    if call.name not in _STRUCTURAL and not any(map(attrgetter("matters"), operands)):
+        return None
     for model in (_higher_order, _container_method, _function, _text):
         if (result := model(frame, call)) is not None:
             return result
@@ -144,7 +150,7 @@ def _function(frame: Frame, call: Call) -> Value | None:
             {ENTRY: first.item().get(1)} if ITEM in first.fields else first.fields
         )
         return Value(first.facts, {**entries, **call.kwargs})
-    if not any(value.matters for value in call.inputs):
+    if not (first.matters or call.holds_facts or name == "cast"):
         return None
     if name in _SAME_ARGUMENT or (name == "get" and _is_module(call, "ray")):
         return first
@@ -186,7 +192,7 @@ def _concatenate(frame: Frame, call: Call) -> Value:
 
 def _text(frame: Frame, call: Call) -> Value | None:
     name, owner = call.name, call.receiver or NOTHING
-    if not any(value.held for value in (owner, *call.inputs)):
+    if not (owner.held or call.holds_facts):
         return None
     # `re.sub(pattern, ...)` has one argument more than `pattern.sub(...)`.
     module = not call.receiver or _is_module(call, "re") or _is_module(call, "regex")

@@ -45,13 +45,13 @@ COMMON_METHODS = {"generate", "forward", "write", "send", "post", "put", "log", 
 _RELEVANT = (
     "encode",
     "decode",
-    "tok",
+    "tokeni",
     "processor",
     "processing_class",
     "chat_template",
     "reward",
-    "ids",
 )
+_ALSO_RELEVANT = re.compile(r"""tok(?!en)|ids["'\]]*\[[^]]*:|tokens["'\]]*\[[^]]*:|truncation=""")
 _ON_TOPIC = ("torch", "transformers", "tiktoken", "sentencepiece", "reward", "input_ids", "prompt")
 _CODECS = {*aliases, *aliases.values(), "utf_8_sig", "unicode_escape", "idna", "punycode"}
 
@@ -98,7 +98,7 @@ _CHECK = re.compile(r"^(assert|print|pprint|log)|equal|^(allclose|debug|info|war
 def is_relevant(source: str) -> bool:
     """Whether code could convert or cut anything. The rest is read only when a flow enters it."""
     lower = source.lower()
-    return any(word in lower for word in _RELEVANT)
+    return any(word in lower for word in _RELEVANT) or bool(_ALSO_RELEVANT.search(lower))
 
 
 def is_on_topic(source: str) -> bool:
@@ -151,10 +151,14 @@ def is_tokenizer_type(annotation: ast.expr) -> bool:
 
 @lru_cache(maxsize=1 << 16)
 def loads_tokenizer(callee: str) -> bool:
-    name = callee.rpartition(".")[2]
+    name = re.split("[.:]", callee)[-1]
     if _LOADER.search(callee) or is_tokenizer_class(name):
         return True
     return bool(_VERB.match(words(name)) and _TOKENIZER.search(words(name)))
+
+
+def is_template_helper(function: str) -> bool:
+    return function.endswith(TEMPLATE)
 
 
 def is_codec(node: ast.expr) -> bool:
@@ -183,6 +187,11 @@ def holds_ids(field: str) -> bool:
 def is_special_id(node: ast.expr) -> bool:
     spelled = words(last_name(node))
     return spelled.endswith((" id", " token")) and bool(_SPECIAL_ID.search(spelled))
+
+
+def is_marker(constant: object) -> bool:
+    """Whether a constant is a string of nothing but punctuation and tags such as `<|end|>`."""
+    return isinstance(constant, str) and not re.search(r"\w", re.sub(r"<[^<>\s]*>", "", constant))
 
 
 def mentions_bos(node: ast.AST) -> bool:

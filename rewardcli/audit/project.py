@@ -1,144 +1,22 @@
-"""The audited files: their functions, classes and imports, and what each import points to."""
+"""The audited tree: reads its files, and resolves imports and base classes among them."""
 
 import ast
 import os
-import re
 import sys
-import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterator
 from importlib.util import decode_source
 from pathlib import Path
 
 from rewardcli.audit import names
+from rewardcli.audit.source import Class, Definition, Function, Module, identifiers, parse
 from rewardcli.errors import InputError, first_line
 from rewardcli.progress import Progress, size
 
 MAX_BYTES = 5_000_000
 TOO_DEEP = "it nests too deeply"
 
-FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-
 _NOT_SOURCE = {"__pycache__", "node_modules", "site-packages"}
-_BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
-
-
-@dataclass(eq=False)
-class Function:
-    """A function, a method, a lambda, or the top level of a module."""
-
-    module: "Module"
-    node: FunctionNode | ast.Module
-    name: str
-    owner: "Class | None" = None
-
-    @cached_property
-    def text(self) -> str:
-        if isinstance(self.node, ast.Module):
-            return self.module.text
-        return "\n".join(self.module.lines[self.node.lineno - 1 : self.node.end_lineno])
-
-    @cached_property
-    def relevant(self) -> bool:
-        return self.module.relevant and names.is_relevant(self.text)
-
-    @cached_property
-    def decorators(self) -> set[str]:
-        return {names.last_name(node) for node in getattr(self.node, "decorator_list", ())}
-
-    @property
-    def length(self) -> int:
-        return self.text.count("\n") + 1
-
-    def mentions(self, word: str) -> bool:
-        return word in self.text and bool(
-            re.search(rf"{re.escape(word)}\b(?<!\w{re.escape(word)})", self.text)
-        )
-
-
-@dataclass(eq=False)
-class Class:
-    module: "Module"
-    node: ast.ClassDef
-    methods: dict[str, Function] = field(default_factory=dict)
-
-
-@dataclass
-class Symbols:
-    top: Function
-    functions: list[Function] = field(default_factory=list)  # not those nested in functions
-    classes: dict[ast.ClassDef, Class] = field(default_factory=dict)
-    defined: dict[str, Function | Class] = field(default_factory=dict)
-    imports: dict[str, str] = field(default_factory=dict)  # local name -> dotted name
-    stars: list[str] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class Module:
-    file: str
-    name: str  # dotted; a package's ends in `__init__`
-    text: str
-    relevant: bool
-    tree: ast.Module | None  # kept only where it is sure to be needed: trees are large
-
-    @cached_property
-    def lines(self) -> list[str]:
-        return self.text.split("\n")
-
-    @cached_property
-    def on_topic(self) -> bool:
-        return names.is_on_topic(self.text)
-
-    @cached_property
-    def symbols(self) -> Symbols:
-        tree = self.tree or _parse(self.text)
-        found = Symbols(Function(self, tree, "<module>"))
-        pending: list[tuple[ast.AST, Function | Class]] = [(n, found.top) for n in tree.body[::-1]]
-        while pending:
-            node, parent = pending.pop()
-            parent = self._declare(node, parent, found)
-            for block in _BLOCKS:
-                if children := getattr(node, block, None):
-                    pending.extend((child, parent) for child in reversed(children))
-        return found
-
-    def _declare(self, node: ast.AST, parent: Function | Class, found: Symbols) -> Function | Class:
-        """Note what a statement defines, and return the parent of the statements in it."""
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            function = Function(self, node, node.name)
-            if isinstance(parent, Class):
-                function.owner = parent
-                if "setter" not in function.decorators:
-                    parent.methods[node.name] = function
-            elif parent is found.top:
-                found.defined[node.name] = function
-            else:
-                return function
-            found.functions.append(function)
-            return function
-        if isinstance(node, ast.ClassDef):
-            cls = found.classes[node] = Class(self, node)
-            if parent is found.top:
-                found.defined[node.name] = cls
-            return cls
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                head = alias.name.partition(".")[0]
-                found.imports[alias.asname or head] = alias.name if alias.asname else head
-        elif isinstance(node, ast.ImportFrom):
-            package = self.name.split(".")[: -node.level] if node.level else []
-            origin = [*package, node.module] if node.module else package
-            for alias in node.names:
-                if alias.name == "*":
-                    found.stars.append(".".join(origin))
-                else:
-                    found.imports[alias.asname or alias.name] = ".".join([*origin, alias.name])
-        return parent
-
-
-Definition = Function | Class | Module
 
 
 class Project:
@@ -148,7 +26,7 @@ class Project:
         self.skipped: dict[str, str] = {}  # file -> why
         self._by_suffix: dict[str, list[Module]] = defaultdict(list)
         self._lineages: dict[Class, list[Class]] = {}
-        self._mentions: dict[str, list[Module]] = {}
+        self._mentions: dict[str, list[Module]] = defaultdict(list)
         # The folders above the root give relative imports and absolute ones a common spelling.
         self._prefix = self.root.resolve().parts[1:]
         files = self._python_files(path)
@@ -183,7 +61,7 @@ class Project:
                 self.skipped[file] = f"it is {size(length)}, over the limit of {size(MAX_BYTES)}"
                 return
             text = decode_source(path.read_bytes())
-            tree = _parse(text)
+            tree = parse(text)
         except (RecursionError, MemoryError):  # how the parser reports a full stack
             self.skipped[file] = TOO_DEEP
         except (SyntaxError, ValueError, LookupError) as error:
@@ -198,15 +76,15 @@ class Project:
             relevant = names.is_relevant(text)
             module = Module(file, ".".join(parts), text, relevant, tree if relevant else None)
             self.modules.append(module)
+            for word in identifiers(text):
+                self._mentions[word].append(module)
             if parts[-1] == "__init__":
                 parts.pop()
             for start in range(len(parts)):
                 self._by_suffix[".".join(parts[start:])].append(module)
 
-    def mentioning(self, word: str) -> list[Module]:
-        if word not in self._mentions:
-            self._mentions[word] = [module for module in self.modules if word in module.text]
-        return self._mentions[word]
+    def mentioning(self, word: str) -> list[Function]:
+        return [f for module in self._mentions[word] for f in module.users.get(word, ())]
 
     def module(self, dotted: str, importer: Module) -> Module | None:
         """The module that an import names; of several, the nearest."""
@@ -229,7 +107,7 @@ class Project:
                     module, name = origin, original
             else:
                 starred = (self.module(star, module) for star in module.symbols.stars)
-                module = next((m for m in starred if m and m.symbols.top.mentions(name)), module)
+                module = next((m for m in starred if m and name in m.symbols.top.words), module)
         return module, name
 
     def definition(self, module: Module, name: str) -> Definition | None:
@@ -256,26 +134,17 @@ class Project:
         return self._lineages[cls]
 
     def subclasses(self, cls: Class) -> Iterator[Class]:
-        for module in self.mentioning(cls.node.name):
+        for module in self._mentions[cls.node.name]:
             for other in module.symbols.classes.values():
                 if cls in self.lineage(other)[1:]:
                     yield other
 
     def methods_named(self, name: str) -> list[Function]:
-        modules = self.mentioning(f"def {name}(")
-        return [f for m in modules for f in m.symbols.functions if f.owner and f.name == name]
-
-
-def find_method(classes: Iterable[Class], name: str) -> Function | None:
-    return next((cls.methods[name] for cls in classes if name in cls.methods), None)
+        definers = (module for module in self._mentions[name] if f"def {name}(" in module.text)
+        return [f for m in definers for f in m.users.get(name, ()) if f.owner and f.name == name]
 
 
 def _holds_source(folder: Path) -> bool:
     if folder.name.startswith(".") or folder.name in _NOT_SOURCE:
         return False
     return not os.path.exists(folder / "pyvenv.cfg")  # noqa: PTH110 (Path.exists can raise)
-
-
-def _parse(text: str) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):  # bad escapes are not ours to report
-        return ast.parse(text)

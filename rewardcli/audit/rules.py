@@ -1,12 +1,14 @@
 """Recognises the calls of a tokenizer, and decides which flows are findings."""
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
 from rewardcli.audit import names
+from rewardcli.audit.source import Module
 from rewardcli.audit.values import NOTHING, Call, Fact, Hop, Key, Site, Value, join, ordered
 
 
@@ -25,7 +27,9 @@ class Rules:
         self._proven: set[frozenset[str]] = set()  # tokenizers known by their use alone
         self._looked_at: set[Site] = set()  # second encodings whose ids are compared or logged
         self._used: set[Site] = set()  # and those whose ids go anywhere else
-        self._checks: set[Site] = set()  # assertions and comparisons
+        self._checks: dict[tuple[Module, int], set[Site]] = defaultdict(
+            set
+        )  # by each of their lines
 
     def faults(self) -> Iterator[tuple[Fault, tuple[Hop, ...]]]:
         """Each fault with the way from its source to its sink."""
@@ -43,7 +47,8 @@ class Rules:
         """Code that tests whether the ids change is a guard against the fault, not a case of it."""
         if fault.kind in ("double-special-tokens", "silent-truncation") or fault.sink in self._used:
             return False
-        return fault.sink in self._looked_at or any(c.encloses(fault.sink) for c in self._checks)
+        checks = self._checks[fault.sink.module, fault.sink.node.lineno]
+        return fault.sink in self._looked_at or any(c.encloses(fault.sink) for c in checks)
 
     def convert(self, call: Call) -> Value | None:
         """The result of a call, if it is one that encodes, decodes or renders a chat."""
@@ -136,11 +141,9 @@ class Rules:
             self._cut(site)
         fact = Fact("encode", site, tokenizer.refs, again=bool(decoded))
         ids = self._made(fact, text, "decode", "render")
-        # The ids of a literal, such as a separator, are no half of a sample.
-        literal = isinstance(text.const, str) and isinstance(call.nodes.get(0), ast.Constant)
-        if literal and not any(character.isalnum() for character in str(text.const)):
-            return NOTHING
-        return NOTHING if 0 in call.nodes and names.is_special_id(call.nodes[0]) else ids
+        # A separator or a special token is no half of a sample.
+        special = 0 in call.nodes and names.is_special_id(call.nodes[0])
+        return NOTHING if special or names.is_marker(text.const) else ids
 
     def edited(self, text: Value, operands: Iterable[ast.AST]) -> Value:
         """Text after something is cut from it. Without its BOS, a chat is safe to encode."""
@@ -194,7 +197,8 @@ class Rules:
 
     def checked(self, site: Site, values: Iterable[Value] = ()) -> None:
         """The code at `site` asserts, compares or logs these values."""
-        self._checks.add(site)
+        for line in site.lines:
+            self._checks[site.module, line].add(site)
         self._looked_at.update(fact.site for v in values for fact in v.held if fact.again)
 
     def used(self, values: Iterable[Value]) -> None:

@@ -3,11 +3,13 @@
 import ast
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
+from operator import attrgetter
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from rewardcli.audit import names
-from rewardcli.audit.project import Class, Definition, Module
 from rewardcli.audit.review import Action
+from rewardcli.audit.source import Class, Definition, Module
 
 if TYPE_CHECKING:
     from rewardcli.audit.frame import Frame
@@ -29,6 +31,10 @@ class Site(NamedTuple):
     @property
     def position(self) -> tuple[str, int, int]:
         return self.module.file, self.node.lineno, self.node.col_offset
+
+    @property
+    def lines(self) -> range:
+        return range(self.node.lineno, (self.node.end_lineno or 0) + 1)
 
     def encloses(self, other: "Site") -> bool:
         a, b = self.node, other.node
@@ -89,10 +95,12 @@ class Value:
     tokenizer: bool = False
     const: object = ...  # the ellipsis: not a known constant
     held: frozenset[Fact] = field(init=False, compare=False)  # the facts at any depth
+    matters: bool = field(init=False, compare=False)  # more is known than a name or a constant
     depth: int = field(init=False, compare=False)
     size: int = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
+        self.matters = bool(self.fields or self.facts or self.targets or self.cls or self.tokenizer)
         if len(self.facts) > _MAX_IDS:  # any few origins of ids will do; every text counts
             ids = ordered(self.facts, "encode", "generate")
             self.facts = self.facts.difference(ids[_MAX_IDS:])
@@ -109,10 +117,6 @@ class Value:
 
     def __hash__(self) -> int:
         return hash((self.held, self.refs, self.cls, len(self.fields)))
-
-    @property
-    def matters(self) -> bool:
-        return bool(self.held or self.tokenizer or self.targets or self.cls or self.fields)
 
     @property
     def has_text(self) -> bool:
@@ -238,6 +242,11 @@ def _join(a: Value, b: Value) -> Value:
     )
 
 
+@lru_cache(maxsize=1 << 14, typed=True)
+def constant(value: object) -> Value:
+    return Value(const=value)
+
+
 def list_of(*elements: Value) -> Value:
     element = join(*elements)
     return Value(fields={ITEM: element}) if element.matters else NOTHING
@@ -284,6 +293,10 @@ class Call:
     @property
     def inputs(self) -> list[Value]:
         return [*self.args, *self.kwargs.values()]
+
+    @property
+    def holds_facts(self) -> bool:
+        return any(map(attrgetter("held"), self.inputs))
 
     def arg(self, position: int, keyword: str = "") -> Value:
         if position < len(self.args):
