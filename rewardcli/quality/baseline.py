@@ -15,8 +15,9 @@ _ROW_TOKENS, _MOST_TOKENS = 1 << 18, 1 << 20
 _RIDGE = 10.0
 _FEWEST_ROWS = 100
 # With less than this, finding nothing says more about the size than about the data.
-_AMPLE_ROWS, _AMPLE_TOKENS = 500, 10_000
-_TRIVIAL = 0.05
+_AMPLE_ROWS, _AMPLE_TOKENS = 500, 100_000
+_SIGMAS = 3
+_TRIVIAL = 0.05  # of the constant guess's error
 
 
 def signal(train: SplitData, val: SplitData, rng: np.random.Generator) -> Check:
@@ -40,17 +41,20 @@ def signal(train: SplitData, val: SplitData, rng: np.random.Generator) -> Check:
     guesses = (labels.mean() + novelty[len(fit) :] @ weights).clip(0, 1)
 
     truth = test.k / test.block_size
-    errors, constant_errors = (guesses - truth) ** 2, (labels.mean() - truth) ** 2
-    mse, constant = float(errors.mean()), float(constant_errors.mean())
+    mse, constant = (float(np.mean((guess - truth) ** 2)) for guess in (guesses, labels.mean()))
     finding = (
         f"A quick n-gram baseline has a validation MSE of {mse:.4f}, against {constant:.4f} for a "
         "constant guess."
     )
     figures = {"baseline_mse": mse, "constant_mse": constant}
-    if rate(constant_errors - errors, np.ones(len(test)), test.block).at_least > 0:
+    # Judged by covariance, which survives validation text that is less familiar throughout.
+    products = (guesses - guesses.mean()) * (truth - truth.mean())
+    covariance = rate(products, np.ones(len(test)), test.block)
+    if covariance.value > _SIGMAS * covariance.error:
         advice = "The task is nearly trivial: look at the samples for noise, or a wrong model."
         return judged(_NAME, mse < _TRIVIAL * constant, finding, advice, **figures)
-    if min(len(fit), len(test)) < _AMPLE_ROWS or text.tokens < _AMPLE_TOKENS:
+    distinct_text = len(GramSet(text.grams(_ORDERS[-1])).keys)  # old samples repeat their block
+    if min(len(fit), len(test)) < _AMPLE_ROWS or distinct_text < _AMPLE_TOKENS:
         return skipped(_NAME, f"{finding} There is too little data to judge that.")
     advice = (
         "That is no better: the labels may not belong to their rows, or the samples may be too "

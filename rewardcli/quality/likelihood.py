@@ -25,7 +25,7 @@ _WORK = 4e11  # tokens x parameters
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 1 << 16
 _LOGITS_AT_ONCE = 1 << 23
 _FEWEST_SAMPLED = 200
-_SIGMAS = 4
+_SIGMAS, _SIGMAS_IF_SUSPECT = 3.5, 2.0
 _ROUNDING_NATS, _ROUNDING_SHARE = 0.02, 0.02  # what sampling in low precision may explain
 _REACH = 16  # of the profile, on each side of K
 
@@ -78,7 +78,9 @@ def likelihood(
         finding += f" {percent(impossible)} of them cannot be drawn with the recorded settings."
     if not settings:
         finding += " No settings are on record, so this takes temperature 1 and no truncation."
+    sigmas = _SIGMAS
     if manifest and manifest.model and manifest.model.sha256 != model.sha256():
+        sigmas = _SIGMAS_IF_SUSPECT  # and no more: a converted or re-saved model is the same one
         finding += f" The model's files are not those of {manifest.model.name} on record."
 
     sides = {"natural": ~is_sampled, "sampled": is_sampled}
@@ -86,7 +88,7 @@ def likelihood(
     near = [d for d in range(-_REACH, _REACH) if (distance == d).any()]
     return judged(
         _NAME,
-        bool(abs(gap) > max(_SIGMAS * error, _ROUNDING_NATS) or impossible > _ROUNDING_SHARE),
+        bool(abs(gap) > max(sigmas * error, _ROUNDING_NATS) or impossible > _ROUNDING_SHARE),
         finding,
         "The samples came from another model, or from other sampling settings.",
         gap=float(gap),
@@ -112,6 +114,7 @@ def _measure(
 ) -> Array:
     """[4, rows, N-1]: log-probability and entropy, under the model and then under `sampling`."""
     network, parts = model.network(device), []
+    is_plain = sampling == Sampling(vocab_size=sampling.vocab_size)
     positions = max(1, _LOGITS_AT_ONCE // model.rows)
     step = max(1, min(positions, 4096) // x.shape[1])
     for start in range(0, len(x), step):
@@ -124,12 +127,12 @@ def _measure(
         for logits, tokens in zip(
             torch.split(all_logits, positions), torch.split(all_tokens, positions), strict=True
         ):
-            log_p, q = logits.log_softmax(-1), probabilities(logits, sampling)
-            measures = (
-                log_p.gather(1, tokens)[:, 0],
-                torch.special.entr(log_p.exp()).sum(-1),
-                q.gather(1, tokens)[:, 0].log(),
-                torch.special.entr(q).sum(-1),
-            )
-            parts.append(torch.stack(measures).cpu().numpy())
+            own = _scores(logits.log_softmax(-1), tokens)
+            drawn = own if is_plain else _scores(probabilities(logits, sampling).log(), tokens)
+            parts.append(torch.stack([*own, *drawn]).cpu().numpy())
     return np.concatenate(parts, axis=1).astype(np.float64).reshape(4, len(x), -1)
+
+
+def _scores(log_p: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """[positions, vocabulary] -> each token's log-probability, and the entropy."""
+    return log_p.gather(1, tokens)[:, 0], -(log_p.exp() * log_p).nansum(-1)  # 0 log 0 is 0

@@ -11,7 +11,7 @@ from rewardcli.tokenization.base import BaseTokenizer
 
 # An id is absent, and not just unlucky, if at its sampled rate the natural text would hold it
 # this often. Words come in bursts, so this is far above what independent draws would need.
-_EXPECTED = 20
+_EXPECTED = 30
 _FEWEST_NATURAL = 200
 _COMMON = 0.02  # of the rows
 _NAMED = 4
@@ -66,13 +66,13 @@ def crossovers(histograms: Mapping[str, Array]) -> Check:
     for name, histogram in large.items():
         size, count = len(histogram) - 1, int(histogram.sum())
         even = (np.arange(size + 1) / (size - 1)).clip(max=1)
-        gap = np.cumsum(histogram) / count - even
-        k = int(np.abs(gap).argmax())
-        distances.append(abs(float(gap[k])))
+        seen = np.cumsum(histogram) / count
+        k = int(np.abs(seen - even).argmax())
+        distances.append(abs(float(seen[k] - even[k])))
         by_chance = math.sqrt(math.log(2 / _FALSE_ALARMS) / (2 * count))
         if distances[-1] > max(_SKEW, by_chance):
             detail = (
-                f"{percent(gap[k] + even[k])} of {name} samples have K up to {k}, where an even "
+                f"{percent(seen[k])} of {name} samples have K up to {k}, where an even "
                 f"spread has {percent(even[k])}. A reward model can score well by guessing the "
                 "common labels. Check how the samples were drawn or filtered."
             )

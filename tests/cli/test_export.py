@@ -1,0 +1,36 @@
+import sys
+
+import pytest
+from quality.synthetic import healthy, write
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    splits = healthy((12, 4))
+    train = splits["train"]
+    train.x[:, -1] = 27
+    train.x[:5] = train.truth[:5]
+    write(tmp_path / "data", splits)
+
+
+def test_it_shows_the_files_and_what_was_left_out(cli):
+    shown = cli(
+        "export", "data", "--layout", "PAIRS", "--output-dir", "[red]:x:", columns=80
+    ).stdout
+    assert shown.splitlines()[1].split()[:3] == ["[red]:x:/train.jsonl", "43", "5"]
+    assert "both sides are equal" in shown
+
+
+def test_json_and_refusals(cli):
+    result = cli("export", "data", "--format", "parquet", "--output_dir", "out", "--json").json
+    files = [(file["path"], file["rows"]) for file in result["files"]]
+    assert files == [("out/train.parquet", 48), ("out/val.parquet", 16)]
+    assert "--overwrite" in cli("export", "data", "--output-dir", "out", status=1).stderr
+    assert "rows, pairs, prompts" in cli("export", "data", "--layout", "csv", status=2).stderr
+
+
+def test_parquet_without_its_extra_gives_the_install_command(cli, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    result = cli("export", "data", "--format", "parquet", "--output-dir", "out", status=1)
+    assert '".[parquet]"' in result.stderr and not (tmp_path / "out").exists()

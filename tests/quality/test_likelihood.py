@@ -1,0 +1,99 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import save_checkpoint, write_bins, write_meta
+from quality.synthetic import ALPHABET, checks, healthy, tripped
+
+from rewardcli import ModelError, RewardDataConfig, TokenizationMismatchError, prepare
+from rewardcli.quality import likelihood
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("likelihood")
+    splits = healthy((100, 5), size=16)
+    write_bins(home / "corpus", splits["train"].natural, splits["val"].natural)
+    write_meta(home / "corpus/meta.pkl", ALPHABET)
+    for seed in (0, 1):
+        save_checkpoint(home / f"{seed}.pt", rows=64, seed=seed)  # 36 rows are padding
+    return home
+
+
+def sampled(home, folder, **settings):
+    prepare(
+        RewardDataConfig(home / "0.pt", data_path=home / "corpus", output_dir=folder, **settings)
+    )
+    return folder
+
+
+SETTINGS = [{}, {"temperature": 0.6}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.7}]
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_the_model_that_drew_the_samples_passes_and_another_warns(home, tmp_path, settings):
+    folder = sampled(home, tmp_path, **settings)
+    right, wrong = (checks(folder, model=str(home / f"{seed}.pt"))["model"] for seed in (0, 1))
+    assert (right.status, wrong.status) == ("pass", "warn")
+    assert "files are not those" in wrong.detail and "files are not those" not in right.detail
+    sides = right.figures["sides"]
+    assert sides["sampled"]["log_p"] > sides["natural"]["log_p"]  # its weights are random
+
+
+@pytest.mark.parametrize(
+    ("used", "recorded"),
+    [({}, {"top_k": 3}), ({"top_k": 3}, {"top_k": None}), ({}, {"temperature": 0.8})],
+    ids=str,
+)
+def test_a_sampler_that_did_not_do_what_it_recorded(home, tmp_path, used, recorded):
+    path = sampled(home, tmp_path, **used) / "manifest.json"
+    manifest = json.loads(path.read_text())
+    manifest["settings"] |= recorded
+    path.write_text(json.dumps(manifest))
+    assert checks(tmp_path, model=str(home / "0.pt"))["model"].status == "warn"
+
+
+def test_an_old_dataset_is_held_to_temperature_1(home, tmp_path):
+    sampled(home, tmp_path)
+    (tmp_path / "manifest.json").unlink()
+    found = checks(tmp_path, model=str(home / "0.pt"))["model"]
+    assert found.status == "pass"
+    assert "No settings are on record" in found.detail
+    right_of_k = np.array(found.figures["profile"]["distance"]) >= 0
+    gaps = np.add(found.figures["profile"]["log_p"], found.figures["profile"]["entropy"])
+    assert abs(gaps[right_of_k].mean()) < 0.1 < -gaps[~right_of_k].mean()
+
+
+@pytest.mark.parametrize(
+    ("spec", "error", "words"),
+    [
+        ({"rows": 1000}, TokenizationMismatchError, "1000 rows"),
+        ({"rows": 28, "context": 8}, ModelError, "context"),
+    ],
+)
+def test_a_model_that_cannot_have_written_the_samples(home, tmp_path, spec, error, words):
+    folder = sampled(home, tmp_path / "data", max_blocks=2)
+    with pytest.raises(error, match=words):
+        checks(folder, model=str(save_checkpoint(tmp_path / "other.pt", **spec)))
+
+
+def test_nothing_trips_on_a_dataset_from_the_trained_fixture(workspace):
+    report = prepare(RewardDataConfig(max_blocks=20))
+    model = next(workspace.glob("out*/ckpt.pt"))
+    found = checks(report.output_dir, model=str(model))
+    assert not tripped(found)
+    assert found["model"].status == "pass"
+
+
+def test_every_check_passes_on_a_dataset_from_the_real_checkpoint(reference, tmp_path, monkeypatch):
+    model = reference / "nanogpt/out-shakespeare-char/ckpt.pt"
+    corpus = shutil.copytree(reference / "nanogpt/data/shakespeare_char", tmp_path / "corpus")
+    folder = tmp_path / "data"
+    config = RewardDataConfig(
+        model, data_path=corpus, output_dir=folder, max_blocks=600, samples_per_chunk=1
+    )
+    prepare(config)
+    monkeypatch.setattr(likelihood, "_MOST_TOKENS", 8192)
+    found = checks(folder, model=str(model))
+    assert {check.status for check in found.values()} == {"pass"}
