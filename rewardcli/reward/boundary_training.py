@@ -94,7 +94,7 @@ def train_boundary(
         average,
         _updates(model.net, average, train, k[:cut], source[:cut], steps, rng),
         steps,
-        lambda: _mse(_evidence(average, held_out), k[cut:]),
+        lambda: float(_squared_errors(_evidence(average, held_out), k[cut:]).mean()),
         progress,
     )
     model.net.load_state_dict(average.module.state_dict())
@@ -103,7 +103,7 @@ def train_boundary(
     # decide how far to trust the result, down to not at all.
     is_sample = torch.from_numpy(pool.kind[cut:] == _SAMPLE)
     evidence = _evidence(model.net, held_out.take(is_sample))
-    scale = min(_SCALES, key=lambda scale: _mse(scale * evidence, k[cut:][is_sample]))
+    scale = max(_SCALES, key=lambda scale: _sure_gain(scale * evidence, k[cut:][is_sample]))
     for parameter in model.net.out.parameters():
         parameter.data *= scale
     return model, curve
@@ -140,7 +140,7 @@ def _updates(
     steps: int,
     rng: np.random.Generator,
 ) -> Iterator[None]:
-    """Each step learns to place the boundary, and name what follows it, in crops of one random size and start."""
+    """Each step learns K, and what follows it, from crops of one random size and start."""
     n = features.repeats.shape[1]
     shortest, longest = (min(size, n) for size in _CROP_SIZES)
     # With the pool's own spread of K in the loss, the log-odds need not absorb it.
@@ -173,5 +173,11 @@ def _evidence(net: torch.nn.Module, features: Features) -> Tensor:
     return torch.cat([net(features.take(slice(i, i + step))) for i in range(0, count, step)])
 
 
-def _mse(evidence: Tensor, k: Tensor) -> float:
-    return float((chance_natural(evidence).mean(1) - k / evidence.shape[1]).square().mean())
+def _squared_errors(evidence: Tensor, k: Tensor) -> Tensor:
+    return (chance_natural(evidence).mean(1) - k / evidence.shape[1]).square()
+
+
+def _sure_gain(evidence: Tensor, k: Tensor) -> float:
+    """How much better than no evidence this is, less two standard errors."""
+    gains = _squared_errors(0 * evidence, k) - _squared_errors(evidence, k)
+    return float(gains.mean() - 2 * gains.std(correction=0) / math.sqrt(len(gains)))

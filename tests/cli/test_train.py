@@ -1,0 +1,122 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+from reward import world
+
+from rewardcli import TokenizationInfo, save_reward_dataset
+
+
+@pytest.fixture
+def train(cli, tmp_path, monkeypatch):
+    """Trains briefly on the folder `data`, which a test may have made first."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*flags, **expected):
+        if not (tmp_path / "data").exists():
+            world.write_dataset(tmp_path / "data")
+        return cli("train", "data", "--epochs", 1, *flags, **expected)
+
+    return run
+
+
+def test_the_report_shows_the_curve_and_the_constant_guess(train, tmp_path):
+    world.write_dataset(tmp_path / "data", blocks=200)
+    result = train("--epochs", 10, "--output-dir", "my [reward]", columns=80)
+    record = json.loads((tmp_path / "my [reward]/reward.json").read_text())["training"]
+    [error_line] = [line for line in result.stdout.splitlines() if "Mean squared" in line]
+    assert error_line.split()[-2:] == [f"{record[k]:.4f}" for k in ("val_mse", "constant_mse")]
+    assert f"{record['win_rate']:.1%}" in result.stdout
+    assert f"{max(record['curve']['held_out_mse']):.4f} |███" in result.stdout
+    assert "rewardcli score --reward 'my [reward]' --explain" in result.stdout
+    assert not result.stderr
+
+
+def test_json_and_the_files_written(train, tmp_path):
+    report = train("--json", "--max-tokens", 40 * world.N)
+    assert all(0 < report.json[key] <= 1 for key in ("val_mse", "constant_mse", "win_rate"))
+    assert "Only 40 of 120" in report.stderr
+    card = json.loads((tmp_path / "out-reward/reward.json").read_text())
+    assert card["tokenization"]["fingerprint"] == world.TOKENIZER.fingerprint
+    files = [path for path in (tmp_path / "out-reward").rglob("[!.]*") if path.is_file()]
+    assert {path.suffix for path in files} == {".json", ".safetensors"}
+
+
+def test_a_model_that_learned_nothing_is_called_so(train, tmp_path):
+    result = train("--recipe", "CLASSIC", "--model", world.write_checkpoint(tmp_path / "base.pt"))
+    assert "learned nothing" in result.stderr
+    assert "Next:" not in result.stdout
+
+
+def test_prepare_then_train_then_score(cli, train, tmp_path):
+    (tmp_path / "input.txt").write_text(world.prose(200 * world.N))
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps(world.TOKENIZER.nanogpt_meta()))
+    model = ["--model", world.write_checkpoint(tmp_path / "base.pt")]
+    cli("prepare", "--data", "input.txt", *model, "--samples-per-chunk", 2, "--output-dir", "data")
+    result = train("--epochs", 10, "--json", *model)
+    assert result.json["learned"] and not result.json["warnings"]
+    texts = world.prose(30, 5), "qzj kx.wvvpq zzjxq.kqj"
+    natural, noise = (cli("score", "--reward", "out-reward", "--json", input=t) for t in texts)
+    assert natural.json["scores"] > noise.json["scores"]
+    other = world.write_checkpoint(tmp_path / "other.pt", rotary=True)
+    assert "not the model that wrote" in train("--model", other, "--overwrite").stderr
+
+
+def test_an_old_char_dataset_finds_its_meta_pkl_or_does_without(cli, train, tmp_path):
+    info = TokenizationInfo("char", len(world.ALPHABET), "meta.pkl")
+    for split in ("train", "val"):
+        save_reward_dataset(*world.make_split(20, 0)[:2], "data", split, info)
+    (tmp_path / "data/manifest.json").unlink()
+    assert "holds no tokenizer" in train().stderr
+    assert "--meta-path" in cli("score", "--reward", "out-reward", input="a", status=1).stderr
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps(world.TOKENIZER.nanogpt_meta()))
+    cli("score", "--reward", "out-reward", "--meta-path", "meta.pkl", input="a")
+    assert train("--overwrite", "--json").json["scores_text"]
+
+
+def test_the_old_scripts_datasets(cli, reference, tmp_path):
+    flags = ["--epochs", 1, "--output-dir", tmp_path, "--overwrite", "--json"]
+    for name in ("v0_bpe", "v1_bpe", "v1_char"):
+        report = cli("train", reference / "legacy" / name, *flags).json
+        assert report["win_rate"] is None and report["val_mse"] > 0
+    assert "0 samples" in cli("train", reference / "legacy/v1_empty_val", *flags, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "flags", [["--recipe", "classic"], ["--recipe", "x"], ["--epochs", 0], ["--max-tokens", -1]]
+)
+def test_wrong_usage(train, flags):
+    assert flags[0] in train(*flags, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"), [({"rows": 500}, "has 500 rows"), ({"context": 16}, "is 16")]
+)
+def test_a_model_that_does_not_fit_is_refused(train, tmp_path, sizes, message):
+    model = world.write_checkpoint(tmp_path / "base.pt", **sizes)
+    assert message in train("--model", model, status=1).stderr
+    assert not (tmp_path / "out-reward").exists()
+
+
+def test_another_alphabet_is_refused(train, tmp_path):
+    (tmp_path / "meta.pkl").write_bytes(pickle.dumps({"itos": world.ALPHABET[::-1]}))
+    assert "different tokens" in train("--meta-path", "meta.pkl", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "value", "message"),
+    [
+        ("train_y.bin", "<f4", np.nan, "sample 3 has the label nan"),
+        ("val_y.bin", "<f4", 2, "sample 3 has the label 2.0"),
+        ("val_natural.bin", "<u2", 29, "holds id 29"),
+    ],
+)
+def test_bad_data_is_refused(train, tmp_path, name, dtype, value, message):
+    np.memmap(world.write_dataset(tmp_path / "data") / name, dtype, "r+")[6] = value
+    assert message in train("--json", status=1).json["error"]["message"]
+
+
+def test_too_few_blocks_are_refused(train, tmp_path):
+    world.write_dataset(tmp_path / "data", blocks=4)
+    assert "has 4 blocks" in train(status=1).stderr
