@@ -6,7 +6,7 @@ Names load on first use, so that importing the package costs nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from rewardcli.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rewardcli.corpus.loader import DataLoader as DataLoader

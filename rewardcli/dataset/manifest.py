@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from rewardcli import __version__
 from rewardcli.errors import DatasetError, first_line
 from rewardcli.files import read_small
 from rewardcli.tokenization.info import TokenizationInfo
+from rewardcli.version import __version__
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"

@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
-from rewardcli import __version__
 from rewardcli.dataset.manifest import Record
 from rewardcli.dataset.staging import locked
 from rewardcli.errors import ModelError, OutputError, command, first_line
@@ -26,6 +25,7 @@ from rewardcli.reward.vocabulary import NO_CHOICE, check_model, find_tokenizer
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.detection import TokenizerChoice
 from rewardcli.tokenization.info import TokenizationInfo
+from rewardcli.version import __version__
 
 FORMAT_VERSION = 1
 CARD = "reward.json"
