@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from rewardcli import __version__
 from rewardcli.cli.boundary import Boundary
+from rewardcli.version import __version__
 
 _MAIN, _DATA, _REWARD, _MORE = "Reward data", "Data in and out", "Reward models", "More"
 
@@ -22,6 +22,7 @@ _COMMANDS: list[tuple[str, str, str]] = [
     ("train", _REWARD, "data/reward_dataset --output-dir out-reward"),
     ("score", _REWARD, "--reward out-reward --explain speech.txt"),
     ("audit", _MORE, "path/to/trainer --markdown"),
+    ("demo", _MORE, ""),
 ]
 
 app = typer.Typer(

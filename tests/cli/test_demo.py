@@ -1,0 +1,24 @@
+from helpers import old_loader, snapshot
+
+
+def test_the_demo_and_the_commands_that_it_suggests(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shown = cli("demo").stdout
+    assert "┃" in shown
+    assert "up to date" in cli("demo").stdout
+    monkeypatch.chdir("demo")
+    assert old_loader("old_dataset", "train")[2]["meta_path"] == "data/shakespeare_char/meta.pkl"
+    assert cli("inspect", "old_dataset", "--json").json["format_version"] == 1
+
+    suggested = [line.split()[1:] for line in shown.splitlines() if line.startswith("rewardcli ")]
+    assert [words[0] for words in suggested] == ["detect", "prepare", "migrate"]
+    for words in suggested:
+        cli(*words)
+    assert cli("inspect", "old_dataset", "--json").json["format_version"] == 2
+    assert cli("inspect", "data/reward_dataset", "--json").json["ok"]
+
+
+def test_it_never_writes_into_somebodys_folder(cli, workspace):
+    before = snapshot(workspace)
+    assert "is not empty" in cli("demo", ".", status=1).stderr
+    assert snapshot(workspace) == before
