@@ -1,6 +1,6 @@
 """Progress on stderr: a live bar in a terminal, sparse plain lines anywhere else."""
 
-import time
+from time import monotonic
 from typing import TYPE_CHECKING, Self
 
 from rewardcli.cli.output import Output, plain
@@ -37,7 +37,7 @@ class Bar:
         self._live = self._task = None
 
     def __call__(self, task: str, done: int, total: int, unit: str = "", /) -> None:
-        now = time.monotonic()
+        now = monotonic()
         if task != self._task:
             self.clear()
             self._task, self._started, self._done_at_start = task, now, done

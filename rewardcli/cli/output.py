@@ -68,10 +68,10 @@ class Output:
             self.stdout.print(Text("Next: ", "dim") + plain(command, "cyan"), soft_wrap=True)
 
     def note(self, message: str) -> None:
-        self._labelled("note", "blue", message)
+        _labelled(self.stderr, "note", "blue", message)
 
     def warn(self, message: str) -> None:
-        self._labelled("warning", "yellow", message)
+        _labelled(self.stderr, "warning", "yellow", message)
 
     def remarks(self, warnings: Iterable[str], notes: Iterable[str] = ()) -> None:
         for warning in warnings:
@@ -81,15 +81,28 @@ class Output:
 
     def error(self, kind: str, message: str, hints: Iterable[str] = ()) -> None:
         hints = list(hints)
-        self._labelled("error", "red", message)
+        _labelled(self.stderr, "error", "red", message)
         for hint in hints:
-            self._labelled("  hint", "cyan", hint)
+            _labelled(self.stderr, "hint", "cyan", hint)
         self.json({"error": {"type": kind, "message": message, "hints": hints}})
 
-    def _labelled(self, label: str, colour: str, message: str) -> None:
-        line = Text.assemble((f"{label}: ", f"bold {colour}"), plain(message))
-        # Logs are searched by the line, and a command must survive being copied.
-        self.stderr.print(line, soft_wrap=not self.stderr.is_terminal or "rewardcli " in message)
+    def problem(self, message: str, hints: Iterable[str] = ()) -> None:
+        """A fault that a checking command found, which is part of its result."""
+        if not self.as_json:
+            _labelled(self.stdout, "problem", "red", message)
+            for hint in hints:
+                _labelled(self.stdout, "hint", "cyan", hint)
+
+
+def _labelled(console: Console, label: str, colour: str, message: str) -> None:
+    tag, text = Text(f"{label}: ", f"bold {colour}"), plain(message)
+    # Logs are searched by the line, and a command must survive being copied.
+    if not console.is_terminal or ": rewardcli " in message:
+        console.print(Text.assemble(tag, text), soft_wrap=True)
+    else:
+        indent = Text("\n" + " " * len(tag))
+        lines = text.wrap(console, max(20, console.width - len(tag)))
+        console.print(Text.assemble(tag, indent.join(lines)), soft_wrap=True)
 
 
 def _jsonable(value: Any) -> Any:

@@ -54,8 +54,7 @@ def validate_bins(
         _show_files(out, found.files)
     out.remarks(found.warnings, found.notes)
     for problem in found.problems:
-        out.show(Text.assemble(("problem: ", "bold red"), plain(problem.message)))
-        out.show(*(Text.assemble(("  hint: ", "bold cyan"), plain(h)) for h in problem.hints))
+        out.problem(problem.message, problem.hints)
     count = len(found.problems)
     out.json(
         {
@@ -89,4 +88,6 @@ def _show_files(out: Output, files: list["FileReport"]) -> None:
     previews = [
         (str(n), repr(f.preview[:120])) for n, f in zip(names, files, strict=True) if f.preview
     ]
-    out.show(grid, "", *([facts(previews[:_MOST_PREVIEWS]), ""] if previews else []))
+    out.show(grid, "")
+    if previews:
+        out.show(facts(previews[:_MOST_PREVIEWS]), "")

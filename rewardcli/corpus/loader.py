@@ -106,8 +106,8 @@ class DataLoader:
         for path in corpus.files:
             try:
                 shards.append(open_shard(path, dtype or recorded))
-            except BinaryFileError as fault:
-                faults.append(fault)
+            except BinaryFileError as error:
+                faults.append(error)
         widths = [fault for shard in shards if (fault := width_fault(shard))]
         doubts = [fault.message for fault in widths]
         _raise_all(faults + (widths if dtype is None else []), corpus)

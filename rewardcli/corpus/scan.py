@@ -62,7 +62,7 @@ def width_fault(shard: Shard) -> BinaryFileError | None:
     """Ids read at the wrong width leave a pattern."""
     if shard.width_is_recorded:
         return None
-    ids = shard.read(0, min(shard.count, 1 << 16))
+    ids = np.trim_zeros(shard.read(0, min(shard.count, 1 << 16)), "b")  # a tail is its own fault
     if len(ids) < 32 or not (guess := _likelier_type(ids)):
         return None
     dtype, pattern = guess
@@ -84,8 +84,9 @@ def _likelier_type(ids: Ids) -> tuple[str, str] | None:
             return "uint32", "every second id is 0" + (" or tiny" if upper else "")
     if width > 2 and np.mean(np.abs(ids) >= _LARGEST_VOCABULARY) > 0.1:
         return "uint16", f"ids reach {int(ids.max()):,}"
-    if width == 2 and len(ids) >= 256 and len(np.unique(data)) >= 4:
-        low, high = (np.bincount(data[i::2], minlength=256) / len(ids) for i in (0, 1))
+    pairs = ids[ids != 0].view(np.uint8)  # padding would make any file's two bytes alike
+    if width == 2 and len(pairs) >= 512 and len(np.unique(pairs)) >= 4:
+        low, high = (np.bincount(pairs[i::2], minlength=256) * 2 / len(pairs) for i in (0, 1))
         if _distance(low, high) < 0.25 and _distance(low, np.full(256, 1 / 256)) > 0.5:
             return "uint8", "both bytes of each id come from one small alphabet"
     return None

@@ -12,6 +12,9 @@ from rewardcli.models.cached import DenseCache, DenseDecoder
 from rewardcli.models.decoder import LOGIT_COPIES, Decoder, Rows, Runtime
 from rewardcli.models.gpt import check_finite
 
+# The name differs between models and between releases of transformers.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
 
 def _transformers() -> Any:
     return require("transformers", "hf", "A model outside GPT-2's family")
@@ -45,44 +48,52 @@ def hf_decoder(model: Any, runtime: Runtime) -> Decoder:
         from rewardcli.models.compiled.modules import pack_linears
 
         pack_linears(model)
+    forward = _Forward(model)
     with torch.inference_mode():
-        probe = model(
-            input_ids=torch.zeros(1, 1, dtype=torch.long, device=runtime.device), use_cache=True
-        )
-    utils, cache = _transformers().cache_utils, probe.get("past_key_values")
+        logits, cache = forward(torch.zeros(1, 1, dtype=torch.long, device=runtime.device), None)
+    utils, rows = _transformers().cache_utils, logits.shape[-1]
     plain = (utils.DynamicLayer, utils.DynamicSlidingWindowLayer)
-    rows = probe.logits.shape[-1]
     if type(cache) is utils.DynamicCache and all(type(layer) in plain for layer in cache.layers):
         used = [layer for layer in cache.layers if layer.keys is not None]
         token_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in used)
-        return _Attending(model, runtime.device, token_bytes, rows, len(cache.layers))
-    return _Lockstep(model, runtime.device, rows)
+        return _Attending(forward, runtime.device, token_bytes, rows, len(cache.layers))
+    config = model.config.get_text_config()
+    token_bytes = 8 * config.num_hidden_layers * config.hidden_size  # as if every layer attended
+    return _Lockstep(forward, runtime.device, token_bytes, rows)
 
 
-def _last_logits(model: Any) -> dict[str, int]:
-    """The argument that spares the output layer all but the last position, where there is one."""
-    has_it = "logits_to_keep" in inspect.signature(model.forward).parameters
-    return {"logits_to_keep": 1} if has_it else {}
+class _Forward:
+    """(ids, cache) -> (logits of the last position, cache), under the model's own names."""
+
+    def __init__(self, model: Any) -> None:
+        takes = inspect.signature(model.forward).parameters
+        names = [name for name in _CACHE_NAMES if name in takes]
+        if not names:
+            raise ModelError(f"{type(model).__name__} keeps no cache, so it cannot be sampled.")
+        self._model, self._cache_name = model, names[0]
+        self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+
+    def __call__(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        options = self._options | {self._cache_name: cache}
+        output = self._model(input_ids=ids, use_cache=True, **options)
+        return output.logits[:, -1].float(), output[self._cache_name]
 
 
 class _Attending(DenseDecoder):
     """For models whose whole state is keys and values, which can then live in our cache."""
 
     def __init__(
-        self, model: Any, device: torch.device, token_bytes: int, rows: int, layers: int
+        self, forward: _Forward, device: torch.device, token_bytes: int, rows: int, layers: int
     ) -> None:
         super().__init__(device, token_bytes, rows)
-        self._model = model
-        self._options = _last_logits(model) | {"use_cache": True}
+        self._forward = forward
         self._view = _as_transformers_cache(self._cache, layers)
 
     def _run_prefix(self, ids: Tensor) -> None:
         self._run_step(ids)
 
     def _run_step(self, ids: Tensor) -> Tensor:
-        output = self._model(input_ids=ids, past_key_values=self._view, **self._options)
-        logits: Tensor = output.logits[:, -1].float()
-        return logits
+        return self._forward(ids, self._view)[0]
 
 
 def _as_transformers_cache(cache: DenseCache, layers: int) -> Any:
@@ -111,21 +122,15 @@ class _Lockstep(Decoder):
     live: twice the work, but still batched.
     """
 
-    def __init__(self, model: Any, device: torch.device, rows: int) -> None:
-        self.device, self._model, self._rows = device, model, rows
-        takes = inspect.signature(model.forward).parameters
-        self._state_name = next(
-            (name for name in ("past_key_values", "cache_params", "state") if name in takes), ""
-        )
-        if not self._state_name:
-            raise ModelError(
-                f"{type(model).__name__} keeps no cache, so it cannot be sampled here."
-            )
+    def __init__(
+        self, forward: _Forward, device: torch.device, token_bytes: int, rows: int
+    ) -> None:
+        self.device, self._forward = device, forward
+        self._token_bytes, self._rows = token_bytes, rows
 
     def row_bytes(self, block_size: int, rows_per_block: int) -> int:
-        config = self._model.config.get_text_config()
-        floats = 2 * config.num_hidden_layers * config.hidden_size * max(block_size, 128)
-        return int(4 * (floats + LOGIT_COPIES * self._rows))
+        # A recurrent state is about as large as the keys and values of 128 tokens.
+        return max(block_size, 128) * self._token_bytes + LOGIT_COPIES * 4 * self._rows
 
     def prefill(self, blocks: Tensor, rows: Rows) -> None:
         self._ids = blocks[torch.from_numpy(rows.block).to(self.device)]
@@ -138,8 +143,5 @@ class _Lockstep(Decoder):
         return self._advance(position)[: len(tokens)]
 
     def _advance(self, position: int) -> Tensor:
-        ids = self._ids[:, position, None]
-        output = self._model(input_ids=ids, use_cache=True, **{self._state_name: self._state})
-        self._state = output[self._state_name]
-        logits: Tensor = output.logits[:, -1].float()
+        logits, self._state = self._forward(self._ids[:, position, None], self._state)
         return logits

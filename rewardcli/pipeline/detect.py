@@ -9,11 +9,12 @@ from rewardcli.corpus.layout import Corpus, TextCorpus, corpus_at, is_reward_dat
 from rewardcli.corpus.loader import claims_of, recorded_dtype
 from rewardcli.corpus.scan import scan, spread, width_fault
 from rewardcli.corpus.shard import Shard
-from rewardcli.errors import InputError, TokenizationMismatchError, command
+from rewardcli.errors import InputError, TokenizationError, TokenizationMismatchError, command
 from rewardcli.models.base import BaseModel, open_model
 from rewardcli.tokenization import debug
 from rewardcli.tokenization.detection import Confidence, Evidence, IdSpread, TokenizerChoice, weigh
 from rewardcli.tokenization.fit import check_fit
+from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.meta import Claim, claim_of, claim_of_rows, find_meta, read_meta
 from rewardcli.tokenization.registry import restore
 
@@ -100,9 +101,16 @@ def detect(
         contradictions=(*subject.doubts, *detection.contradictions),
         fits=fits,
         fit_detail=fit_detail,
-        details=debug.describe(restore(info)) if verbose else {},
+        details=_details(info) if verbose else {},
         next_command=command(*words),
     )
+
+
+def _details(info: TokenizationInfo) -> dict[str, str]:
+    try:
+        return debug.describe(restore(info))
+    except TokenizationError as error:
+        return {"details": " ".join([error.message, *error.hints])}
 
 
 def _subject(path: Path, choice: TokenizerChoice, dtype: str | None) -> _Subject:

@@ -73,7 +73,7 @@ class Job:
         first, last = int(offsets[0]), int(offsets[-1]) + size
         if last - first > 16 * size * len(offsets):  # far apart: read each alone
             return np.stack([tokens.read(at, at + size) for at in offsets.tolist()])
-        return tokens.read(first, last)[(offsets - first)[:, None] + np.arange(size)]
+        return np.take(tokens.read(first, last), (offsets - first)[:, None] + np.arange(size))
 
     def identity(self, progress: Progress) -> Identity:
         config, model = self.config, self.model

@@ -10,6 +10,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from rewardcli.corpus.encode import usable_cores
 from rewardcli.errors import OutputError, first_line
@@ -41,19 +42,17 @@ class Team:
 class _Torchrun(Team):
     def __init__(self) -> None:
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        self._store, self.rank, self.size = next(
-            dist.rendezvous("env://", timeout=timedelta(hours=1))
-        )
-        self._store = dist.PrefixStore("rewardcli", self._store)
+        self._store, self.rank, self.size = next(rendezvous("env://", timeout=timedelta(hours=1)))
+        self._prefix = "rewardcli/"
         attempt = self._greet_others() if self.rank == 0 else self._greet_leader()
-        self._store = dist.PrefixStore(attempt, self._store)
+        self._prefix += f"{attempt}/"
 
     # The store outlives a restart, and nodes may count restarts differently. So each attempt gets
     # a fresh prefix, handed over under a name that the receiver has only just made up.
 
     def _greet_leader(self) -> str:
         name = uuid.uuid4().hex
-        self._store.set(f"hello/{self.rank}", name)
+        self.post(f"hello/{self.rank}", name)
         attempt = self.wait(f"welcome/{name}")
         self.add(f"joined/{attempt}", 1)
         return attempt
@@ -62,21 +61,23 @@ class _Torchrun(Team):
         attempt = uuid.uuid4().hex
         while self.add(f"joined/{attempt}", 0) < self.size - 1:
             for key in (f"hello/{rank}" for rank in range(1, self.size)):
-                if self._store.check([key]):
+                if self._store.check([self._prefix + key]):
                     self.post(f"welcome/{self.wait(key)}", attempt)
             time.sleep(POLL_SECONDS)
         return attempt
 
     def add(self, counter: str, amount: int) -> int:
-        return int(self._store.add(counter, amount))
+        return int(self._store.add(self._prefix + counter, amount))
 
     def post(self, key: str, value: str) -> None:
-        self._store.set(key, value)
+        self._store.set(self._prefix + key, value)
 
     def wait(self, key: str) -> str:
-        while not self._store.check([key]):  # polled, because a blocking wait ignores Ctrl-C
+        while not self._store.check(
+            [self._prefix + key]
+        ):  # polled, because a blocking wait ignores Ctrl-C
             time.sleep(POLL_SECONDS)
-        return str(self._store.get(key).decode())
+        return str(self._store.get(self._prefix + key).decode())
 
 
 @contextmanager

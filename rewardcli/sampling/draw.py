@@ -50,7 +50,7 @@ def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, T
     """A token for each row, and whether all the logits were sound. Never waits for the device."""
     step = max(2 * torch.get_num_threads(), _CPU_FLOATS // logits.shape[1])
     if logits.device.type == "cpu" and len(logits) > step:
-        pieces = zip(logits.split(step), uniform.split(step), strict=True)
+        pieces = zip(torch.split(logits, step), torch.split(uniform, step), strict=True)
         drawn, sound = zip(*(draw(*piece, sampling) for piece in pieces), strict=True)
         return torch.cat(drawn), torch.stack(sound).all()
     if sampling.temperature == 0:
@@ -65,7 +65,7 @@ def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, T
     # A running sum over a whole large vocabulary is slow: pick a group, then a token in it.
     width = 128
     whole = size // width * width
-    sums = probs[:, :whole].unflatten(1, (-1, width)).sum(-1)
+    sums = torch.unflatten(probs[:, :whole], 1, (-1, width)).sum(-1)
     sums = torch.cat([sums, probs[:, whole:].sum(-1, keepdim=True)], 1)
     group, within, total = _invert(sums.to(uniform.dtype), uniform)
     members = group[:, None] * width + torch.arange(width, device=probs.device)

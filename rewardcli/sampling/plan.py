@@ -27,11 +27,12 @@ def uniforms(keys: Keys, positions: Integers) -> NDArray[np.float64]:
 
 def crossovers(keys: Keys, block_size: int) -> Integers:
     """Each row's K in 1..N-1, from the number of position 0, which is never sampled."""
-    return 1 + (uniforms(keys, np.zeros(1, np.int64))[0] * (block_size - 1)).astype(np.int64)
+    numbers = uniforms(keys, np.zeros(1, np.int64)).ravel()
+    return 1 + (numbers * (block_size - 1)).astype(np.int64)
 
 
 def labels(crossover: Integers, block_size: int) -> NDArray[np.float32]:
-    return (np.stack([crossover, block_size - crossover], 1) / block_size).astype(np.float32)
+    return np.array(np.stack([crossover, block_size - crossover], 1) / block_size, np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)

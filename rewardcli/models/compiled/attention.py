@@ -15,6 +15,7 @@ from rewardcli.models.compiled.simd import (
     kernel,
     load,
     prefetch,
+    signed,
     splat,
     store,
     total,
@@ -41,7 +42,7 @@ def attention_kernel(width: int) -> Callable[[Floats, Floats, Indices, Floats, F
         heads, slots, count = cache.shape[1], cache.shape[2], len(spans)
         values = heads * slots * width
         for task in numba.prange(heads * count):
-            head, i = divmod(np.int64(task), count)
+            head, i = divmod(signed(task), count)
             source = spans[i, 0] * qkv.shape[1] + (heads + head) * width
             slot = (head * slots + spans[i, 3] + spans[i, 4] - 1) * width
             store(cache, slot, load(qkv, source, width))
@@ -49,7 +50,7 @@ def attention_kernel(width: int) -> Callable[[Floats, Floats, Indices, Floats, F
 
         threads = len(scratch)
         for thread in numba.prange(threads):
-            mine = np.int64(thread)
+            mine = signed(thread)
             scores = mine * scratch.shape[1]
             for task in range(
                 heads * count * mine // threads, heads * count * (mine + 1) // threads
@@ -103,7 +104,7 @@ def layer_norm(x: Floats, weight: Floats, bias: Floats, eps: float, out: Floats)
     """Over the first len(weight) columns, a multiple of LANES."""
     width = len(weight)
     for row in numba.prange(len(x)):
-        at = np.int64(row) * x.shape[1]
+        at = signed(row) * x.shape[1]
         sums = squares = splat(0.0, LANES)
         for i in range(0, width, LANES):
             sums = sums + load(x, at + i, LANES)

@@ -110,7 +110,7 @@ class CompiledDecoder(Decoder):
             layer_norm(x, *norms[f"h.{i}.ln_1"], spec.eps, y)
             linears[f"h.{i}.attn.c_attn"](y, qkv)
             if self._rotation is not None:
-                qk = torch.from_numpy(qkv)[:, : 2 * spec.width].unflatten(1, (2 * spec.heads, -1))
+                qk = torch.from_numpy(qkv)[:, : 2 * spec.width].view(len(ids), 2 * spec.heads, -1)
                 qk.copy_(rotate(qk, *(table[positions, None] for table in self._rotation)))
             self._attend(qkv, self._cache[i], spans, self._scratch, y)
             if keys_only and i == spec.layers - 1:

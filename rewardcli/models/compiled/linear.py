@@ -17,6 +17,7 @@ from rewardcli.models.compiled.simd import (
     kernel,
     load,
     prefetch,
+    signed,
     store,
 )
 
@@ -64,7 +65,7 @@ def _multiply(x: Floats, panels: Floats, bias: Floats, out: Floats, finish: int)
     rows, count = len(x), len(panels)
     bands = -(-rows // _BAND_ROWS)
     for task in numba.prange(bands * count):
-        band, panel = divmod(np.int64(task), count)
+        band, panel = divmod(signed(task), count)
         _band(x, rows * band // bands, rows * (band + 1) // bands, panels, panel, bias, out, finish)
 
 

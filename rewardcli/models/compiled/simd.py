@@ -20,6 +20,8 @@ Vec = Any  # exists only inside compiled code
 # Two registers' worth: six rows of this fill twelve of AVX2's sixteen.
 WIDE = 32 if llvmlite.binding.get_host_cpu_features().get("avx512f") else 16
 
+signed = cast(Callable[[int], int], np.int64)  # for the index of a `prange`, which is unsigned
+
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
 
@@ -41,7 +43,7 @@ def _primitive(typer: Callable[..., Any]) -> Callable[..., Vec]:
     return cast(Callable[..., Vec], intrinsic(prefer_literal=True)(typer))
 
 
-class _VecType(types.Type):  # type: ignore[misc]
+class _VecType(types.Type):
     def __init__(self, width: int) -> None:
         self.width = width
         super().__init__(name=f"Vec{width}")

@@ -1,0 +1,157 @@
+"""What holds for every command: start-up, completion, errors, and users' text."""
+
+import io
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import save_checkpoint
+from rich.console import Console
+
+import rewardcli
+from rewardcli.cli import bar as bar_module
+from rewardcli.cli.app import _COMMANDS
+from rewardcli.cli.output import Output
+
+CHAR = "data/shakespeare_char"
+NAMES = [name for name, _, _ in _COMMANDS]
+SCRIPT = Path(sys.executable).with_name("rewardcli")
+
+
+def run(*words, **env):
+    return subprocess.run(words, capture_output=True, text=True, env=os.environ | env, check=False)
+
+
+@pytest.mark.parametrize(
+    "words", ["--help", f"detect {CHAR}", f"validate-bins {CHAR} data/shakespeare"]
+)
+def test_light_commands_import_nothing_heavy(workspace, words):
+    result = run(sys.executable, "-X", "importtime", "-m", "rewardcli", *words.split())
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0
+    assert "typer" in imported
+    assert not imported & {"torch", "numba", "sklearn", "transformers", "pyarrow"}
+
+
+def test_help_puts_the_main_five_first_each_with_an_example(cli):
+    shown = cli("--help", columns=80).stdout
+    assert sorted(NAMES, key=lambda name: shown.index(f"rewardcli {name}"))[:5] == [
+        "detect", "validate-bins", "prepare", "inspect", "migrate",
+    ]  # fmt: skip
+    assert cli("--version").stdout == f"rewardcli {rewardcli.__version__}\n"
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_wrong_usage_is_status_2_and_one_json_object(cli, name):
+    error = cli(name, "--json", "--no-such-flag", status=2).json["error"]
+    assert error.keys() == {"type", "message", "hints"}
+    assert "--json" in cli(name, "--help").stdout
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("pre", "prepare"),
+        ("prepare --tokeniza", "--tokenization"),
+        ("prepare --mode b", "binary"),
+        ("prepare --tokenization ch", "char"),
+    ],
+)
+def test_completion_installs_and_completes(tmp_path, typed, offered):
+    script = (
+        "rewardcli --install-completion >/dev/null && source ~/.bashrc\n"
+        f"COMP_WORDS=(rewardcli {typed}); COMP_CWORD={len(typed.split())}\n"
+        '_rewardcli_completion rewardcli; echo "${COMPREPLY[@]}"'
+    )
+    path = f"{SCRIPT.parent}{os.pathsep}{os.environ['PATH']}"
+    assert run("bash", "-c", script, HOME=str(tmp_path), PATH=path).stdout.split() == [offered]
+
+
+def test_tracebacks_only_under_debug(cli, workspace):
+    assert "Traceback" not in cli("detect", "none.txt", status=1).stderr
+    assert "Traceback" in cli("detect", "none.txt", "--debug", status=1).stderr
+    assert "Traceback" in cli("--debug", "detect", "none.txt", status=1).stderr
+
+
+def test_a_bug_shows_its_traceback_and_fails(cli, workspace, monkeypatch):
+    monkeypatch.setattr("rewardcli.pipeline.detect.detect", lambda *args: [][0])
+    with pytest.raises(AssertionError, match=r"(?s)Traceback.*IndexError.*This is a bug"):
+        cli("detect", CHAR)
+
+
+def test_paths_stay_text(cli, workspace):  # pitfall 26
+    name = "[bold]:smile:\x1b[31m$(x) é\u202e"
+    shutil.copytree(CHAR, name)
+    shown = cli("detect", name).stdout
+    assert "[bold]:smile:\\x1b[31m$(x) é\\u202e (token files)" in shown
+    assert "--data '[bold]:smile:" in shown
+    assert "[/x]" in cli("detect", "[/x]", status=1).stderr
+    narrow = run(SCRIPT, "validate-bins", name, "--vocab-size", "9", PYTHONIOENCODING="ascii")
+    assert (narrow.returncode, narrow.stderr) == (1, "")
+    assert "\\xe9" in narrow.stdout
+
+
+def test_with_no_network_and_nothing_cached(workspace, tmp_path):  # pitfall 27
+    with socket.socket() as closed:  # bound but not listening, so it refuses connections
+        closed.bind(("127.0.0.1", 0))
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+        }
+        save_checkpoint("gpt2.pt", rows=50304, width=8)
+        job = [
+            SCRIPT,
+            "prepare",
+            "--model",
+            "gpt2.pt",
+            "--data",
+            "data/shakespeare",
+            "--max-blocks",
+            "1",
+        ]
+        assert run(*job, **env).returncode == 0
+        assert run(SCRIPT, "validate-bins", "data/shakespeare", **env).returncode == 0
+        text = run(*job, "--mode", "text", **env)
+    assert text.returncode == 1
+    assert "--tokenizer-path" in text.stderr
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress(monkeypatch, is_terminal):
+    out, now = Output(), [0.0]
+    out.stderr = Console(
+        file=io.StringIO(), force_terminal=is_terminal, force_interactive=is_terminal, width=80
+    )
+    monkeypatch.setattr(bar_module, "monotonic", lambda: now[0])
+    with bar_module.Bar(out) as bar:
+        bar("Loading", 0, 0)
+        for second in range(601):
+            now[0] = second
+            bar("Sampling", 5000 + second * 10, 20_000, "tokens")  # resumed work is not speed
+    text = out.stderr.file.getvalue()
+    if is_terminal:
+        assert "━" in text
+        assert "10 tokens/s  15.0 min left" in text
+    else:
+        assert "\x1b" not in text
+        assert len(text.splitlines()) == 7
+        assert text.splitlines()[-1] == "Sampling:  41%  10 tokens/s  19.7 min left"
+
+
+def test_the_public_api():
+    errors = {name for name in rewardcli.__all__ if name.endswith("Error")}
+    assert set(rewardcli.__all__) - errors == {
+        "BaseTokenizer", "ConfigurationValidator", "DataLoader", "RewardDataConfig",
+        "RewardDataset", "TokenizationInfo", "TokenizationManager", "build_tokenizer",
+        "create_reward_dataloaders", "migrate", "prepare", "print_dataset_info",
+        "reward_function", "save_reward_dataset",
+    }  # fmt: skip
+    assert all(callable(getattr(rewardcli, name)) for name in rewardcli.__all__)
+    assert all(
+        issubclass(getattr(rewardcli, name), rewardcli.RewardDataPrepError) for name in errors
+    )
+    assert not hasattr(rewardcli, "no_such_name")

@@ -1,0 +1,47 @@
+import gc
+
+import numpy as np
+import pytest
+from helpers import write_bins
+
+from rewardcli import BinaryFileError, ConfigurationError, DataLoader, TokenizationManager
+
+
+def check_text_gives_nanogpts_ids(folder):
+    splits = DataLoader(TokenizationManager(folder)).load_from_text(folder / "input.txt")
+    gc.collect()  # the maps outlive the loader
+    for ids, name in zip(splits, ("train.bin", "val.bin"), strict=True):
+        assert isinstance(ids, np.memmap)
+        assert ids.tobytes() == (folder / name).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["shakespeare", "shakespeare_char"])
+def test_text_gives_the_ids_in_the_bins(fixtures, name):
+    check_text_gives_nanogpts_ids(fixtures / "nanogpt/data" / name)
+
+
+@pytest.mark.parametrize("name", ["shakespeare", "shakespeare_char"])
+def test_tiny_shakespeare_gives_nanogpts_own_ids(reference, name):
+    check_text_gives_nanogpts_ids(reference / "nanogpt/data" / name)
+
+
+def test_binary_is_mapped_and_detects_its_tokenizer(workspace):
+    manager = TokenizationManager()
+    train, _ = DataLoader(manager).load_from_binary(
+        "data/shakespeare/train.bin", "data/shakespeare/val.bin"
+    )
+    assert isinstance(train, np.memmap)
+    assert manager.decode(train[:2]) == "First Boat"
+
+
+def test_every_fault_is_raised_at_once(workspace):
+    loader = DataLoader(TokenizationManager("data/shakespeare_char"))
+    write_bins("good", [1, 2], [3])
+    assert loader.validate_binary_files("good/train.bin", "good/val.bin") is True
+    write_bins("bad", [1, 65], [66, 2])
+    with pytest.raises(BinaryFileError, match=r"(?s)train.bin: id 65.*val.bin: id 66"):
+        loader.validate_binary_files("bad/train.bin", "bad/val.bin")
+    with pytest.raises(BinaryFileError, match=r"none\.bin does not exist"):
+        loader.load_from_binary("good/train.bin", "none.bin")
+    with pytest.raises(ConfigurationError, match="between 0 and 1"):
+        loader.load_from_text("data/shakespeare_char", 1.5)

@@ -1,0 +1,40 @@
+"""Runs `prepare` in another process that is killed just before its Nth change to the disk."""
+
+import multiprocessing
+import os
+import signal
+import sys
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["rewardcli.pipeline.run", "rewardcli.models.checkpoint"])
+_CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate"}
+
+
+def _child(config, fatal_step, steps):
+    from rewardcli import prepare
+
+    def count(event, args):
+        is_write = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
+        # rmtree names files relative to an open folder, so those events lack the output's path.
+        if event in _CHANGES or (is_write and str(config.output_dir) in str(args[0])):
+            steps.value += 1
+            if steps.value == fatal_step:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(count)
+    prepare(config)
+
+
+def start(config, fatal_step=None):
+    steps = _CONTEXT.RawValue("i", 0)
+    process = _CONTEXT.Process(target=_child, args=(config, fatal_step, steps))
+    process.start()
+    return process, steps
+
+
+def run(config, fatal_step=None):
+    """How many changes it began."""
+    process, steps = start(config, fatal_step)
+    process.join()
+    assert process.exitcode == (-signal.SIGKILL if steps.value == fatal_step else 0)
+    return steps.value

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rewardcli.models.compiled import linear
+from rewardcli.models.compiled.linear import Linear, padded
+
+FINISHES = {
+    linear.SET: lambda y: y,
+    linear.ADD: lambda y: y + 1,
+    linear.GELU: F.gelu,
+    linear.GELU_TANH: lambda y: F.gelu(y, approximate="tanh"),
+}
+
+
+def product(x, weight, bias, finish=linear.SET):
+    out = np.ones((len(x), padded(len(weight))), np.float32)
+    Linear(weight.numpy(), bias if bias is None else bias.numpy())(x.numpy(), out, finish)
+    return torch.from_numpy(out[:, : len(weight)])
+
+
+@given(
+    rows=st.integers(1, 30) | st.integers(190, 400),
+    inputs=st.integers(1, 40),
+    outputs=st.integers(1, 70),
+    finish=st.sampled_from(list(FINISHES)),
+)
+def test_any_shape_matches_torch_and_no_row_depends_on_its_batch(rows, inputs, outputs, finish):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+    result = product(x, weight, bias, finish)
+    torch.testing.assert_close(
+        result, FINISHES[finish](F.linear(x, weight, bias)), atol=2e-5, rtol=1e-5
+    )
+    assert torch.equal(result[-1:], product(x[-1:], weight, bias, finish))
+
+
+@pytest.mark.parametrize("finish", [linear.GELU, linear.GELU_TANH])
+def test_gelu_is_as_exact_as_float32(finish):
+    x = torch.cat([torch.linspace(-12, 12, 20_001), torch.tensor([-1e6, 1e6, torch.nan])])[:, None]
+    result = product(x, torch.ones(1, 1), None, finish).double()
+    exact = FINISHES[finish](x.double())
+    torch.testing.assert_close(result, exact, atol=5e-7, rtol=3e-7, equal_nan=True)

@@ -1,0 +1,143 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import bins, naive_sample, write_bins
+
+from rewardcli import MissingExtraError, ModelError
+from rewardcli.models.base import open_model
+from rewardcli.models.decoder import Rows, Runtime
+from rewardcli.models.gpt import GPT
+from rewardcli.sampling.draw import Sampling
+from rewardcli.sampling.plan import SplitPlan, crossovers, uniforms
+from rewardcli.sampling.sampler import sample_blocks
+
+CPU = torch.device("cpu")
+HUB_MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = SMALL | {"num_key_value_heads": 2, "intermediate_size": 50}
+TINY = {
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_inner": 40, "tie_word_embeddings": False},
+    "llama": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 4},
+    "gpt_neox": SMALL | {"intermediate_size": 50},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
+}
+
+
+def save_tiny(folder, kind, vocab_size=90, **settings):
+    torch.manual_seed(0)
+    ends = {"bos_token_id": 1, "eos_token_id": 1}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=vocab_size, initializer_range=0.3, **ends, **TINY[kind], **settings
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder, max_shard_size="40KB" if kind == "gpt2" else "1GB")
+    return model
+
+
+@pytest.mark.parametrize("name", HUB_MODELS)
+def test_logits_match_transformers(name):
+    ids = torch.randint(1000, (2, 9), generator=torch.Generator().manual_seed(0))
+    with torch.inference_mode():
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        expected = theirs(ids).logits
+        model = open_model(name)
+        assert (model.network()(ids) - expected).abs().max() < 1e-3
+        for kernel in ("torch", "compiled"):
+            decoder = model.decoder(Runtime(device=CPU, kernel=kernel))
+            decoder.prefill(ids, Rows(np.array([0, 1]), np.array([5, 7])))
+            for position, live in ((5, 1), (6, 1), (7, 2)):
+                logits = decoder.step(ids[:live, position], position)
+                assert (logits - expected[:live, position]).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("kernel", ["torch", "compiled"])
+@pytest.mark.parametrize("kind", TINY)
+def test_any_architecture_samples_as_the_naive_loop_does(tmp_path, kind, kernel):
+    theirs = save_tiny(tmp_path, kind)
+    decoder = open_model(tmp_path).decoder(Runtime(device=CPU, kernel=kernel))
+    blocks = np.random.default_rng(0).integers(0, 90, (2, 12))
+    keys = SplitPlan(split="val", tokens=24, block_size=12, per_block=2, seed=3).keys(0, 2)
+    numbers = uniforms(keys, np.arange(12)).T
+    for temperature in (0, 1):
+        sampling = Sampling(vocab_size=90, temperature=temperature)
+        expected = [
+            naive_sample(lambda ids: theirs(ids).logits, blocks[i // 2], k, numbers[i], sampling)
+            for i, k in enumerate(crossovers(keys, 12))
+        ]
+        assert sample_blocks(decoder, blocks, keys, sampling, 99).tolist() == expected
+
+
+@pytest.mark.parametrize("name", HUB_MODELS)
+def test_prepare_takes_a_hub_name(cli, workspace, name):
+    flags = "--data data/shakespeare/input.txt --block-size 12 --max-blocks 2 --output-dir out"
+    cli("prepare", "--model", name, "--samples-per-chunk", 2, *flags.split())
+    manifest = json.loads((workspace / "out/manifest.json").read_text())
+    assert len(manifest["model"]["revision"]) == 40
+    assert manifest["tokenization"]["vocab_size"] == (50257 if "gpt2" in name else 49152)
+    cli("inspect", "out", "--model", name)
+
+
+def test_gpt2_needs_no_transformers(monkeypatch, tmp_path):
+    save_tiny(tmp_path, "llama")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    model = open_model("distilbert/distilgpt2")
+    assert isinstance(model.network(), GPT)
+    assert model.tokenizer().info().method == "bpe"
+    with pytest.raises(MissingExtraError, match=r'pip install ".\[hf\]"'):
+        open_model(tmp_path).network()
+
+
+def test_a_wide_vocabulary_and_a_generation_config(cli, tmp_path):  # pitfalls 12, 22 and 23
+    save_tiny(tmp_path / "model", "llama", vocab_size=70_000)
+    ids = np.random.default_rng(0).integers(60_000, 70_000, 128)
+    data = write_bins(tmp_path / "data", ids[:64], ids[64:], "<u4")
+    flags = ["--model", tmp_path / "model", "--data", data, "--dtype", "uint32", "--block-size", 16]
+    cli("prepare", *flags, "--output-dir", tmp_path / "plain")
+    x = np.fromfile(tmp_path / "plain/train_x.bin", "<u4").reshape(40, 16)
+    assert x[:, 0].tolist() == ids[:64:16].repeat(10).tolist()
+    assert (x[:, -1] > 65_535).any()
+    assert "x_dtype: uint32" in (tmp_path / "plain/train_metadata.txt").read_text()
+
+    shaping = {"do_sample": True, "top_k": 1, "repetition_penalty": 5.0, "temperature": 0.1}
+    shaping["eos_token_id"] = x[:, -2].tolist()
+    (tmp_path / "model/generation_config.json").write_text(json.dumps(shaping))
+    cli("prepare", *flags, "--output-dir", tmp_path / "configured")
+    assert bins(tmp_path / "configured") == bins(tmp_path / "plain")
+
+
+def test_code_that_comes_with_a_model_is_never_run(tmp_path):
+    save_tiny(tmp_path, "llama")
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = json.loads((tmp_path / "config.json").read_text()) | {"model_type": "own"}
+    config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match="never run"):
+        open_model(tmp_path).network()
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", None, "holds no config.json"),
+        ("config.json", "{", "not JSON"),
+        ("config.json", '{"architectures": ["BertForMaskedLM"]}', "not a causal language model"),
+        ("config.json", "{}", "vocab_size in its config.json is None"),
+        ("model.safetensors", None, "lacks its weights in safetensors"),
+        ("model.safetensors", "cut", "damaged or cut short"),
+    ],
+)
+def test_bad_folders_are_refused_by_cause(tmp_path, name, content, message):
+    save_tiny(tmp_path, "llama")
+    (tmp_path / name).unlink()
+    if content:
+        (tmp_path / name).write_text(content)
+    with pytest.raises(ModelError, match=message):
+        open_model(tmp_path).parameters()
