@@ -1,0 +1,220 @@
+"""Generated tokens a second: rewardcli beside its peers, on the same weights, prefixes and K.
+
+    python benchmarks/sampler.py [A] [B] [--naive-only]
+
+The peers need the `bench` extra. Each gets rows sorted by K and the best of several settings.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from common import REWARDCLI, run, target
+from helpers import naive_sample, write_bins
+
+from rewardcli.models.base import open_model
+from rewardcli.models.compiled.linear import Linear, aligned
+from rewardcli.sampling.draw import Sampling
+from rewardcli.sampling.plan import SplitPlan, crossovers
+
+WORKLOADS = {
+    "A": {"layers": 6, "heads": 6, "width": 384, "vocab": 65, "size": 256, "blocks": 16},
+    "B": {"layers": 6, "heads": 12, "width": 768, "vocab": 50257, "size": 128, "blocks": 8},
+}
+THREADS = torch.get_num_threads()
+
+
+def timed(function, *args):
+    started = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - started
+
+
+class Workload:
+    """The train split is the workload. Val is the one block that `prepare` cannot do without."""
+
+    def __init__(self, folder, layers, heads, width, vocab, size, blocks):
+        self.folder, self.vocab, self.size = folder, vocab, size
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(
+            n_layer=layers,
+            n_head=heads,
+            n_embd=width,
+            vocab_size=vocab,
+            bos_token_id=None,
+            eos_token_id=None,
+        )
+        self.model = transformers.GPT2LMHeadModel(config).eval()
+        self.model.save_pretrained(folder / "model")
+        self.flops = 2 * (12 * layers * width**2 + vocab * width)
+
+        ids = np.random.default_rng(0).integers(0, vocab, (blocks + 1, size))
+        write_bins(folder / "data", ids[:-1], ids[-1])
+        plan = SplitPlan(
+            split="train", tokens=blocks * size, block_size=size, per_block=10, seed=42
+        )
+        crossover = crossovers(plan.keys(0, blocks), size)
+        self.prefixes = sorted(
+            (ids[i // 10, :k].tolist() for i, k in enumerate(crossover)), key=len
+        )
+        self.tokens = int((size - crossover).sum())
+
+    def batches(self, rows):
+        return [self.prefixes[i : i + rows] for i in range(0, len(self.prefixes), rows)]
+
+    def rewardcli(self, *flags):
+        words = [
+            *REWARDCLI,
+            "prepare",
+            "--model",
+            self.folder / "model",
+            "--data",
+            self.folder / "data",
+        ]
+        words += ["--tokenization", "ids", "--block-size", self.size, "--device", "cpu", "--json"]
+        with tempfile.TemporaryDirectory() as output:
+            report = json.loads(run(*words, "--output-dir", output, *flags).stdout)
+        return report["generated_tokens"] / report["sampling_seconds"]
+
+    def naive(self):
+        """Three rows, at the sixths of K; all of them would take a quarter of an hour."""
+        gpt = open_model(self.folder / "model").network()
+        count, sampling = len(self.prefixes), Sampling(vocab_size=self.vocab)
+        rows = [self.prefixes[count * i // 6] for i in (1, 3, 5)]
+        numbers = np.random.default_rng(0).random(self.size)
+
+        def network(ids):  # like nanoGPT, it runs the output layer on the last position only
+            return gpt.head(gpt.features(ids)[:, -1:])
+
+        seconds = sum(
+            timed(
+                naive_sample,
+                network,
+                row + [0] * (self.size - len(row)),
+                len(row),
+                numbers,
+                sampling,
+            )
+            for row in rows
+        )
+        return sum(self.size - len(row) for row in rows) / seconds
+
+    def transformers(self, rows):
+        def generate(batch):
+            longest = len(batch[-1])
+            ids = torch.tensor([[0] * (longest - len(row)) + row for row in batch])
+            mask = torch.tensor([[0] * (longest - len(row)) + [1] * len(row) for row in batch])
+            options = {"do_sample": True, "top_k": 0, "max_new_tokens": self.size - len(batch[0])}
+            self.model.generate(ids, attention_mask=mask, pad_token_id=0, **options)
+
+        return self.tokens / sum(timed(generate, batch) for batch in self.batches(rows))
+
+    def ctranslate2(self, precision, rows, workers):
+        import ctranslate2
+        from ctranslate2.converters.transformers import GPT2Loader
+
+        folder = self.folder / "ct2"
+        if not folder.exists():
+            spec = GPT2Loader().get_model_spec(self.model)
+            spec.register_vocabulary([str(i) for i in range(self.vocab)])
+            spec.config.bos_token = spec.config.eos_token = spec.config.unk_token = "0"
+            spec.validate()
+            spec.optimize()
+            folder.mkdir()
+            spec.save(str(folder))
+        generator = ctranslate2.Generator(
+            str(folder),
+            compute_type=precision,
+            inter_threads=workers,
+            intra_threads=THREADS // workers,
+        )
+
+        def stopper(batch):
+            """Ends each row at N, so that it writes no more tokens than we do."""
+            left = [self.size - len(row) for row in batch]
+
+            def is_done(step):
+                left[step.batch_id] -= 1
+                return left[step.batch_id] == 0
+
+            return is_done
+
+        started = time.perf_counter()
+        pending = [
+            generator.generate_batch(
+                [[str(i) for i in row] for row in batch],
+                max_length=self.size - len(batch[0]),
+                sampling_topk=0,
+                end_token=[],
+                include_prompt_in_result=False,  # so that it runs the common length in one pass
+                callback=stopper(batch),
+                asynchronous=True,
+            )
+            for batch in self.batches(rows)
+        ]
+        lengths = [len(row.result().sequences_ids[0]) for batch in pending for row in batch]
+        seconds = time.perf_counter() - started
+        assert sum(lengths) == self.tokens, (sum(lengths), self.tokens)
+        return self.tokens / seconds
+
+
+def matmul_rate():
+    """FLOPs a second: the best of torch's, NumPy's and our own, on a large product."""
+    x, weight, out = torch.randn(1536, 768), torch.randn(3072, 768), aligned(1536, 3072)
+    ours = Linear(weight.numpy(), None)
+    ways = [
+        lambda: torch.mm(x, weight.T, out=torch.from_numpy(out)),
+        lambda: np.matmul(x.numpy(), weight.numpy().T, out=out),
+        lambda: ours(x.numpy(), out),
+    ]
+    return 2 * out.size * 768 / min(timed(way) for way in ways for _ in range(15))
+
+
+def best(name, function, settings):
+    rates = {setting: function(*setting) for setting in settings}
+    print(f"  {name}: " + ", ".join(f"{s} {r:,.0f}" for s, r in rates.items()), flush=True)
+    return max(rates.values())
+
+
+def main(names, with_peers):
+    transformers.utils.logging.disable_progress_bar()
+    for name in names:
+        with tempfile.TemporaryDirectory() as scratch:
+            work = Workload(Path(scratch), **WORKLOADS[name])
+            print(f"Workload {name}: {work.tokens:,} tokens, {THREADS} threads", flush=True)
+            rates = {"naive loop": work.naive()}
+            if with_peers:
+                rates["transformers generate"] = best(
+                    "(rows,)", work.transformers, [(10,), (20,), (40,)]
+                )
+                layouts = [(10, THREADS), (20, THREADS), (20, 1), (40, 1)]
+                for precision in ("float32", "int8"):
+                    settings = [(precision, *layout) for layout in layouts]
+                    rates[f"CTranslate2 {precision}"] = best(
+                        "(type, rows, workers)", work.ctranslate2, settings
+                    )
+            rates["rewardcli --kernel torch"] = work.rewardcli("--kernel", "torch")
+            rates["rewardcli"] = ours = max(work.rewardcli() for _ in range(2))
+            rates["ceiling"] = matmul_rate() / work.flops
+        for peer, rate in rates.items():
+            print(f"  {peer:26} {rate:8,.0f} tokens/s   rewardcli is {ours / rate:6.2f} times that")
+        target(f"{name} over the naive loop", ours / rates["naive loop"], least=40)
+        target(f"{name} as a share of the ceiling", ours / rates["ceiling"], least=0.75)
+        if with_peers:
+            least = {"A": 3.5, "B": 2.3}[name]
+            target(
+                f"{name} over CTranslate2 float32", ours / rates["CTranslate2 float32"], least=least
+            )
+            target(f"{name} over CTranslate2 int8", ours / rates["CTranslate2 int8"], least=1)
+
+
+if __name__ == "__main__":
+    main(
+        [word for word in sys.argv if word in WORKLOADS] or WORKLOADS,
+        "--naive-only" not in sys.argv,
+    )
