@@ -7,8 +7,7 @@ up. What a root leaves in `self` or in a global is kept, and the readers of it r
 
 import ast
 import builtins
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,23 +15,21 @@ from rewardcli.audit import calls, names
 from rewardcli.audit.frame import Frame, Variables, identified
 from rewardcli.audit.project import TOO_DEEP, Project
 from rewardcli.audit.rules import Rules
+from rewardcli.audit.schedule import MAX_RUNS, Root, Schedule
 from rewardcli.audit.source import Class, Function, Module, find_method
 from rewardcli.audit.statements import Walker
 from rewardcli.audit.values import NOTHING, Call, Target, Value, join
 from rewardcli.progress import Progress
 
-# What one root may cost. These keep vast class families and generated code from running away.
+# What one root may cost.
 _MAX_CALL_DEPTH = 12
-_MAX_RUNS_OF_A_FUNCTION = 24
 _MAX_STATEMENTS = 300_000
 _MAX_ATTRIBUTES = 200
-# A call that brings no text or ids can still show which tokenizer is which. A function is run for
-# such calls until they add up to this many lines: often if it is short, never if it is long.
+# A call that brings no text can still carry ids or show which tokenizer is which. A function is run
+# for such calls until they add up to this many lines: often if it is short, never if it is long.
 _SPARE_LINES = 200
 
 _BUILTINS = frozenset(dir(builtins))
-
-Root = tuple[Function, Class | None]  # a method runs once for each class that it matters to
 
 
 class Outcome(NamedTuple):
@@ -44,51 +41,47 @@ class Engine:
     def __init__(self, project: Project) -> None:
         self.project = project
         self.rules = Rules()
-        self.carriers: set[str] = set()  # the names of functions that return text or ids
-        self._queue: OrderedDict[Root, None] = OrderedDict()
-        self._finished: set[Root] = set()
-        self._results: dict[Function, Value] = defaultdict(Value)
-        self._woken: set[Function] = set()  # not relevant themselves, but they call what is
-        self._outcomes: dict[Function, dict[object, Outcome]] = defaultdict(dict)
+        self.carriers: set[str] = set()  # the names of functions that return text
+        self._schedule = Schedule(project)
+        self._deferred: list[tuple[Function, Variables]] = []  # calls that were too far down
+        self._deferrals: Counter[Function] = Counter()
         self._spare_lines: Counter[Function] = Counter()
-        self._calls: set[tuple[Root | None, Function]] = set()
-        self._root: Root | None = None
-        self._root_runs: Counter[Function] = Counter()
-        self._wakes: Counter[str] = Counter()
-        self._definitions: dict[tuple[Module, str], Value] = {}
+        # What is known of functions, classes and modules.
+        self._outcomes: dict[Function, dict[object, Outcome]] = defaultdict(dict)  # by arguments
+        self._results: dict[Function, Value] = defaultdict(Value)  # for any arguments
         self._instances: dict[Class, Value] = {}
         self._attributes: dict[Class, Value] = {}
+        self._definitions: dict[tuple[Module, str], Value] = {}
         self._top_levels: dict[Module, Frame] = {}
         self._globals: dict[tuple[Module, str], Value] = {}
+        # The root that is running.
+        self._root: Root | None = None
         self._stack: list[Function] = []
         self._runs: Counter[Function] = Counter()
         self._statements = 0
 
     def trace(self, progress: Progress) -> None:
-        for module in self.project.modules:
-            if module.relevant:
-                for function in (module.symbols.top, *module.symbols.functions):
-                    if function.relevant:
-                        self._queue[function, function.owner] = None
-        done = 0
-        while self._queue:
-            root = self._root = next(iter(self._queue))
+        queue, done = self._schedule.queue, 0
+        while queue or self._deferred:
             self._stack, self._runs, self._statements = [], Counter(), 0
+            self._root = next(iter(queue), None)
+            function, arguments = (self._root[0], {}) if self._root else self._deferred.pop()
             try:
-                self._run_root(*root)
+                if self._root:
+                    self._run_root(*self._root)
+                else:
+                    self.run(function, arguments, called=True)
             except RecursionError:
-                self.project.skipped[(self._stack or root[:1])[-1].module.file] = TOO_DEEP
+                self.project.skipped[(self._stack or [function])[-1].module.file] = TOO_DEEP
             done += 1
-            progress("Tracing", done, done + len(self._queue), "functions")
+            progress("Tracing", done, done + len(queue), "functions")
 
     def _run_root(self, function: Function, cls: Class | None) -> None:
-        self._queue.pop((function, cls), None)
-        self._finished.add((function, cls))
-        self._root_runs[function] += 1
-        if self._root_runs[function] > _MAX_RUNS_OF_A_FUNCTION:
+        schedule = self._schedule
+        if not schedule.start((function, cls)):
             return
         if isinstance(function.node, ast.Module):
-            self._top_level(function.module, again=function in self._woken)
+            self._top_level(function.module, again=function in schedule.woken)
             return
         parameters = [*function.node.args.posonlyargs, *function.node.args.args]
         arguments, texts = {}, self.rules.texts_made
@@ -97,80 +90,42 @@ class Engine:
             arguments[parameters[0].arg] = self.blank(cls) if fresh else self.instance(cls)
         result, changed = self.run(function, arguments)
         self.rules.used([result, *changed.values()])
-        if cls:
-            stored = [self._keep_attributes(cls, changed[n]) for n in arguments if n in changed]
-            if self.rules.texts_made > texts or any(stored):
-                self._queue_heirs(function, cls, any(stored))
+        # A subclass may do more with text that the method stores, or hands to another method.
+        if cls and any(self._keep_attributes(cls, changed[n]) for n in arguments if n in changed):
+            schedule.add_heirs(function, cls, None)
+        elif cls and self.rules.texts_made > texts:
+            schedule.add_heirs(function, cls, function.words | {f.name for f in self._runs})
         carried = join(result, *(v for name, v in changed.items() if name not in arguments))
         if carried.adds_to(self._results[function]):
             self._results[function] = join(self._results[function], carried)
-            self._wake_callers(function, cls)
+            by_class = cls and function.name in ("__call__", "forward")
+            name = cls.node.name if cls and by_class else function.name
+            if carried.has_text:
+                self.carriers.add(name)
+            self._wake(schedule.callers(function, name, cls, carried.has_text))
 
     def _keep_attributes(self, cls: Class, instance: Value) -> bool:
         """Remember what a method left in `self`. Returns whether any of it is new text."""
         kept = self.instance(cls)
-        news = Value(fields={k: v for k, v in instance.fields.items() if v.adds_to(kept.get(k))})
         if len(kept.fields) > _MAX_ATTRIBUTES:
             return False
+        news = Value(fields={k: v for k, v in instance.fields.items() if v.adds_to(kept.get(k))})
         if news.held:
             self._attributes[cls] = join(self._attributes.get(cls, news), news)
             for name in news.fields:
-                self._wake(self._methods_mentioning(str(name), cls))
+                self._wake(self._schedule.methods_with(str(name), cls))
         return news.has_text
 
-    def _queue_heirs(self, method: Function, cls: Class, stores_text: bool) -> None:
-        """Run a method that handles text for each subclass that could do more with that text."""
-        called = {function.name for function in self._runs}
-        for heir in self.project.subclasses(cls):
-            line = self.project.lineage(heir)
-            if find_method(line, method.name) is method and (method, heir) not in self._finished:
-                own = (
-                    name for c in line if c not in self.project.lineage(cls) for name in c.methods
-                )
-                hooks = (name for name in own if name != "__init__")
-                if stores_text or any(name in called or name in method.words for name in hooks):
-                    self._queue[method, heir] = None
-
-    def _wake_callers(self, callee: Function, cls: Class | None) -> None:
-        name = cls.node.name if cls and callee.name in ("__call__", "forward") else callee.name
-        gives_text, is_news = self._results[callee].has_text, callee in self._woken
-        if gives_text:
-            self.carriers.add(name)
-        self._wakes[name] += 1
-        if self._wakes[name] > _MAX_RUNS_OF_A_FUNCTION:
-            return
-        self._wake(
-            root
-            for root in (*self._methods_mentioning(name, cls), *self._mentioning(name))
-            if root not in self._finished
-            or (
-                root[0] is not callee
-                and (is_news or (gives_text and (root, callee) not in self._calls))
-            )
-        )
-
-    def _mentioning(self, word: str) -> list[Root]:
-        return [(function, function.owner) for function in self.project.mentioning(word)]
-
-    def _methods_mentioning(self, word: str, cls: Class | None) -> list[Root]:
-        line = self.project.lineage(cls) if cls else []
-        methods = {name: method for c in reversed(line) for name, method in c.methods.items()}
-        methods.pop("__init__", None)  # it runs before every other
-        return [(method, cls) for method in methods.values() if word in method.words]
-
-    def _wake(self, roots: Iterable[Root]) -> None:
-        for function, cls in roots:
-            if (function, cls) in self._finished or not function.relevant:
-                self._woken.add(function)
-                self._outcomes.pop(function, None)
-            self._queue[function, cls] = None
+    def _wake(self, roots: list[Root]) -> None:
+        for function in self._schedule.wake(roots):
+            self._outcomes.pop(function, None)
 
     def is_worth_running(self, function: Function, receiver: Value, inputs: list[Value]) -> bool:
         """Whether to run a callee on the caller's values, rather than take its `summary`."""
-        self._calls.add((self._root, function))
+        self._schedule.calls.add((self._root, function))
         if any(value.has_text for value in inputs):
             return True
-        if function.relevant or function in self._woken or any(v.matters for v in inputs):
+        if function.relevant or function in self._schedule.woken or any(v.matters for v in inputs):
             self._spare_lines[function] += function.length
             if self._spare_lines[function] <= _SPARE_LINES:
                 return True
@@ -180,7 +135,11 @@ class Engine:
         attributes = receiver.fields.items() if receiver.held - usual.held else ()
         if any(part.has_text and key in function.words for key, part in attributes):
             return True
-        if (function, owner) in self._queue and function not in self._stack:
+        if (
+            (function, owner) in self._schedule.queue
+            and function not in self._stack
+            and len(self._stack) < _MAX_CALL_DEPTH
+        ):
             self._run_root(function, owner)
         if usual is not NOTHING and not any(value.tokenizer for value in inputs):
             return False
@@ -214,11 +173,18 @@ class Engine:
         self._runs[function] += 1
         if (
             function in self._stack
-            or len(self._stack) >= _MAX_CALL_DEPTH
-            or self._runs[function] > _MAX_RUNS_OF_A_FUNCTION
+            or self._runs[function] > MAX_RUNS
             or function.module.file in self.project.skipped
         ):
             return Outcome(NOTHING, {})
+        if len(self._stack) >= _MAX_CALL_DEPTH:  # go on later, on an empty stack
+            self._deferrals[function] += 1
+            if self._deferrals[function] <= MAX_RUNS and any(
+                v.has_text for v in arguments.values()
+            ):
+                self._deferred.append((function, arguments))
+            self._schedule.woken.add(function)
+            return self.summary(function, list(arguments.values()))
         frame = Frame(self, function, outer)
         self._bind_parameters(frame, arguments, called)
         self._walk(frame)
@@ -300,11 +266,12 @@ class Engine:
         home, name = self.project.home(module, name)
         if definition := self.project.definition(home, name):
             return self._definitions.setdefault(place, Value(targets=(Target(definition),)))
-        if imported := home.symbols.imports.get(name, name if name in _BUILTINS else ""):
+        is_builtin = name in _BUILTINS and f"\n{name} =" not in home.text
+        if imported := home.symbols.imports.get(name, name if is_builtin else ""):
             value = identified(Value(refs=frozenset([imported])), name, home.file, home)
             return self._definitions.setdefault(place, value)
         value = NOTHING
-        if home.relevant or home.symbols.top in self._woken:
+        if home.relevant or home.symbols.top in self._schedule.woken:
             value = self._top_level(home).variables.get(name, NOTHING)
         value = join(value, self._globals.get((home, name), value))
         return identified(value, name, home.file, home)
@@ -321,4 +288,4 @@ class Engine:
         kept = self._globals.get(place, NOTHING)
         if value.adds_to(kept):
             self._globals[place] = join(kept, value)
-            self._wake(self._mentioning(name))
+            self._wake(self._schedule.functions_with(name))

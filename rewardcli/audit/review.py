@@ -12,7 +12,7 @@ ACTIONS: dict[Action, str] = {
     "encode": "text -> ids",
     "decode": "ids -> text",
     "render": "chat -> text",
-    "generate": "ids -> ids",
+    "generate": "generated",
     "pass": "passed on",
     "return": "returned",
     "join": "ids + ids",

@@ -51,19 +51,23 @@ def _at(site: Site) -> str:
 
 def _argument(site: Site, otherwise: str) -> str:
     call = site.node
-    given = [*call.args, *(k.value for k in call.keywords)] if isinstance(call, ast.Call) else []
-    # Under `map(tokenizer.decode, rows)` the first argument is the function.
-    mapped = isinstance(call, ast.Call) and "map" in ast.unparse(call.func).split(".")[-1]
-    return _quoted(given[0]) if given and not mapped else otherwise
+    if not isinstance(call, ast.Call) or names.last_name(call) in ("map", "apply"):
+        return otherwise  # the first argument would be the function
+    given = [*call.args, *(keyword.value for keyword in call.keywords)]
+    return _quoted(site, given[0], otherwise) if given else otherwise
 
 
 def _tokenizer(site: Site) -> str:
     callee = getattr(site.node, "func", site.node)
     if isinstance(callee, ast.Attribute) and callee.attr in names.METHODS:
         callee = callee.value
-    return _quoted(callee)
+    return _quoted(site, callee, f"the tokenizer at {_at(site)}")
 
 
-def _quoted(node: ast.AST) -> str:
-    code = ast.unparse(node).replace("`", "'")  # a backtick would end the span in Markdown
-    return f"`{code}`" if len(code) <= 60 else f"`{code[:57]}...`"
+def _quoted(site: Site, node: ast.expr | ast.stmt, otherwise: str) -> str:
+    """The node's code, if it is short and fits in a Markdown span."""
+    if node.end_lineno != node.lineno:
+        return otherwise
+    line = site.module.lines[node.lineno - 1].encode()  # columns count bytes
+    code = line[node.col_offset : node.end_col_offset].decode()
+    return f"`{code}`" if len(code) <= 60 and "`" not in code else otherwise

@@ -12,7 +12,7 @@ from rewardcli.errors import ConfigurationError
 def audit(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A Python file, or a tree of them.")],
     report: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="With --markdown: where to write.")
+        Path | None, typer.Argument(metavar="FILE", help="With --markdown: where to write.")
     ] = None,
     markdown: Annotated[
         bool,

@@ -171,11 +171,22 @@ def test_cycles_and_long_chains_end(review_of):
     branches = "".join(f"    elif x == {i}:\n        t = {{'a': t, 'b': t}}\n" for i in range(200))
     review = review_of(
         f"from other import g, B\nclass A(B):\n    pass\n{helpers}"
-        f"def step(tokenizer, ids, x):\n    t = tokenizer.decode(ids)\n    f0(g(t))\n"
+        f"def step(tokenizer, ids, x):\n    t = tokenizer.decode(ids{' + x' * 400})\n    f0(g(t))\n"
         f"    if x:\n        pass\n{branches}    return tokenizer(t{' + x' * 400})\n"
         "# file: other.py\nfrom main import g, A\nclass B(A):\n    def reward(self): pass\n"
     )
     assert (kinds(review), review.warnings) == (["retokenization"], ())
+
+
+def test_flows_through_forty_calls(review_of):
+    down = "".join(f"def down{i}(text):\n    down{i + 1}(text)\n" for i in range(40))
+    up = "".join(f"def up{i}(tok):\n    return up{i + 1}(tok)\n" for i in range(40))
+    review = review_of(
+        f"def main(tok):\n    down0(up0(tok))\n{down}{up}"
+        "def up40(tok):\n    return tok.decode(ids)\n"
+        "def down40(text):\n    use(reward_tokenizer(text))\n"
+    )
+    assert (kinds(review), review.warnings) == (["cross-tokenizer"], ())
 
 
 def test_markdown_keeps_the_programs_text_in_code_spans(review_of):
