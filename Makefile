@@ -15,7 +15,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict rewardcli
 	$(BIN)/lint-imports
-	$(BIN)/rewardcli audit rewardcli
+	$(BIN)/rewardcli audit rewardcli --fail-on note
 
 coverage: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --cov --cov-report=term-missing:skip-covered --cov-fail-under=90

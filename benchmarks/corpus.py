@@ -11,7 +11,9 @@ import timeit
 from pathlib import Path
 
 import numpy as np
+import tiktoken
 from common import REWARDCLI, fastest, make_checkpoint, run, target
+from tiktoken_ext.openai_public import r50k_pat_str
 
 from rewardcli import DataLoader, TokenizationManager, build_tokenizer
 
@@ -52,7 +54,13 @@ def validation(scratch, text):
         fastest(3, *REWARDCLI, "validate-bins", path),
     )
     print(f"2 GB: validate-bins {ours.seconds:.2f} s, bare max {bare.seconds:.2f} s")
-    target("validate-bins over a bare max", ours.seconds / bare.seconds, most=2)
+    target("validate-bins over a bare max, as whole commands", ours.seconds / bare.seconds, most=2)
+    small = repeat(scratch / "small.bin", ids, len(ids))
+    bare_start = fastest(3, sys.executable, "-c", BARE_MAX, small).seconds
+    our_start = fastest(3, *REWARDCLI, "validate-bins", small).seconds
+    print(f"600 kB: validate-bins {our_start:.2f} s, bare max {bare_start:.2f} s")
+    ratio = (ours.seconds - our_start) / (bare.seconds - bare_start)
+    target("the same, less each one's time on 600 kB", ratio, most=2)
     target("its resident MB", ours.megabytes, most=300)
     path.unlink()
 
@@ -73,9 +81,8 @@ def memory_and_loading(scratch, text):
         make_checkpoint(scratch / "ckpt.pt", rows=rows, width=8)
         for mode in ("text", "binary"):
             result = run(sys.executable, "-c", LOAD, scratch / "ckpt.pt", scratch, mode)
-            print(
-                f"prepare loads 50 MB, {method}, {mode}: {float(result.stdout):.2f} s, {result.megabytes:.0f} MB"
-            )
+            cost = f"{float(result.stdout):.2f} s, {result.megabytes:.0f} MB"
+            print(f"prepare loads 50 MB, {method}, {mode}: {cost}")
 
 
 def encoding(scratch, text):
@@ -89,7 +96,11 @@ def encoding(scratch, text):
     loop = seconds(lambda: np.array([stoi[c] for c in whole], np.uint16))
     target("char over nanoGPT's loop", loop / seconds(lambda: char.encode(whole)), least=10)
 
-    one_call = seconds(lambda: bpe._encoding.encode_ordinary(whole))
+    ranks = {token: i for i, token in enumerate(bpe.tokens())}
+    stock = tiktoken.Encoding(
+        "gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={}
+    )
+    one_call = seconds(lambda: stock.encode_ordinary(whole))
     loader = DataLoader(TokenizationManager(source))
     streamed = seconds(lambda: loader.load_from_text(source))
     print(f"20 MB of BPE: one call {one_call:.2f} s, ours from file to file {streamed:.2f} s")

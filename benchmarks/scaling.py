@@ -25,7 +25,8 @@ def progress(task, *counts):
     if task == "Sampling":
         began.append(time.time())
 model, data, output = sys.argv[1:]
-prepare(RewardDataConfig(model, data_path=data, output_dir=output, max_blocks=100), progress=progress)
+config = RewardDataConfig(model, data_path=data, output_dir=output, max_blocks=100)
+prepare(config, progress=progress)
 print(began[0])
 """
 
@@ -116,9 +117,7 @@ def start(scratch):
         reading = read()
         before()
         seconds, megabytes = first_token(large)
-        print(
-            f"4 GB from the {source}: one read {reading:.2f} s, sampling starts after {seconds:.2f} s"
-        )
+        print(f"4 GB from the {source}: one read {reading:.2f} s, sampling after {seconds:.2f} s")
         target(f"start over one read, from the {source}", seconds / reading, most=3)
     target("more MB than on a small file", megabytes - base_megabytes, most=200)
 

@@ -1,6 +1,5 @@
 """Encodes a text corpus on all cores, to the same ids as encoding each document whole."""
 
-import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,10 +11,13 @@ import numpy as np
 
 from rewardcli.corpus import text as reader
 from rewardcli.corpus.layout import TextCorpus
+from rewardcli.corpus.shard import usable_cores
 from rewardcli.corpus.text import Piece, TextOptions, find_characters, read_pieces
 from rewardcli.errors import InputError, TokenizationError
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.base import BaseTokenizer, Ids, UnknownCharacterError, id_dtype
+
+_MOST_THREADS = 32  # about what one reader can feed
 
 Job = list[str | None]  # texts to encode apart; None stands between two documents
 
@@ -24,10 +26,6 @@ Job = list[str | None]  # texts to encode apart; None stands between two documen
 class Encoded:
     tokens: dict[str, int]
     notes: tuple[str, ...]
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def encode_corpus(
@@ -44,7 +42,7 @@ def encode_corpus(
     total = sum(sizes)
     cut = sizes[0] if corpus.val else int(total * train_split)  # as nanoGPT does
     spans = {"train": (0, cut), "val": (cut, total)}
-    special = re.compile("|".join(map(re.escape, tokenizer.special_tokens)) or "(?!)")
+    special = re.compile("|".join(map(re.escape, tokenizer.special_tokens)))
 
     tokens, done, seen = dict.fromkeys(spans, 0), 0, None
     pieces = _Pieces(read_pieces(corpus.files, options))
@@ -56,7 +54,8 @@ def encode_corpus(
                 tokens[split] += len(ids)
                 for text in filter(None, job):
                     done += len(text)
-                    seen = seen or special.search(text)
+                    if special.pattern and not seen:
+                        seen = special.search(text)
                 progress("Encoding", done, total, "characters")
     except UnknownCharacterError as error:
         raise _unknown_characters(corpus, tokenizer, options, error.character) from error
@@ -141,7 +140,7 @@ def _in_parallel(
             )
         return job, ids.astype(id_dtype(size), copy=False)
 
-    cores = usable_cores()
+    cores = min(usable_cores(), _MOST_THREADS)
     running: deque[Future[tuple[Job, Ids]]] = deque()
     with ThreadPoolExecutor(cores) as pool:
         for job in jobs:

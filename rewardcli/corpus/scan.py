@@ -1,12 +1,14 @@
 """Reads token files from first byte to last, and names what is wrong with their ids."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rewardcli.corpus.shard import Shard, TokenSequence
+from rewardcli.corpus.shard import Shard, TokenSequence, usable_cores
 from rewardcli.errors import BinaryFileError
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.base import Ids
@@ -14,6 +16,8 @@ from rewardcli.tokenization.detection import IdSpread
 
 _LARGEST_VOCABULARY = 1 << 22
 _COUNTED_IN_FULL = 1 << 22  # marking each id is ten times slower than reading it
+_COUNTED_LATER = 1 << 14
+_READERS = 4  # more would only make a disk seek
 _ZERO_TAIL = 512
 
 
@@ -24,7 +28,7 @@ class Scan:
     largest: int
     high_share: float
     distinct: int
-    """Exact for the first four million ids; from there on, one id in 128 is looked at."""
+    """Exact for the first four million ids; from there on, one id in 256 is looked at."""
 
     @property
     def distinct_is_exact(self) -> bool:
@@ -34,22 +38,30 @@ class Scan:
 def scan(shards: Sequence[Shard], progress: Progress = silent) -> list[Scan]:
     total = sum(shard.count * shard.dtype.itemsize for shard in shards)
     done, scans = 0, []
-    for shard in shards:
-        seen = np.zeros(_LARGEST_VOCABULARY, bool)
-        smallest, largest, position, high, sampled = 1 << 63, -(1 << 63), 0, 0, 0
-        for chunk in shard.chunks():
-            largest = max(largest, int(chunk.max()))
-            if smallest or shard.dtype.kind == "i":
-                smallest = min(smallest, int(chunk.min()))
-            sample = chunk if position < _COUNTED_IN_FULL else chunk[: len(chunk) // 128]
-            seen.put(sample.astype(np.int64), True, mode="clip")
-            high += int(np.count_nonzero(sample >= 10_000))
-            sampled += len(sample)
-            position += len(chunk)
-            done += chunk.nbytes
-            progress("Scanning", done, total, "bytes")
-        scans.append(Scan(shard, smallest, largest, high / sampled, int(np.count_nonzero(seen))))
+    with ThreadPoolExecutor(min(usable_cores(), _READERS)) as pool:
+        for shard in shards:
+            seen = np.zeros(_LARGEST_VOCABULARY, bool)
+            smallest, largest, high, sampled = 1 << 63, -(1 << 63), 0, 0
+            starts = range(0, shard.count, _COUNTED_IN_FULL)
+            for size, low, top, sample in pool.map(partial(_stretch, shard), starts):
+                smallest, largest = min(smallest, low), max(largest, top)
+                seen.put(sample.astype(np.int64), True, mode="clip")
+                high += int(np.count_nonzero(sample >= 10_000))
+                sampled += len(sample)
+                done += size
+                progress("Scanning", done, total, "bytes")
+            distinct = int(np.count_nonzero(seen))
+            scans.append(Scan(shard, smallest, largest, high / sampled, distinct))
     return scans
+
+
+def _stretch(shard: Shard, start: int) -> tuple[int, int, int, Ids]:
+    """Of the ids from `start`: their bytes, the smallest, the largest, and those to be counted."""
+    part = shard.part(start, min(start + _COUNTED_IN_FULL, shard.count))
+    bounds = [(chunk.min(), chunk.max()) for chunk in part.chunks()]
+    lows, tops = zip(*bounds, strict=True)
+    sample = part.read(0, min(part.count, _COUNTED_LATER) if start else part.count)
+    return part.count * part.dtype.itemsize, int(min(lows)), int(max(tops)), sample
 
 
 def spread(scans: Sequence[Scan]) -> IdSpread:

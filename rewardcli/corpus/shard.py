@@ -1,5 +1,6 @@
 """Runs of ids in files, read in pieces so that memory stays flat at any size."""
 
+import os
 import tempfile
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,10 @@ from rewardcli.tokenization.base import Ids
 from rewardcli.tokenization.meta import Claim
 
 CHUNK_BYTES = 1 << 20  # stays in the processor's cache between the read and the scan
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)

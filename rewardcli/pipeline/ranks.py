@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from rewardcli.corpus.encode import usable_cores
+from rewardcli.corpus.shard import usable_cores
 from rewardcli.errors import OutputError, first_line
 
 POLL_SECONDS = 0.05

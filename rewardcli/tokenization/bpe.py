@@ -36,6 +36,7 @@ class BpeTokenizer(BaseTokenizer):
         self._encoding_name = "gpt2" if encoding == "r50k_base" else encoding
         self._is_gpt2 = self._encoding_name == "gpt2"
         self._path = hub.anchored(str(path)) if path else None
+        self._encodings: dict[int | None, tiktoken.Encoding] = {}
         if path is not None and not self._is_gpt2:
             raise ConfigurationError(
                 f"--tokenizer-path gives GPT-2's files to bpe, and cannot give {encoding}.",
@@ -49,10 +50,18 @@ class BpeTokenizer(BaseTokenizer):
         return gpt2.HUB_NAME if is_gone or not self._path else self._path
 
     @cached_property
+    def _gpt2_tokens(self) -> list[bytes]:
+        return gpt2.tokens(self._source)
+
+    @property
     def _encoding(self) -> "tiktoken.Encoding":
-        if self._is_gpt2:
-            return gpt2.encoding(self._source)
-        return _download(self._encoding_name)
+        # Threads that share an encoding queue for its regex, so each gets its own GPT-2.
+        owner = threading.get_ident() if self._is_gpt2 else None
+        if owner not in self._encodings:
+            self._encodings[owner] = (
+                gpt2.encoding(self._gpt2_tokens) if owner else _download(self._encoding_name)
+            )
+        return self._encodings[owner]
 
     @property
     def vocab_size(self) -> int:
@@ -95,6 +104,8 @@ class BpeTokenizer(BaseTokenizer):
         return b"".join(map(self._bytes, self.checked(ids))).decode(errors="replace")
 
     def _bytes(self, token: int) -> bytes:
+        if self._is_gpt2:  # decoding need not wait for the encoder to be built
+            return self._gpt2_tokens[token]
         try:
             return self._encoding.decode_single_token_bytes(token)
         except KeyError:  # later encodings leave gaps before their special ids

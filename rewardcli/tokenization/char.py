@@ -33,6 +33,12 @@ class CharTokenizer(BaseTokenizer):
     def fit(self, inputs: Iterable[str], /) -> None:
         seen = np.zeros(sys.maxunicode + 1, bool)
         for text in inputs:
+            if text.isascii():  # dropping the known bytes is several times faster than marking them
+                text = (
+                    text.encode()
+                    .translate(None, bytes(np.flatnonzero(seen[:128]).tolist()))
+                    .decode()
+                )
             seen[_code_points(text)] = True
         self._entries = [chr(point) for point in np.flatnonzero(seen)]
 

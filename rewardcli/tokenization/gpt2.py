@@ -26,6 +26,10 @@ _SHA256 = {
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
 }
 
+# Matches what tiktoken's pattern does. Grouped like this, and with no possessive repeats, the
+# common cases go to its fast regex engine and not its backtracking one.
+_PATTERN = r"(?:'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s++$|\s+(?!\S)|\s"
+
 
 def byte_alphabet() -> dict[str, int]:
     """Byte-level vocabularies spell each byte as a printable character: character -> byte."""
@@ -76,15 +80,18 @@ def required_files(source: str) -> dict[str, Path]:
     return found
 
 
-def encoding(source: str) -> "tiktoken.Encoding":
-    import tiktoken
-    from tiktoken_ext.openai_public import r50k_pat_str
-
-    # GPT-2's ids are in merge order, so the vocabulary alone gives tiktoken's ranks.
+def tokens(source: str) -> list[bytes]:
+    """In id order, which is also merge order: the vocabulary alone gives tiktoken's ranks."""
     spelt = json.loads(required_files(source)["vocab.json"].read_bytes())
-    special = {"<|endoftext|>": spelt.pop("<|endoftext|>")}
     to_latin1 = {ord(character): byte for character, byte in byte_alphabet().items()}
-    ranks = {token.translate(to_latin1).encode("latin-1"): i for token, i in spelt.items()}
+    return [token.translate(to_latin1).encode("latin-1") for token in sorted(spelt, key=spelt.get)]
+
+
+def encoding(vocabulary: list[bytes]) -> "tiktoken.Encoding":
+    import tiktoken
+
+    ranks = {token: i for i, token in enumerate(vocabulary[:END_OF_TEXT])}
+    special = {vocabulary[END_OF_TEXT].decode(): END_OF_TEXT}
     return tiktoken.Encoding(
-        "gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special
+        "gpt2", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens=special
     )

@@ -20,10 +20,10 @@ texts = st.lists(st.sampled_from(AWKWARD), min_size=1, max_size=60).map("".join)
 
 
 def other_pattern(name):
-    """A later tiktoken encoding's own pattern, over GPT-2's tokens, which need no download."""
+    """A later tiktoken encoding's own pattern, over made-up tokens, which need no download."""
     from tiktoken_ext import openai_public
 
-    tokenizer = build_tokenizer("bpe")
+    tokenizer = build_tokenizer("bpe", encoding=name)
     # Merges across every kind of boundary, so that a wrong cut shows in the ids.
     ranks = {bytes([byte]): byte for byte in range(256)}
     for pair in (bytes([a, b]) for a in range(256) for b in range(256)):
@@ -31,7 +31,7 @@ def other_pattern(name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(openai_public, "load_tiktoken_bpe", lambda *args, **kwargs: ranks)
         settings = getattr(openai_public, name)() | {"special_tokens": {}}
-    tokenizer._encoding = tiktoken.Encoding(**settings)
+    tokenizer._encodings[None] = tiktoken.Encoding(**settings)
     return tokenizer
 
 

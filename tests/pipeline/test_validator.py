@@ -27,24 +27,9 @@ def test_all_problems_come_at_once_each_with_its_fix(workspace):
     )
     problems = ConfigurationValidator().validate(config).problems
     text = " ".join(problem.message for problem in problems)
-    for word in [
-        "--model",
-        "--mode",
-        "--val-bin",
-        "none*.bin",
-        "morse",
-        "--meta-path",
-        "--encoding",
-        "--output-dir",
-        "--train-split",
-        "--samples-per-chunk",
-        "--block-size",
-        "--temperature",
-        "--top-k",
-        "--top-p",
-        "--device",
-        "--memory",
-    ]:
+    words = "--model --mode --val-bin none*.bin morse --meta-path --encoding --output-dir --top-k"
+    words += " --train-split --samples-per-chunk --block-size --temperature --top-p --device"
+    for word in [*words.split(), "--memory"]:
         assert word in text
     with pytest.raises(ConfigurationError, match="16 problems") as caught:
         ConfigurationValidator().check(config)

@@ -4,7 +4,7 @@ import threading
 import numpy as np
 import pytest
 import tiktoken
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rewardcli import (
@@ -41,6 +41,23 @@ def test_char_round_trip(text, others):
 @given(st.text())
 def test_bpe_round_trip(gpt2_bpe, text):
     assert gpt2_bpe.decode(gpt2_bpe.encode(text)) == text
+
+
+@pytest.fixture(scope="module")
+def tiktokens_own():
+    """GPT-2 as tiktoken itself builds it, from the same two files."""
+    from tiktoken.load import data_gym_to_mergeable_bpe_ranks
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    files = gpt2.files(gpt2.HUB_NAME)
+    ranks = data_gym_to_mergeable_bpe_ranks(str(files["merges.txt"]), str(files["vocab.json"]))
+    return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={})
+
+
+@settings(max_examples=500)
+@given(st.text(" \n\t\xa0'sdlvre1².!é字", max_size=30) | st.text())
+def test_bpe_equals_tiktokens_own(gpt2_bpe, tiktokens_own, text):
+    assert gpt2_bpe.encode(text).tolist() == tiktokens_own.encode_ordinary(text)
 
 
 def test_longer_entries_match_longest_first():
