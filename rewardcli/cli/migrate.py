@@ -114,4 +114,4 @@ def _show(out: Output, result: "Migration") -> None:
     if rows:
         out.show(Padding(facts(rows), (0, 0, 0, 2), expand=False))
     if result.missing:
-        out.warn(f"{result.output_dir}: {result.missing} A later run with that flag fills it in.")
+        out.warn(f"{result.output_dir}: {result.missing} A later run with the flag fills that in.")

@@ -108,8 +108,8 @@ def _batches(
     step = max(1, _TOKENS_AT_ONCE // split.block_size)
     for start in range(0, split.samples, step):
         progress(f"Exporting {split.name}", start, split.samples, "samples")
-        batch = samples(split, start, min(start + step, split.samples))
-        if records := [record for sample in batch if (record := layout.record(sample, decode))]:
+        batch = samples(split, start, min(start + step, split.samples), decode)
+        if records := list(filter(None, map(layout.record, batch))):
             yield records
 
 

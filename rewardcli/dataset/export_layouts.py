@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any, Literal
 
@@ -12,11 +13,30 @@ Decode = Callable[[list[int]], str]
 
 
 @dataclass(frozen=True)
-class Sample:
+class Passage:
     ids: list[int]
+    decode: Decode | None
+    """None leaves the text columns out."""
+
+    @cached_property
+    def text(self) -> str | None:
+        return self.decode(self.ids) if self.decode else None
+
+    def head(self, k: int, *others: "Passage") -> str:
+        """The text of the first `k` ids, less the part of a character that `k` cuts through."""
+        prefix = Passage(self.ids[:k], self.decode).text or ""
+        wholes = [passage.text or "" for passage in (self, *others)]
+        if all(whole.startswith(prefix) for whole in wholes):
+            return prefix
+        return commonprefix([prefix, *wholes])  # noqa: RUF071 - these are texts, not paths
+
+
+@dataclass(frozen=True)
+class Sample:
+    row: Passage
     k: int
-    natural: list[int]
-    """Its block; empty where the dataset holds none."""
+    natural: Passage
+    """Its block, which its siblings share; the row itself where the dataset holds no blocks."""
 
 
 @dataclass(frozen=True)
@@ -29,56 +49,48 @@ class Column:
 class Layout:
     purpose: str
     columns: dict[str, Column]
-    record: Callable[[Sample, Decode | None], Record | None]
-    """None leaves the sample out. Without a `Decode`, there are no text columns."""
+    record: Callable[[Sample], Record | None]
+    """None leaves the sample out."""
     left_out: str = ""
     needs_blocks: bool = False
 
 
-def samples(split: SplitData, start: int, stop: int) -> Iterator[Sample]:
-    rows = split.x.read(start, stop).tolist()
+def samples(split: SplitData, start: int, stop: int, decode: Decode | None) -> Iterator[Sample]:
+    rows = [Passage(ids, decode) for ids in split.x.read(start, stop).tolist()]
     crossovers = split.crossovers(split.y.read(start, stop)).tolist()
-    per_block = split.per_block or 1
-    first = start // per_block
-    blocks = split.natural.read(first, -(-stop // per_block)).tolist() if split.natural else None
-    for index, (ids, k) in enumerate(zip(rows, crossovers, strict=True), start):
-        yield Sample(ids, k, blocks[index // per_block - first] if blocks else [])
+    blocks, per_block = rows, split.per_block or 1
+    if split.natural:
+        stored = split.natural.read(start // per_block, -(-stop // per_block))
+        blocks = [Passage(ids, decode) for ids in stored.tolist()]
+    for index, (row, k) in enumerate(zip(rows, crossovers, strict=True), start % per_block):
+        yield Sample(row, k, blocks[index // per_block])
 
 
-def _row(sample: Sample, decode: Decode | None) -> Record:
-    size = len(sample.ids)
-    label = [sample.k / size, (size - sample.k) / size]
-    text = {"text": decode(sample.ids)} if decode else {}
-    return {"input_ids": sample.ids, **text, "k": sample.k, "label": label}
+def _row(sample: Sample) -> Record:
+    row, k, size = sample.row, sample.k, len(sample.row.ids)
+    text = {} if row.text is None else {"text": row.text}
+    return {"input_ids": row.ids, **text, "k": k, "label": [k / size, (size - k) / size]}
 
 
-def _pair(sample: Sample, decode: Decode | None) -> Record | None:
-    if sample.ids == sample.natural:
+def _pair(sample: Sample) -> Record | None:
+    chosen, rejected = sample.natural, sample.row
+    if chosen.ids == rejected.ids:
         return None
     texts = {}
-    if decode:
-        chosen, rejected = decode(sample.natural), decode(sample.ids)
-        if chosen == rejected:  # other ids for the same text
+    if chosen.text is not None and rejected.text is not None:
+        if chosen.text == rejected.text:  # other ids for the same text
             return None
-        prompt = _head(decode(sample.ids[: sample.k]), chosen, rejected)
+        prompt = chosen.head(sample.k, rejected)
         cut = len(prompt)
-        texts = {"prompt": prompt, "chosen": chosen[cut:], "rejected": rejected[cut:]}
-    return texts | {"chosen_ids": sample.natural, "rejected_ids": sample.ids, "k": sample.k}
+        texts = {"prompt": prompt, "chosen": chosen.text[cut:], "rejected": rejected.text[cut:]}
+    return texts | {"chosen_ids": chosen.ids, "rejected_ids": rejected.ids, "k": sample.k}
 
 
-def _prompt(sample: Sample, decode: Decode | None) -> Record | None:
+def _prompt(sample: Sample) -> Record | None:
     if not sample.k:
         return None
-    ids = sample.ids[: sample.k]
-    text = {"prompt": _head(decode(ids), decode(sample.natural or sample.ids))} if decode else {}
-    return text | {"prompt_ids": ids, "k": sample.k}
-
-
-def _head(prefix: str, *wholes: str) -> str:
-    """`prefix`, less the part of a character that the crossover cuts through."""
-    if all(whole.startswith(prefix) for whole in wholes):
-        return prefix
-    return commonprefix([prefix, *wholes])  # noqa: RUF071 - these are texts, not paths
+    text = {"prompt": sample.natural.head(sample.k)} if sample.natural.decode else {}
+    return text | {"prompt_ids": sample.row.ids[: sample.k], "k": sample.k}
 
 
 _K = Column("integer", "K: how many tokens at the start are natural")

@@ -17,7 +17,10 @@ from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.meta import Claim, claim_of, find_meta, read_meta
 from rewardcli.tokenization.registry import restore
 
-_FLAGS = "--meta-path FILE for a meta.pkl, --tokenization bpe for GPT-2, or --tokenizer-path"
+_UNKNOWN = (
+    "The tokenizer is not known. Give its meta.pkl with --meta-path, its folder with "
+    "--tokenizer-path, or --tokenization bpe for GPT-2."
+)
 _PROOF_TOKENS = 16  # so many ids in a row, in two places, are no accident
 _CORPUS_HEAD_BYTES = 1 << 20
 _MOST_NEIGHBOURS = 200
@@ -30,29 +33,33 @@ class Identified:
     """For what was learnt beyond the dataset's own record."""
     missing: str | None = None
     """What is still not known, and which flag supplies it."""
+    moved_to: Path | None = None
+    """Where the tokenizer's files are, if the path on record does not lead there from here."""
 
     def for_display(self) -> tuple[BaseTokenizer, str | None]:
         """A tokenizer that always decodes; and why, if it only shows numbers."""
-        if self.info is None or self.missing:
+        if self.info is None:
             return IdsTokenizer(1 << 32), self.missing
-        return for_display(self.info)
+        options = {"path": str(self.moved_to)} if self.moved_to else None
+        tokenizer, reason = for_display(self.info, options)
+        shows_numbers = tokenizer.display_kind == "numbers"
+        return tokenizer, (self.missing or reason) if shows_numbers else None
 
 
 def identify(dataset: Dataset, choice: TokenizerChoice, ids: IdSpread | None) -> Identified:
     """Never a guess, and never at odds with the record or with the largest id."""
     recorded = dataset.tokenization
-    is_complete = bool(recorded and recorded.fingerprint)
     if choice.method or choice.meta_path or choice.path or choice.options:
         return _from_flags(dataset, choice, ids)
-    if is_complete:
-        return Identified(recorded)
+    if recorded and recorded.fingerprint:
+        return Identified(recorded, moved_to=_moved(recorded.options.get("path"), dataset.folder))
     for claim in _claims(dataset, ids):
         with suppress(RewardDataPrepError):
             if not _objection(dataset, info := claim.info(), ids):
                 kept = recorded.meta_path if recorded else None
                 return _found(replace(info, meta_path=kept or info.meta_path), claim.evidence)
     if recorded is None:
-        return Identified(None, missing=f"The tokenizer is not known. Give {_FLAGS}.")
+        return Identified(None, missing=_UNKNOWN)
     return _found(recorded, None)
 
 
@@ -60,7 +67,10 @@ def _found(info: TokenizationInfo, evidence: str | None) -> Identified:
     if info.fingerprint:
         return Identified(info, evidence)
     where = f": no {info.meta_path} that fits was found near the dataset" if info.meta_path else ""
-    missing = f"The tokens of the vocabulary ({info}) are not known{where}. Give {_FLAGS}."
+    missing = (
+        f"The tokens of the vocabulary ({info}) are not known{where}. Give them with --meta-path "
+        "or --tokenizer-path."
+    )
     return Identified(info, evidence, missing)
 
 
@@ -101,10 +111,9 @@ def _claims(dataset: Dataset, ids: IdSpread | None) -> Iterator[Claim]:
     """The weightiest first. A file that cannot be read is no evidence."""
     recorded, folder = dataset.tokenization, dataset.folder.resolve()
     if recorded and recorded.meta_path:
-        for path in _places(recorded.meta_path, folder):
+        for path in filter(os.path.isfile, _places(recorded.meta_path, folder)):
             with suppress(RewardDataPrepError, OSError):
-                if path.is_file():
-                    yield read_meta(_short(path))
+                yield read_meta(_short(path))
     with suppress(RewardDataPrepError, OSError):
         if own := find_meta(folder):
             yield read_meta(_short(own))
@@ -116,6 +125,12 @@ def _claims(dataset: Dataset, ids: IdSpread | None) -> Iterator[Claim]:
         guess = weigh(TokenizerChoice(), Evidence(ids=ids))
         if guess.confidence != "assumed":
             yield claim_of(guess.info, guess.evidence[0])
+
+
+def _moved(recorded: object, folder: Path) -> Path | None:
+    if not isinstance(recorded, str) or os.path.exists(recorded):  # noqa: PTH110 - never raises
+        return None
+    return next(filter(os.path.exists, _places(recorded, folder.resolve())), None)
 
 
 def _places(recorded: str, folder: Path) -> Iterator[Path]:

@@ -166,10 +166,11 @@ def open_dataset(data_dir: StrPath) -> Dataset:
 def _from_manifest(folder: Path, manifest: Manifest, described: dict[str, Path]) -> Dataset:
     splits: dict[str, SplitData] = {}
     for split, record in manifest.splits.items():
-        if record.blocks is not None and record.samples % max(record.blocks, 1):
+        blocks = record.blocks
+        if blocks is not None and (record.samples % blocks if blocks else record.samples):
             raise DatasetError(
                 f"{folder}: {record.samples:,} {split} samples do not divide among "
-                f"{record.blocks:,} blocks."
+                f"{blocks:,} blocks."
             )
         splits[split] = _split(
             folder, split, record.samples, record.block_size, record.dtype, record

@@ -57,7 +57,7 @@ def signal(train: SplitData, val: SplitData, rng: np.random.Generator) -> Check:
     if min(len(fit), len(test)) < _AMPLE_ROWS or distinct_text < _AMPLE_TOKENS:
         return skipped(_NAME, f"{finding} There is too little data to judge that.")
     advice = (
-        "That is no better: the labels may not belong to their rows, or the samples may be too "
+        "It finds nothing: the labels may not belong to their rows, or the samples may be too "
         "good for n-grams to tell. Try a short `rewardcli train` before a long one."
     )
     return judged(_NAME, True, finding, advice, **figures)

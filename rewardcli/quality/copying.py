@@ -30,9 +30,9 @@ def label_noise(sample: Excerpt) -> Check:
         _NAME,
         copies.at_least > _LIMIT,
         f"{percent(copies.value)} of sampled parts start with {length} or more tokens of the true "
-        f"continuation; copying makes labels {label_error:.3f} too low on average.",
-        "The base model has memorised this corpus, so natural text is labelled as sampled. Use an "
-        "earlier checkpoint, other text or a higher --temperature.",
+        "continuation.",
+        "The base model has memorised this corpus: natural text counts as sampled, and labels are "
+        f"{label_error:.3f} too low on average. Use an earlier checkpoint or other text.",
         share=copies.value,
         label_error=label_error,
     )

@@ -18,7 +18,8 @@ from rewardcli.tokenization.base import BaseTokenizer
 
 _NAME = "drift"
 _TOKENS = 100_000
-_MARGIN = 0.25  # some drift is the nature of sampling subwords
+# Sampling subwords always drifts a little, and a longer row has more places to.
+_USUAL_SHARE, _USUAL_TOKENS, _USUAL_AT_MOST = 0.25, 64, 0.9
 
 
 def drift(sample: Excerpt, tokenizer: BaseTokenizer, rng: np.random.Generator) -> Check:
@@ -31,9 +32,11 @@ def drift(sample: Excerpt, tokenizer: BaseTokenizer, rng: np.random.Generator) -
     sampled = rate(changed, np.ones(len(changed)), sample.block)
     blocks = zip(*sample.natural, strict=True)
     natural = float(np.mean([_changes(ids[:known], tokenizer) for ids, known in blocks]))
+    lengths = max(1.0, sample.block_size / _USUAL_TOKENS)
+    usual = min(1 - (1 - _USUAL_SHARE) ** lengths, _USUAL_AT_MOST)
     return judged(
         _NAME,
-        sampled.at_least > natural + _MARGIN,
+        sampled.at_least > natural + (1 - natural) * usual,
         f"Decoding and encoding again would change {percent(sampled.value)} of samples, against "
         f"{percent(natural)} of natural passages.",
         "The odd token boundaries give samples away, and a trainer that reads text would see "

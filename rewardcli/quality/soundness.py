@@ -2,7 +2,6 @@
 
 from rewardcli.dataset.integrity import Scan
 from rewardcli.dataset.reader import Dataset
-from rewardcli.errors import command
 from rewardcli.quality.check import Check, Status
 
 UNREADABLE = "Not run, since a file has the wrong size."
@@ -19,8 +18,7 @@ def integrity(dataset: Dataset, scan: Scan, vocab_size: int | None) -> list[Chec
         "prefixes": ("pass", "Every sample starts with the first K tokens of its natural block."),
     }
     if dataset.manifest is None:
-        advice = f"To add them: {command('migrate', dataset.folder)}"
-        findings["checksums"] = "skipped", f"Version {dataset.version} records none. {advice}"
+        findings["checksums"] = "skipped", "This old format records none; `migrate` adds them."
     if vocab_size is None:
         findings["ids"] = "skipped", "The size of the vocabulary is not known."
     if not any(split.per_block for split in splits):

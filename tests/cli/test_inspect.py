@@ -6,7 +6,9 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 from helpers import write_meta
-from quality.synthetic import ALPHABET, healthy, poke, write, write_old
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from quality.synthetic import ALPHABET, Split, healthy, poke, write, write_old
 
 from rewardcli import BaseTokenizer, RewardDataConfig, build_tokenizer, prepare
 from rewardcli.tokenization import registry
@@ -178,3 +180,48 @@ def test_any_signal_tokenizer_is_drawn_and_not_printed(cli, tmp_path, monkeypatc
     tags = Page(tmp_path / "page.html").tags
     assert (tags.count("polyline"), tags.count("pre")) == (4, 0)
     assert len(cli("inspect", tmp_path, "--json").json["samples"][0]["traces"]) == 2
+
+
+def test_a_tokenizer_on_record_by_a_relative_path_is_found_from_any_folder(
+    cli, tmp_path, monkeypatch
+):
+    from tokenizers import Tokenizer, models
+
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.chdir(home)
+    Tokenizer(models.WordLevel({f"w{i}": i for i in range(28)})).save("words.json")
+    write(home / "data/reward", info=build_tokenizer("hf", path="words.json").info())
+    monkeypatch.chdir(tmp_path)
+
+    def first_word(*flags):
+        report = cli("inspect", "home/data/reward", "--json", *flags).json
+        return report["samples"][0]["natural"].split()[0]
+
+    word = first_word()
+    assert word.startswith("w")
+    (home / "words.json").rename("elsewhere.json")
+    assert first_word() == word[1:]
+    assert first_word("--tokenizer-path", "elsewhere.json") == word
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@settings(max_examples=25)
+@given(
+    size=st.sampled_from([1, 2, 5, 40]),
+    blocks=st.tuples(*[st.sampled_from([0, 1, 3, 260])] * 2),
+    letters=st.sampled_from([1, 27]),
+    crossovers=st.sampled_from([(0, 0), (1, 1), (0, 1)]),
+    writer=st.sampled_from([write, write_old]),
+)
+def test_odd_but_sound_datasets_get_a_report(
+    cli, tmp_path_factory, size, blocks, letters, crossovers, writer
+):
+    rng, splits = np.random.default_rng(0), {}
+    for name, count in zip(("train", "val"), blocks, strict=True):
+        k = rng.integers(crossovers[0] * size, crossovers[1] * size + 1, 2 * count)
+        natural, x = (rng.integers(letters, size=(rows, size)) for rows in (count, 2 * count))
+        splits[name] = Split(natural, x, k)
+        splits[name].resample(x)
+    folder = writer(tmp_path_factory.mktemp("odd") / "data", splits)
+    shown = cli("inspect", folder, "--html", folder / "page.html", status=int(not blocks[0])).stdout
+    assert " nan" not in shown and "nan" not in (folder / "page.html").read_text().split('"')

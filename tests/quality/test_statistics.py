@@ -151,7 +151,7 @@ def test_no_signal_when_the_labels_belong_to_other_rows(tmp_path):
         split.k = np.random.default_rng(0).permutation(split.k)
     found = checks(write_old(tmp_path / "old", splits))["signal"]
     assert found.status == "warn"
-    assert "no better" in found.detail
+    assert "finds nothing" in found.detail
 
 
 def test_a_trivial_task_when_the_samples_are_noise(tmp_path, splits):
