@@ -40,6 +40,8 @@ def fetch(
 
     # A file that is already here is never asked for again, so a blocked host costs nothing and
     # a resumed run keeps the revision that it started with.
+    if known := _in_cache(source, filename, revision):
+        return known
     cached = client.try_to_load_from_cache(source, filename, revision=revision)
     if cached is not None:
         return Path(cached) if isinstance(cached, str) else None
@@ -58,6 +60,17 @@ def fetch(
             "Check the name and the network, or give a local folder with --model or "
             "--tokenizer-path.",
         ) from error
+
+
+def _in_cache(source: str, filename: str, revision: str | None) -> Path | None:
+    """By the cache's documented layout: the client's own look-up takes 0.2 s to import."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = Path(HF_HUB_CACHE, "--".join(["models", *source.split("/")]))
+    main = folder / "refs" / "main"
+    commit = revision or (main.read_text() if main.is_file() else "")
+    path = folder / "snapshots" / commit / filename
+    return path if path.is_file() else None
 
 
 def revision_of(source: str, fetched: Path) -> str | None:

@@ -19,7 +19,7 @@ from rewardcli.files import StrPath, sync_folder
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.base import BaseTokenizer, id_dtype
 from rewardcli.tokenization.detection import Evidence, TokenizerChoice, unfitted, weigh
-from rewardcli.tokenization.meta import META_NAMES, find_meta, read_meta
+from rewardcli.tokenization.meta import META_NAMES, find_meta, is_meta, read_meta
 from rewardcli.tokenization.registry import restore
 
 _BINS = {"train": "train.bin", "val": "val.bin"}
@@ -169,14 +169,15 @@ def _staged(output_dir: Path) -> Iterator[Path]:
 def _move_in(stage: Path, output_dir: Path, overwrite: bool) -> tuple[str, ...]:
     """Old ids leave first and new ids arrive last, so ids never stand by the wrong vocabulary."""
     names = sorted((p.name for p in stage.iterdir()), key=lambda n: (n in _BINS.values(), n))
-    for name in [] if overwrite else dict.fromkeys([*names, *META_NAMES]):
+    stale = [name for name in META_NAMES if name not in names and is_meta(output_dir / name)]
+    for name in [] if overwrite else [*names, *stale]:
         old, new = output_dir / name, stage / name
         if old.exists() and not (new.exists() and _same(old, new)):
             raise OutputError(
                 f"{old} exists, and does not describe this tokenizer.",
                 "Add --overwrite to replace it, or choose another --output-dir.",
             )
-    for name in [*_BINS.values(), *(name for name in META_NAMES if name not in names)]:
+    for name in [*_BINS.values(), *stale]:
         (output_dir / name).unlink(missing_ok=True)
     for name in names:
         with (stage / name).open("rb+") as file:

@@ -50,8 +50,12 @@ class BpeTokenizer(BaseTokenizer):
         return gpt2.HUB_NAME if is_gone or not self._path else self._path
 
     @cached_property
+    def _spellings(self) -> list[str]:
+        return gpt2.spellings(self._source)
+
+    @cached_property
     def _gpt2_tokens(self) -> list[bytes]:
-        return gpt2.tokens(self._source)
+        return list(self.tokens())
 
     @property
     def _encoding(self) -> "tiktoken.Encoding":
@@ -105,7 +109,7 @@ class BpeTokenizer(BaseTokenizer):
 
     def _bytes(self, token: int) -> bytes:
         if self._is_gpt2:  # decoding need not wait for the encoder to be built
-            return self._gpt2_tokens[token]
+            return gpt2.unspell(self._spellings[token])
         try:
             return self._encoding.decode_single_token_bytes(token)
         except KeyError:  # later encodings leave gaps before their special ids

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,11 +32,16 @@ _SHA256 = {
 _PATTERN = r"(?:'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s++$|\s+(?!\S)|\s"
 
 
+@cache
 def byte_alphabet() -> dict[str, int]:
     """Byte-level vocabularies spell each byte as a printable character: character -> byte."""
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+def unspell(token: str) -> bytes:
+    return bytes(map(byte_alphabet().__getitem__, token))
 
 
 def files(source: str, *, optional: bool = False) -> dict[str, Path] | None:
@@ -80,11 +86,10 @@ def required_files(source: str) -> dict[str, Path]:
     return found
 
 
-def tokens(source: str) -> list[bytes]:
+def spellings(source: str) -> list[str]:
     """In id order, which is also merge order: the vocabulary alone gives tiktoken's ranks."""
-    spelt = json.loads(required_files(source)["vocab.json"].read_bytes())
-    to_latin1 = {ord(character): byte for character, byte in byte_alphabet().items()}
-    return [token.translate(to_latin1).encode("latin-1") for token in sorted(spelt, key=spelt.get)]
+    ids = json.loads(required_files(source)["vocab.json"].read_bytes())
+    return sorted(ids, key=ids.get)
 
 
 def encoding(vocabulary: list[bytes]) -> "tiktoken.Encoding":

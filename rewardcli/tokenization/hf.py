@@ -118,7 +118,7 @@ class HfTokenizer(BaseTokenizer):
         for i in range(self.vocab_size):
             token = self._ordinary.id_to_token(i) or ""
             spelt = all(character in alphabet for character in token)
-            yield bytes(alphabet[character] for character in token) if spelt else token.encode()
+            yield gpt2.unspell(token) if spelt else token.encode()
 
     def options(self) -> dict[str, Any]:
         return {"path": self._path, "end_of_text": self._end_of_text if self._has_end else None}

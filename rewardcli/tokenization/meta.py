@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rewardcli.errors import TokenizationError, first_line
+from rewardcli.errors import TokenizationError, TokenizationMismatchError, first_line
 from rewardcli.files import read_small
 from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.info import IDS_ONLY, TokenizationInfo
 from rewardcli.tokenization.registry import build_tokenizer, restore, tokenizer_names
 
-META_NAMES = ("meta.json", "meta.pkl")  # where both exist, the first says more
+META_NAMES = ("meta.json", "meta.pkl")  # where both exist, the first unless it is only a size
 
 
 @dataclass(frozen=True)
@@ -72,13 +72,22 @@ def claim_of_rows(rows: int) -> Claim:
 def find_meta(path: Path) -> Path | None:
     """The metadata file in a folder, or beside a file."""
     folder = path if path.is_dir() else path.parent
-    found = [folder / name for name in META_NAMES if (folder / name).is_file()]
-    # Other programs leave a meta.json about other things.
-    return next((p for p in found if p.suffix == ".pkl" or _describes_tokenizer(p)), None)
+    found = [folder / name for name in META_NAMES if is_meta(folder / name)]
+    if len(found) == 2:
+        first, second = (read_meta(path).info() for path in found)
+        if difference := first.difference(second):
+            raise TokenizationMismatchError(
+                f"{found[0]} and {found[1]} name different tokenizers: {difference}.",
+                "Remove the stale one, or choose with --meta-path.",
+            )
+        found.sort(key=lambda path: path.suffix == ".json" and first.method == IDS_ONLY)
+    return next(iter(found), None)
 
 
-def _describes_tokenizer(path: Path) -> bool:
-    return bool(_load(path).keys() & {"vocab_size", "itos", "stoi", "tokenizer"})
+def is_meta(path: Path) -> bool:
+    """Other programs leave a meta.json about other things."""
+    keys = {"vocab_size", "itos", "stoi", "tokenizer"}
+    return path.is_file() and (path.suffix == ".pkl" or bool(_load(path).keys() & keys))
 
 
 def read_meta(path: Path) -> Claim:

@@ -75,6 +75,14 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         read_meta(tmp_path / "meta.pkl")
 
 
+def test_two_metas_must_agree(tmp_path):
+    written(tmp_path, {"vocab_size": 2}, "meta.json")
+    assert written(tmp_path, {"itos": ITOS}) == find_meta(tmp_path)
+    written(tmp_path, {"tokenizer": "tiktoken"}, "meta.json")
+    with pytest.raises(TokenizationError, match="name different tokenizers"):
+        find_meta(tmp_path)
+
+
 def test_another_programs_meta_json_is_passed_over(tmp_path):
     written(tmp_path, {"author": "unknown"}, "meta.json")
     assert find_meta(tmp_path) is None
