@@ -39,6 +39,7 @@ def score(
     tokenization: options.Tokenization = "auto",
     meta_path: options.MetaPath = None,
     tokenizer_path: options.TokenizerPath = None,
+    tokenizer_option: options.TokenizerOptions = None,
     encoding: options.Encoding = "utf-8",
     text_field: options.TextField = "text",
     allow_special: options.AllowSpecial = False,
@@ -55,7 +56,6 @@ def score(
     from rewardcli.corpus.text import TextOptions
     from rewardcli.reward.scoring import read_texts, score_texts
     from rewardcli.reward.store import open_reward
-    from rewardcli.tokenization.detection import TokenizerChoice
 
     out = Output(as_json)
     opened = open_reward(reward, device)
@@ -64,7 +64,9 @@ def score(
         results = score_texts(
             opened,
             read_texts(files or [Path("-")], sys.stdin.buffer, reading),
-            choice=TokenizerChoice(name=tokenization, meta_path=meta_path, path=tokenizer_path),
+            choice=options.tokenizer_choice(
+                tokenization, meta_path, tokenizer_path, tokenizer_option
+            ),
             as_ids=ids,
             allow_special=allow_special,
             explain=explain,

@@ -45,6 +45,7 @@ def train(
     tokenization: options.Tokenization = "auto",
     meta_path: options.MetaPath = None,
     tokenizer_path: options.TokenizerPath = None,
+    tokenizer_option: options.TokenizerOptions = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
@@ -53,7 +54,6 @@ def train(
     The default recipe needs no base model. With --model it is more exact, but slower and larger.
     """
     from rewardcli.reward.training import TrainSettings, train_reward
-    from rewardcli.tokenization.detection import TokenizerChoice
 
     out = Output(as_json)
     settings = TrainSettings(
@@ -64,7 +64,7 @@ def train(
         seed=seed,
         device=device,
     )
-    choice = TokenizerChoice(name=tokenization, meta_path=meta_path, path=tokenizer_path)
+    choice = options.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option)
     with Bar(out) as bar:
         result = train_reward(
             dataset, output_dir, settings, choice=choice, overwrite=overwrite, progress=bar

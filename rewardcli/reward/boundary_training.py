@@ -19,7 +19,7 @@ from rewardcli.reward.junk import make_junk
 from rewardcli.reward.likelihood import FEATURES, Likelihood
 from rewardcli.reward.network import (
     COMMON_IDS,
-    SOURCES,
+    LEARNED,
     EvidenceNet,
     Features,
     boundary_logits,
@@ -30,6 +30,7 @@ from rewardcli.reward.ngrams import Array
 _FOLDS = 20
 _JUNK_PER_SAMPLE = 0.375
 _LEAST_USES = 200  # of an id, before it gets an embedding
+_LIMIT_TOKENS = 100_000
 _BATCH_TOKENS = 4096
 _CROP_SIZES = (8, 128)
 _EPOCHS, _STEP_RANGE = 3, (800, 5000)
@@ -82,6 +83,9 @@ def train_boundary(
     cut = int(np.searchsorted(pool.block, examples.first_held_out))
     train, held_out = features.take(slice(cut)), features.take(slice(cut, None))
     k, source = torch.from_numpy(pool.k), torch.from_numpy(pool.source)
+    natural = np.flatnonzero(pool.kind[:cut] == _NATURAL)
+    natural = natural[:: 1 + len(natural) * n // _LIMIT_TOKENS]
+    model.net.set_limits(train.take(torch.from_numpy(natural)), k[natural])
     steps = math.ceil((epochs or _EPOCHS) * cut * n / _BATCH_TOKENS)
     if epochs is None:
         steps = int(np.clip(steps, *_STEP_RANGE))
@@ -104,8 +108,7 @@ def train_boundary(
     is_sample = torch.from_numpy(pool.kind[cut:] == _SAMPLE)
     evidence = _evidence(model.net, held_out.take(is_sample))
     scale = max(_SCALES, key=lambda scale: _sure_gain(scale * evidence, k[cut:][is_sample]))
-    for parameter in model.net.out.parameters():
-        parameter.data *= scale
+    model.net.rescale(scale)
     return model, curve
 
 
@@ -144,7 +147,7 @@ def _updates(
     n = features.repeats.shape[1]
     shortest, longest = (min(size, n) for size in _CROP_SIZES)
     # With the pool's own spread of K in the loss, the log-odds need not absorb it.
-    frequency = torch.full((n + 1, len(SOURCES)), 0.1)
+    frequency = torch.full((n + 1, LEARNED), 0.1)
     frequency.index_put_((k, source), torch.tensor(1.0), accumulate=True)
     frequency[2:n] = frequency[2:n].mean(0)
     optimizer = torch.optim.AdamW(net.parameters())
@@ -153,9 +156,10 @@ def _updates(
         start = int(rng.integers(n - size + 1))
         rows = torch.from_numpy(rng.integers(len(k), size=min(len(k), _BATCH_TOKENS // size)))
         in_crop = (torch.arange(n + 1) - start).clamp(0, size)
-        prior = torch.zeros(size + 1, len(SOURCES)).index_add(0, in_crop, frequency)
-        logits = boundary_logits(net(features.take(rows, slice(start, start + size))))
-        truth = in_crop[k[rows]] * len(SOURCES) + source[rows]
+        prior = torch.zeros(size + 1, LEARNED).index_add(0, in_crop, frequency)
+        evidence = net(features.take(rows, slice(start, start + size)))
+        logits = boundary_logits(evidence[..., :LEARNED])  # it need not outbid the alarms
+        truth = in_crop[k[rows]] * LEARNED + source[rows]
         optimizer.zero_grad()
         torch.autograd.backward(F.cross_entropy((logits + prior.log()).flatten(1), truth))
         torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)

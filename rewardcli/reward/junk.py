@@ -7,8 +7,15 @@ from rewardcli.reward.ngrams import Array
 from rewardcli.tokenization.base import BaseTokenizer
 
 # Shuffled words are the hardest to tell from natural text, so they get the largest share.
-_SHARES = {"loop": 0.15, "run": 0.05, "noise": 0.1, "pieces": 0.1, "words": 0.6}
-_SOURCE = {"loop": "loop", "run": "loop", "noise": "noise", "pieces": "shuffle", "words": "shuffle"}
+_KINDS = {  # share, and the source that it teaches
+    "phrase": (0.1, "loop"),
+    "run": (0.05, "loop"),
+    "babble": (0.15, "loop"),
+    "stammer": (0.1, "loop"),
+    "noise": (0.05, "noise"),
+    "pieces": (0.1, "shuffle"),
+    "words": (0.45, "shuffle"),
+}
 
 
 def word_starts(tokenizer: BaseTokenizer | None) -> Array:
@@ -25,25 +32,32 @@ def make_junk(
     count, n = blocks.shape
     rows = blocks.copy()
     cuts = np.where(rng.random(count) < 0.5, 1, rng.integers(1, n, count))
-    kinds = rng.choice(list(_SHARES), count, p=list(_SHARES.values()))
+    kinds = rng.choice(list(_KINDS), count, p=[share for share, _ in _KINDS.values()])
     for row, cut, kind, is_start in zip(rows, cuts, kinds, np.isin(rows, starts), strict=True):
-        if kind == "loop":
+        if kind == "pieces" or not len(starts):
+            is_start[:] = rng.random(n) < 1 / rng.integers(1, 4)
+        if kind == "phrase":
             cut = rng.integers(1, n // 2 + 1)
-            row[cut:] = np.resize(row[rng.integers(cut) : cut], n - cut)
+            tail = row[rng.integers(cut) : cut]
         elif kind == "run":
-            row[cut:] = np.resize(rng.integers(vocab_size, size=rng.integers(1, 4)), n - cut)
+            tail = rng.integers(vocab_size, size=rng.integers(1, 4))
+        elif kind == "babble":  # a few neighbouring tokens, in no order
+            tail = rng.choice(row[rng.integers(n) :][: rng.integers(2, 12)], n)
+        elif kind == "stammer":  # the same with words
+            words = _cut(row, is_start)
+            first = rng.integers(len(words))
+            few = words[first : first + rng.integers(2, 7)]
+            tail = np.concatenate([few[i] for i in rng.integers(len(few), size=n)])
         elif kind == "noise":
-            row[cut:] = rng.integers(vocab_size, size=n - cut)
-        elif kind == "words" and len(starts):
-            row[cut:] = _shuffle(row[cut:], is_start[cut:], rng)
+            tail = rng.integers(vocab_size, size=n)
         else:
-            row[cut:] = _shuffle(row[cut:], rng.random(n - cut) < 1 / rng.integers(1, 4), rng)
+            words = _cut(row[cut:], is_start[cut:])
+            tail = np.concatenate([words[i] for i in rng.permutation(len(words))])
+        row[cut:] = np.resize(tail, n - cut)
     changed = rows != blocks
-    sources = np.array([SOURCES.index(_SOURCE[kind]) for kind in kinds])
+    sources = np.array([SOURCES.index(_KINDS[kind][1]) for kind in kinds])
     return rows, np.where(changed.any(axis=1), changed.argmax(axis=1), n), sources
 
 
-def _shuffle(ids: Array, is_start: Array, rng: np.random.Generator) -> Array:
-    """Cut `ids` before each start, and reorder the pieces."""
-    piece = np.cumsum(is_start)
-    return ids[np.argsort(rng.permutation(piece[-1] + 1)[piece], kind="stable")]
+def _cut(ids: Array, is_start: Array) -> list[Array]:
+    return np.split(ids, np.flatnonzero(is_start[1:]) + 1)

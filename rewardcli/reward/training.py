@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rewardcli.dataset.identify import Identified, identify
 from rewardcli.dataset.reader import Dataset, open_dataset
 from rewardcli.errors import (
     ConfigurationError,
@@ -29,11 +30,14 @@ from rewardcli.reward.junk import word_starts
 from rewardcli.reward.likelihood import Likelihood
 from rewardcli.reward.metrics import Metrics, measure
 from rewardcli.reward.scorer import Scorer, score_rows
-from rewardcli.reward.vocabulary import NO_CHOICE, check_model, find_tokenizer
+from rewardcli.reward.vocabulary import NO_CHOICE, check_model
 from rewardcli.tokenization.base import BaseTokenizer
-from rewardcli.tokenization.detection import TokenizerChoice
+from rewardcli.tokenization.detection import IdSpread, TokenizerChoice
 from rewardcli.tokenization.ids import IdsTokenizer
 from rewardcli.tokenization.info import TokenizationInfo
+from rewardcli.tokenization.registry import restore
+
+_WRONG_MODEL = "--model takes the model that wrote the samples."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,12 +93,12 @@ def train_reward(
     train, val = (load_examples(dataset, name, settings.max_tokens) for name in ("train", "val"))
     _check_sizes(dataset, train, val)
     base = open_model(settings.model) if settings.model else None
-    tokenizer, missing = _tokenizer(dataset, choice, base)
-    if not (tokenizer or dataset.tokenization) and base:
-        tokenizer = IdsTokenizer(base.rows)
-    info = tokenizer.info() if tokenizer else dataset.tokenization
-    _check_ids(dataset, max(train.largest_id, val.largest_id), info, base)
-    warnings = [*filter(None, [missing]), *_warnings(dataset, train, base)]
+    found = _identify(dataset, choice, [train, val], base)
+    info = found.info
+    if base and info:
+        _check_base(base, info, train.block_size)
+    tokenizer, warnings = _tokenizer(found)
+    warnings += _warnings(dataset, train, base)
 
     with store.writing(output_dir, overwrite) as stage:
         if tokenizer:
@@ -158,20 +162,39 @@ def _fit(
         )
 
 
-def _tokenizer(
-    dataset: Dataset, choice: TokenizerChoice, base: BaseModel | None
-) -> tuple[BaseTokenizer | None, str | None]:
-    """The tokenizer; or, since ids are enough to train on, why it is not at hand."""
-    try:
-        tokenizer = find_tokenizer(dataset.folder, dataset.tokenization, choice, base)
-        tokenizer.decode([0])  # some load their files on first use
-    except RewardDataPrepError as error:
-        if choice != NO_CHOICE or isinstance(error, TokenizationMismatchError):
-            raise
-        return None, " ".join(
-            ["The result holds no tokenizer, so alone it scores only ids.", *error.args]
+def _identify(
+    dataset: Dataset, choice: TokenizerChoice, splits: list[Examples], base: BaseModel | None
+) -> Identified:
+    """What the dataset and the flags say, and where that is little, what the base model says."""
+    rows = splits[0].rows
+    ids = IdSpread(rows.size, max(s.largest_id for s in splits), float(np.mean(rows >= 10_000)))
+    found = identify(dataset, choice, ids)
+    if base is None or (found.info and found.info.fingerprint):
+        return found
+    claim = base.tokenizer()
+    own = claim.info() if claim else IdsTokenizer(base.rows).info()
+    if found.info and (not own.fingerprint or found.info.difference(own)):
+        return found
+    if ids.largest >= own.vocab_size:
+        raise TokenizationMismatchError(
+            f"{dataset.folder} holds id {ids.largest:,}, outside the vocabulary of {base.name} "
+            f"({own}).",
+            _WRONG_MODEL,
         )
-    return tokenizer, None
+    return Identified(own)
+
+
+def _tokenizer(found: Identified) -> tuple[BaseTokenizer | None, list[str]]:
+    """The tokenizer; or, since ids are enough to train on, a warning that it is not at hand."""
+    reason = found.missing
+    if found.info:
+        try:
+            tokenizer = restore(found.info)
+            tokenizer.decode([0])  # some load their files on first use
+            return tokenizer, []
+        except RewardDataPrepError as error:
+            reason = reason or " ".join(error.args)
+    return None, [f"The result holds no tokenizer, so alone it scores only ids. {reason}"]
 
 
 def _check_sizes(dataset: Dataset, train: Examples, val: Examples) -> None:
@@ -188,27 +211,15 @@ def _check_sizes(dataset: Dataset, train: Examples, val: Examples) -> None:
         )
 
 
-def _check_ids(
-    dataset: Dataset, largest: int, info: TokenizationInfo | None, base: BaseModel | None
-) -> None:
-    if info and largest >= info.vocab_size:
-        raise TokenizationMismatchError(
-            f"{dataset.folder} holds id {largest:,}, outside the vocabulary given ({info}).",
-            "Use the model and the tokenizer that the dataset was prepared with.",
-        )
-    if base is None or info is None:
-        return
+def _check_base(base: BaseModel, info: TokenizationInfo, block_size: int) -> None:
     if not base.is_generator:
-        raise ModelError(
-            f"{base.name} is a reward model.", "--model takes the model that wrote the samples."
-        )
+        raise ModelError(f"{base.name} is a reward model.", _WRONG_MODEL)
     check_model(base, info)
-    size = dataset.split("train").block_size
-    if base.context and size > base.context:
+    if base.context and block_size > base.context:
         raise ModelError(
-            f"The samples have {size:,} tokens, but the context of {base.name} is "
+            f"The samples have {block_size:,} tokens, but the context of {base.name} is "
             f"{base.context:,}.",
-            "--model takes the model that wrote the samples.",
+            _WRONG_MODEL,
         )
 
 

@@ -1,4 +1,4 @@
-"""Finds the tokenizer of a dataset or reward model, from its record and the user's flags."""
+"""Finds a reward model's tokenizer, and checks a base model against one."""
 
 from pathlib import Path
 
@@ -22,10 +22,7 @@ def find_tokenizer(
 ) -> BaseTokenizer:
     """Flags come first, then the record, then what the model says. Flags must match the record."""
     if recorded and choice == NO_CHOICE:
-        meta_path = Path(recorded.meta_path or "")
-        if recorded.fingerprint or recorded.options or not meta_path.is_file():
-            return restore(recorded)
-        choice = TokenizerChoice(meta_path=meta_path)  # all that the old script recorded
+        return restore(recorded)
     evidence = Evidence(
         claims=[read_meta(choice.meta_path)] if choice.meta_path else [],
         model=model.tokenizer() if model else None,

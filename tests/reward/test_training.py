@@ -51,6 +51,19 @@ def test_natural_text_beats_samples_and_junk_at_any_length(scorer, length):
     assert {k: s for k, t in rivals.items() if (s := scores(scorer, t).mean()) > floor} == {}
 
 
+def test_the_alarms_alone_condemn_strange_and_repetitive_text(scorer):
+    for weight in scorer.net.out.parameters():
+        weight.data[:] = 0
+    scorer.net.out.bias.data[:] = 5  # what was learned now vouches for everything
+    texts = [
+        prose(N, 3),
+        "zq xj vkq.wz jjx qv zkw.xq vj zzq"[:N],
+        "the king the king the king the k",
+    ]
+    natural, strange, repetitive = scores(scorer, texts)
+    assert natural > 0.9 and strange < 0.2 and repetitive < 0.6
+
+
 def test_a_loop_longer_than_a_block_is_seen(scorer):
     loop, fresh = scores(scorer, [prose(50, 7) * 10, prose(500, 7)])
     assert loop < fresh / 2
