@@ -9,7 +9,9 @@ import json
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -18,7 +20,10 @@ from common import REWARDCLI, run, target
 from helpers import naive_sample, write_bins
 
 from rewardcli.models.base import open_model
+from rewardcli.models.compiled import linear
 from rewardcli.models.compiled.linear import Linear, aligned
+from rewardcli.models.decoder import Runtime
+from rewardcli.sampling import sampler
 from rewardcli.sampling.draw import Sampling
 from rewardcli.sampling.plan import SplitPlan, crossovers
 
@@ -58,7 +63,8 @@ class Workload:
         plan = SplitPlan(
             split="train", tokens=blocks * size, block_size=size, per_block=10, seed=42
         )
-        crossover = crossovers(plan.keys(0, blocks), size)
+        self.blocks, self.keys = ids[:-1], plan.keys(0, blocks)
+        crossover = crossovers(self.keys, size)
         self.prefixes = sorted(
             (ids[i // 10, :k].tolist() for i, k in enumerate(crossover)), key=len
         )
@@ -163,6 +169,37 @@ class Workload:
         return self.tokens / seconds
 
 
+def profile(work):
+    """Seconds in each kernel, for the train split in this process."""
+    spent = Counter()
+
+    def clocked(name, function):
+        def call(*args):
+            started = time.perf_counter()
+            result = function(*args)
+            spent[name] += time.perf_counter() - started
+            return result
+
+        return call
+
+    runtime = Runtime(device=torch.device("cpu"), kernel="compiled")
+    decoder, sampling = (
+        open_model(work.folder / "model").decoder(runtime),
+        Sampling(vocab_size=work.vocab),
+    )
+    sampler.sample_blocks(decoder, work.blocks[:1, :4], work.keys[:1], sampling, 1)
+    decoder._attend = clocked("attention", decoder._attend)
+    with (
+        patch.object(linear, "_multiply", clocked("matrix products", linear._multiply)),
+        patch.object(sampler, "draw", clocked("drawing", sampler.draw)),
+    ):
+        whole = timed(
+            sampler.sample_blocks, decoder, work.blocks, work.keys, sampling, len(work.keys)
+        )
+    spent["the rest"] = whole - spent.total()
+    return ", ".join(f"{name} {seconds:.2f} s" for name, seconds in spent.most_common())
+
+
 def matmul_rate():
     """FLOPs a second: the best of torch's, NumPy's and our own, on a large product."""
     x, weight, out = torch.randn(1536, 768), torch.randn(3072, 768), aligned(1536, 3072)
@@ -200,6 +237,7 @@ def main(names, with_peers):
                     )
             rates["rewardcli --kernel torch"] = work.rewardcli("--kernel", "torch")
             rates["rewardcli"] = ours = max(work.rewardcli() for _ in range(2))
+            print(f"  profile: {profile(work)}")
             rates["ceiling"] = matmul_rate() / work.flops
         for peer, rate in rates.items():
             print(f"  {peer:26} {rate:8,.0f} tokens/s   rewardcli is {ours / rate:6.2f} times that")
