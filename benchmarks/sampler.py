@@ -1,8 +1,9 @@
 """Generated tokens a second: rewardcli beside its peers, on the same weights, prefixes and K.
 
-    python benchmarks/sampler.py [A] [B] [--naive-only]
+    python benchmarks/sampler.py [A] [B] [--naive-only | --quick]
 
-The peers need the `bench` extra. Each gets rows sorted by K and the best of several settings.
+The peers need the `bench` extra. Each gets rows sorted by K and the best of several settings;
+--quick tries only those that have won on two cores.
 """
 
 import json
@@ -30,6 +31,12 @@ from rewardcli.sampling.plan import SplitPlan, crossovers
 WORKLOADS = {
     "A": {"layers": 6, "heads": 6, "width": 384, "vocab": 65, "size": 256, "blocks": 16},
     "B": {"layers": 6, "heads": 12, "width": 768, "vocab": 50257, "size": 128, "blocks": 8},
+}
+BEST_LAYOUTS = {
+    ("A", "float32"): [1, 2],
+    ("A", "int8"): [0],
+    ("B", "float32"): [1, 3],
+    ("B", "int8"): [1],
 }
 THREADS = torch.get_num_threads()
 
@@ -73,7 +80,7 @@ class Workload:
     def batches(self, rows):
         return [self.prefixes[i : i + rows] for i in range(0, len(self.prefixes), rows)]
 
-    def rewardcli(self, *flags):
+    def rewardcli(self):
         words = [
             *REWARDCLI,
             "prepare",
@@ -84,7 +91,7 @@ class Workload:
         ]
         words += ["--tokenization", "ids", "--block-size", self.size, "--device", "cpu", "--json"]
         with tempfile.TemporaryDirectory() as output:
-            report = json.loads(run(*words, "--output-dir", output, *flags).stdout)
+            report = json.loads(run(*words, "--output-dir", output).stdout)
         return report["generated_tokens"] / report["sampling_seconds"]
 
     def naive(self):
@@ -169,8 +176,8 @@ class Workload:
         return self.tokens / seconds
 
 
-def profile(work):
-    """Seconds in each kernel, for the train split in this process."""
+def our_sampler(work, kernel):
+    """Tokens a second on exactly the peers' rows, and the seconds in each part."""
     spent = Counter()
 
     def clocked(name, function):
@@ -182,12 +189,10 @@ def profile(work):
 
         return call
 
-    runtime = Runtime(device=torch.device("cpu"), kernel="compiled")
-    decoder, sampling = (
-        open_model(work.folder / "model").decoder(runtime),
-        Sampling(vocab_size=work.vocab),
-    )
-    sampler.sample_blocks(decoder, work.blocks[:1, :4], work.keys[:1], sampling, 1)
+    runtime = Runtime(device=torch.device("cpu"), kernel=kernel)
+    decoder = open_model(work.folder / "model").decoder(runtime)
+    sampling = Sampling(vocab_size=work.vocab)
+    sampler.sample_blocks(decoder, work.blocks[:1, :4], work.keys[:1], sampling, 1)  # compiles
     decoder._attend = clocked("attention", decoder._attend)
     with (
         patch.object(linear, "_multiply", clocked("matrix products", linear._multiply)),
@@ -197,7 +202,7 @@ def profile(work):
             sampler.sample_blocks, decoder, work.blocks, work.keys, sampling, len(work.keys)
         )
     spent["the rest"] = whole - spent.total()
-    return ", ".join(f"{name} {seconds:.2f} s" for name, seconds in spent.most_common())
+    return work.tokens / whole, ", ".join(f"{name} {s:.2f} s" for name, s in spent.most_common())
 
 
 def matmul_rate():
@@ -218,41 +223,44 @@ def best(name, function, settings):
     return max(rates.values())
 
 
-def main(names, with_peers):
+def measure(work, name, flags):
+    rates = {"naive loop": work.naive()}
+    if "--naive-only" not in flags:
+        is_quick = "--quick" in flags
+        sizes = [(40,)] if is_quick else [(10,), (20,), (40,)]
+        rates["transformers generate"] = best("(rows,)", work.transformers, sizes)
+        layouts = [(10, THREADS), (20, THREADS), (20, 1), (40, 1)]
+        for precision in ("float32", "int8"):
+            tried = [layouts[i] for i in BEST_LAYOUTS[name, precision]] if is_quick else layouts
+            settings = [(precision, *layout) for layout in tried]
+            rates[f"CTranslate2 {precision}"] = best(
+                "(type, rows, workers)", work.ctranslate2, settings
+            )
+    rates["rewardcli, plain torch"] = our_sampler(work, "torch")[0]
+    rates["rewardcli"], profile = max(our_sampler(work, "compiled") for _ in range(2))
+    print(f"  profile: {profile}")
+    rates["rewardcli prepare"] = work.rewardcli()
+    rates["ceiling"] = matmul_rate() / work.flops
+    return rates
+
+
+def main(flags):
     transformers.utils.logging.disable_progress_bar()
-    for name in names:
+    for name in [word for word in flags if word in WORKLOADS] or WORKLOADS:
         with tempfile.TemporaryDirectory() as scratch:
             work = Workload(Path(scratch), **WORKLOADS[name])
             print(f"Workload {name}: {work.tokens:,} tokens, {THREADS} threads", flush=True)
-            rates = {"naive loop": work.naive()}
-            if with_peers:
-                rates["transformers generate"] = best(
-                    "(rows,)", work.transformers, [(10,), (20,), (40,)]
-                )
-                layouts = [(10, THREADS), (20, THREADS), (20, 1), (40, 1)]
-                for precision in ("float32", "int8"):
-                    settings = [(precision, *layout) for layout in layouts]
-                    rates[f"CTranslate2 {precision}"] = best(
-                        "(type, rows, workers)", work.ctranslate2, settings
-                    )
-            rates["rewardcli --kernel torch"] = work.rewardcli("--kernel", "torch")
-            rates["rewardcli"] = ours = max(work.rewardcli() for _ in range(2))
-            print(f"  profile: {profile(work)}")
-            rates["ceiling"] = matmul_rate() / work.flops
+            rates = measure(work, name, flags)
+        ratios = {peer: rates["rewardcli"] / rate for peer, rate in rates.items()}
         for peer, rate in rates.items():
-            print(f"  {peer:26} {rate:8,.0f} tokens/s   rewardcli is {ours / rate:6.2f} times that")
-        target(f"{name} over the naive loop", ours / rates["naive loop"], least=40)
-        target(f"{name} as a share of the ceiling", ours / rates["ceiling"], least=0.75)
-        if with_peers:
-            least = {"A": 3.5, "B": 2.3}[name]
-            target(
-                f"{name} over CTranslate2 float32", ours / rates["CTranslate2 float32"], least=least
+            print(
+                f"  {peer:24} {rate:8,.0f} tokens/s   rewardcli is {ratios[peer]:6.2f} times that"
             )
-            target(f"{name} over CTranslate2 int8", ours / rates["CTranslate2 int8"], least=1)
+        targets = {"naive loop": 40, "ceiling": 0.75, "CTranslate2 int8": 1}
+        targets["CTranslate2 float32"] = {"A": 3.5, "B": 2.3}[name]
+        for peer in filter(ratios.get, targets):
+            target(f"{name} over {peer}", ratios[peer], least=targets[peer])
 
 
 if __name__ == "__main__":
-    main(
-        [word for word in sys.argv if word in WORKLOADS] or WORKLOADS,
-        "--naive-only" not in sys.argv,
-    )
+    main(sys.argv[1:])

@@ -1,5 +1,6 @@
 """The `rewardcli` program: its commands, their panels and their examples."""
 
+import os
 from importlib import import_module
 from typing import Annotated
 
@@ -73,4 +74,8 @@ for _name, _panel, _example in _COMMANDS:
 
 
 def main() -> None:
+    # OpenMP's threads wait for each other by spinning, for milliseconds by default. Beside one
+    # other busy process, that makes sampling many times slower.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     app(prog_name="rewardcli")

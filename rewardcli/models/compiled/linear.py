@@ -26,15 +26,17 @@ Floats = NDArray[np.float32]
 # What becomes of x @ weight.T + bias
 SET, ADD, GELU, GELU_TANH = range(4)
 
+_HUGE_PAGE = 1 << 21
 _TILE_ROWS = 6
 _BAND_ROWS = 192  # of x, kept in the cache while the weights pass by
 
 
 def aligned(*shape: int) -> Floats:
-    """Uninitialised, and starting on a cache line."""
+    """Uninitialised, and starting on a cache line or, if it is large, on a huge page."""
     count = int(np.prod(shape))
-    raw = np.empty(count + 16, np.float32)
-    return raw[-raw.ctypes.data % 64 // 4 :][:count].reshape(shape)
+    edge = _HUGE_PAGE if 4 * count >= _HUGE_PAGE // 4 else 64
+    raw = np.empty(count + edge // 2, np.float32)  # NumPy asks for huge pages from 4 MB up
+    return raw[-raw.ctypes.data % edge // 4 :][:count].reshape(shape)
 
 
 def padded(width: int) -> int:
