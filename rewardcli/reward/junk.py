@@ -47,7 +47,7 @@ def make_junk(
             words = _cut(row, is_start)
             first = rng.integers(len(words))
             few = words[first : first + rng.integers(2, 7)]
-            tail = np.concatenate([few[i] for i in rng.integers(len(few), size=n)])
+            tail = np.concatenate([few[i] for i in rng.integers(0, len(few), (n,))])
         elif kind == "noise":
             tail = rng.integers(vocab_size, size=n)
         else:
