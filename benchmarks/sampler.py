@@ -11,7 +11,10 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -176,6 +179,13 @@ class Workload:
         return self.tokens / seconds
 
 
+def in_fresh_process(work, kernel):
+    """The peers leave thread pools behind, which a user's process does not have."""
+    facts = {name: getattr(work, name) for name in ("folder", "vocab", "blocks", "keys", "tokens")}
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(our_sampler, SimpleNamespace(**facts), kernel).result()
+
+
 def our_sampler(work, kernel):
     """Tokens a second on exactly the peers' rows, and the seconds in each part."""
     spent = Counter()
@@ -193,7 +203,8 @@ def our_sampler(work, kernel):
     decoder = open_model(work.folder / "model").decoder(runtime)
     sampling = Sampling(vocab_size=work.vocab)
     sampler.sample_blocks(decoder, work.blocks[:1, :4], work.keys[:1], sampling, 1)  # compiles
-    decoder._attend = clocked("attention", decoder._attend)
+    if kernel == "compiled":
+        decoder._attend = clocked("attention", decoder._attend)
     with (
         patch.object(linear, "_multiply", clocked("matrix products", linear._multiply)),
         patch.object(sampler, "draw", clocked("drawing", sampler.draw)),
@@ -236,8 +247,8 @@ def measure(work, name, flags):
             rates[f"CTranslate2 {precision}"] = best(
                 "(type, rows, workers)", work.ctranslate2, settings
             )
-    rates["rewardcli, plain torch"] = our_sampler(work, "torch")[0]
-    rates["rewardcli"], profile = max(our_sampler(work, "compiled") for _ in range(2))
+    rates["rewardcli, plain torch"] = in_fresh_process(work, "torch")[0]
+    rates["rewardcli"], profile = max(in_fresh_process(work, "compiled") for _ in range(2))
     print(f"  profile: {profile}")
     rates["rewardcli prepare"] = work.rewardcli()
     rates["ceiling"] = matmul_rate() / work.flops
