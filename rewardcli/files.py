@@ -30,6 +30,12 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def stamp(path: Path) -> tuple[int, int]:
+    """Changes when the file is written to."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
 def sync_folder(folder: Path) -> None:
     """Make renames and removals in `folder` durable. Windows has no such call."""
     if os.name == "posix":
@@ -41,9 +47,12 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears at `path` whole and on disk, or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
+def replacing(path: Path, writer: str = "") -> Iterator[BinaryIO]:
+    """A file that appears at `path` whole and on disk, or not at all.
+
+    Where two processes may write the same path, each names itself as `writer`.
+    """
+    partial = path.with_name(f".{path.name}{writer}.partial")
     try:
         with partial.open("wb") as file:
             yield file

@@ -19,7 +19,8 @@ from rewardcli.errors import ConfigurationError, RewardDataPrepError
 class Boundary(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         # Read from the raw words, because a usage error stops the parser before it sees them.
-        as_json = "--json" in ctx.args and os.environ.get("RANK", "0") == "0"  # one object a run
+        is_follower = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
+        as_json = "--json" in ctx.args and not is_follower  # one object a run
         debug = "--debug" in ctx.args or ctx.params.get("debug")
         ctx.args = [word for word in ctx.args if word != "--debug"]  # valid after any command
         for stream in (sys.stdout, sys.stderr):

@@ -1,3 +1,4 @@
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -155,7 +156,9 @@ def prepare(
 def run_and_show(config: "RewardDataConfig", out: Output) -> "Report":
     from rewardcli.pipeline.validator import ConfigurationValidator
 
-    ConfigurationValidator().check(config)  # a slip of the hand should not wait for torch
+    # A typo should not wait for torch; but a rank must greet the others before it fails.
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        ConfigurationValidator().check(config)
     from rewardcli.pipeline.run import prepare as service
 
     with Bar(out) as bar:

@@ -37,8 +37,8 @@ def encode_corpus(
     progress: Progress = silent,
 ) -> Encoded:
     """Write each split's ids to its file in `outputs`."""
-    tokenizer.encode("")  # load it here, not in every thread at once
     sizes = _count_characters(corpus, options, progress)
+    tokenizer.encode("")  # load it here, not in every thread at once
     total = sum(sizes)
     cut = sizes[0] if corpus.val else int(total * train_split)  # as nanoGPT does
     spans = {"train": (0, cut), "val": (cut, total)}

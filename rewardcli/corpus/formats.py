@@ -5,6 +5,7 @@ import struct
 import tokenize
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from rewardcli.corpus.shard import Shard
 from rewardcli.errors import BinaryFileError, first_line
-from rewardcli.files import read_small
+from rewardcli.files import read_small, stamp
 from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.info import IDS_ONLY
 from rewardcli.tokenization.meta import Claim, claim_of, claim_of_name
@@ -44,10 +45,8 @@ def open_shard(path: Path, dtype: str | None = None) -> Shard:
     head = read_head(path)
     if not head:
         raise BinaryFileError(f"{path} is empty (0 bytes).", _REMAKE)
-    for reader in _READERS:
-        if shard := reader(path, head):
-            return shard
-    return _headerless(path, head, dtype)
+    shard = next(filter(None, (reader(path, head) for reader in _READERS)), None)
+    return replace(shard or _headerless(path, head, dtype), opened_as=stamp(path))
 
 
 def read_head(path: Path) -> bytes:

@@ -15,6 +15,7 @@ _TEXT_SUFFIXES = {".txt", *JSONL_SUFFIXES}
 _TOKEN_SUFFIXES = {".bin", ".npy", ".ds"}
 _NOT_CORPUS = {"readme.txt", "license.txt", "requirements.txt", "merges.txt"}
 _SPLIT_WORDS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}}
+_DATASET_FILE = r"\..*|(train|val)_((x|y|natural|offsets)\.bin|metadata\.txt)"
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,17 @@ class Corpus:
 
     train: tuple[Path, ...]
     val: tuple[Path, ...] = ()
+    unused: tuple[Path, ...] = ()
+    """Beside them, but named for neither split."""
 
     @property
     def files(self) -> tuple[Path, ...]:
         return self.train + self.val
+
+    @property
+    def warnings(self) -> list[str]:
+        left_out = f"Left out, as named for neither train nor val: {Corpus(self.unused)}."
+        return [left_out] if self.unused else []
 
     def __str__(self) -> str:
         def name(files: Sequence[Path]) -> str:
@@ -54,15 +62,17 @@ def natural_order(paths: Iterable[Path]) -> list[Path]:
 
 
 def expand(pattern: StrPath) -> list[Path]:
-    """The path itself if it exists, else what it matches as a glob."""
+    """The path itself if it exists, else what it matches as a glob, less side files."""
     if Path(pattern).exists():
         return [Path(pattern)]
-    return natural_order(map(Path, glob.glob(str(pattern))))  # noqa: PTH207 (may be absolute)
+    matches = map(Path, glob.glob(str(pattern)))  # noqa: PTH207 (may be absolute)
+    return natural_order(p for p in matches if p.suffix not in {".idx", ".index", ".metadata"})
 
 
 def _listed(folder: Path, suffixes: set[str]) -> list[Path]:
     files = (p for p in folder.iterdir() if p.suffix.lower() in suffixes and p.is_file())
-    return natural_order(p for p in files if not p.name.startswith("."))
+    skipped = _DATASET_FILE if is_reward_dataset(folder) else r"\..*"
+    return natural_order(p for p in files if not re.fullmatch(skipped, p.name))
 
 
 def is_reward_dataset(folder: Path) -> bool:
@@ -70,11 +80,11 @@ def is_reward_dataset(folder: Path) -> bool:
 
 
 def token_files(folder: Path) -> list[Path]:
-    return [] if is_reward_dataset(folder) else _listed(folder, _TOKEN_SUFFIXES)
+    return _listed(folder, _TOKEN_SUFFIXES)
 
 
 def text_files(folder: Path) -> list[Path]:
-    files = [] if is_reward_dataset(folder) else _listed(folder, _TEXT_SUFFIXES)
+    files = _listed(folder, _TEXT_SUFFIXES)
     alone = [path for path in files if path.name.lower() == "input.txt"]
     return alone or [path for path in files if path.name.lower() not in _NOT_CORPUS]
 
@@ -86,13 +96,11 @@ def shards_of(pattern: StrPath) -> tuple[Path, ...]:
         for path in expand(pattern)
         for file in (token_files(path) if path.is_dir() else [path])
     ]
-    if len(found) > 1:  # a glob also catches the side files
-        found = [path for path in found if path.suffix not in {".idx", ".index", ".metadata"}]
     return tuple(found)
 
 
 def by_split(files: Sequence[Path]) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
-    """(train, val) by the words in the names. Once some are called train, others are left out."""
+    """(train, val) by the words in the names. With both, other files are left out."""
 
     def called(split: str) -> tuple[Path, ...]:
         words = _SPLIT_WORDS[split]
@@ -100,7 +108,9 @@ def by_split(files: Sequence[Path]) -> tuple[tuple[Path, ...], tuple[Path, ...]]
 
     val = called("val")
     others = tuple(path for path in files if path not in val)
-    train = tuple(path for path in called("train") if path not in val) or others
+    train = tuple(path for path in called("train") if val and path not in val) or others
+    if not val and len(train) > 1:
+        train = tuple(path for path in train if path.stem.lower() != "test")
     return (train, val) if train else (val, ())
 
 
@@ -126,11 +136,11 @@ def corpora_at(pattern: StrPath, prefer_text: bool = False) -> list[Corpus]:
             text.append(path)
         else:
             tokens.append(path)
-    found: list[Corpus] = [
-        kind(*by_split(files))
-        for kind, files in ((TokenCorpus, tokens), (TextCorpus, text))
-        if files
-    ]
+    found: list[Corpus] = []
+    for kind, files in ((TokenCorpus, tokens), (TextCorpus, text)):
+        if files:
+            train, val = by_split(files)
+            found.append(kind(train, val, tuple(natural_order({*files} - {*train, *val}))))
     return found[::-1] if prefer_text else found
 
 

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from warnings import warn
 
 from rewardcli.corpus.encode import encode_corpus
 from rewardcli.corpus.formats import open_shard
@@ -113,8 +114,11 @@ class DataLoader:
         _raise_all(faults + (widths if dtype is None else []), corpus)
 
         scans = scan(shards, progress)
-        if not manager._is_settled:
+        if manager._detection is None:
             manager._detect(corpus.train[0], Evidence(claims=claims_of(shards), ids=spread(scans)))
+        elif manager._detection.confidence == "assumed" and not spread(scans).looks_like_gpt2:
+            doubt = f"GPT-2 is only assumed for {corpus}, and the ids do not spread over its range."
+            warn(doubt, stacklevel=3)
         stale = f"If the tokenizer is wrong, this says why: {command('detect', corpus.train[0])}"
         found = [range_fault(result, manager.vocab_size, stale) for result in scans]
         _raise_all([*filter(None, found), *filter(None, map(tail_fault, shards))], corpus)

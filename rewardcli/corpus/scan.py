@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rewardcli.corpus.shard import Shard, TokenSequence, usable_cores
 from rewardcli.errors import BinaryFileError
 from rewardcli.progress import Progress, silent
+from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.base import Ids
 from rewardcli.tokenization.detection import IdSpread
 
@@ -26,6 +27,7 @@ class Scan:
     shard: Shard
     smallest: int
     largest: int
+    largest_but_strays: int
     high_share: float
     distinct: int
     """Exact for the first four million ids; from there on, one id in 256 is looked at."""
@@ -41,17 +43,18 @@ def scan(shards: Sequence[Shard], progress: Progress = silent) -> list[Scan]:
     with ThreadPoolExecutor(min(usable_cores(), _READERS)) as pool:
         for shard in shards:
             seen = np.zeros(_LARGEST_VOCABULARY, bool)
-            smallest, largest, high, sampled = 1 << 63, -(1 << 63), 0, 0
+            smallest, largest, usual, high, sampled = 1 << 63, -(1 << 63), 0, 0, 0
             starts = range(0, shard.count, _COUNTED_IN_FULL)
             for size, low, top, sample in pool.map(partial(_stretch, shard), starts):
                 smallest, largest = min(smallest, low), max(largest, top)
+                usual = max(usual, top if top < gpt2.VOCAB_SIZE else _but_strays(sample))
                 seen.put(sample.astype(np.int64), True, mode="clip")
                 high += int(np.count_nonzero(sample >= 10_000))
                 sampled += len(sample)
                 done += size
                 progress("Scanning", done, total, "bytes")
             distinct = int(np.count_nonzero(seen))
-            scans.append(Scan(shard, smallest, largest, high / sampled, distinct))
+            scans.append(Scan(shard, smallest, largest, usual, high / sampled, distinct))
     return scans
 
 
@@ -64,10 +67,18 @@ def _stretch(shard: Shard, start: int) -> tuple[int, int, int, Ids]:
     return part.count * part.dtype.itemsize, int(min(lows)), int(max(tops)), sample
 
 
+def _but_strays(ids: Ids) -> int:
+    """The largest id, or the largest of GPT-2's if only a few lie beyond those."""
+    is_beyond = ids >= gpt2.VOCAB_SIZE
+    is_stray = np.count_nonzero(is_beyond) <= 3 + len(ids) // 100_000
+    return int(ids[~is_beyond].max(initial=0) if is_stray else ids.max())
+
+
 def spread(scans: Sequence[Scan]) -> IdSpread:
     count = sum(s.shard.count for s in scans)
     high = sum(s.high_share * s.shard.count for s in scans)
-    return IdSpread(count, max(s.largest for s in scans), high / count)
+    usual = max(s.largest_but_strays for s in scans)
+    return IdSpread(count, max(s.largest for s in scans), high / count, usual)
 
 
 def width_fault(shard: Shard) -> BinaryFileError | None:

@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from rewardcli.errors import BinaryFileError
+from rewardcli.files import stamp
 from rewardcli.tokenization.base import Ids
 from rewardcli.tokenization.meta import Claim
 
@@ -36,6 +37,8 @@ class Shard:
     width_is_recorded: bool = True
     unnamed: IO[bytes] | None = field(default=None, compare=False)
     """Holds the ids instead of `path`: a temporary file that vanishes with the process."""
+    opened_as: tuple[int, int] | None = None
+    """The file's stamp when its header was read."""
 
     def read(self, start: int, stop: int) -> Ids:
         ids = np.empty(stop - start, self.dtype)
@@ -60,6 +63,11 @@ class Shard:
                 if not (count := file.readinto(view)):
                     raise BinaryFileError(f"{self.path} became shorter while it was being read.")
                 view = view[count:]
+        if self.opened_as and stamp(self.path) != self.opened_as:
+            raise BinaryFileError(
+                f"{self.path} was rewritten while it was being read.",
+                "Run the command again once nothing writes to it.",
+            )
 
     def part(self, start: int, stop: int) -> "Shard":
         return replace(self, offset=self.offset + start * self.dtype.itemsize, count=stop - start)

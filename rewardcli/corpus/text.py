@@ -42,11 +42,12 @@ class Piece(NamedTuple):
 def read_pieces(paths: Iterable[Path], options: TextOptions) -> Iterator[Piece]:
     """A text file is one document and a JSONL line is one. Line ends become "\\n"."""
     for path in paths:
-        if read_head(path).startswith(LFS_POINTER):
+        head, suffix = read_head(path), path.suffix.lower()
+        if head.startswith(LFS_POINTER):
             raise InputError(f"{path} is a Git LFS pointer, not the text.", "Run: git lfs pull")
         try:
             with path.open(encoding=options.encoding) as file:
-                if path.suffix.lower() in JSONL_SUFFIXES:
+                if suffix in JSONL_SUFFIXES or (suffix == ".json" and b"{" in head):
                     yield from _records(file, path, options.text_field)
                 else:
                     yield from _plain(file, path)

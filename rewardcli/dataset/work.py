@@ -4,16 +4,17 @@ A unit first lands as a file of its own, which any rank may write. One process t
 units, in order, into the staged split files, so the disk never holds the samples twice.
 """
 
+import json
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from pydantic import ValidationError
 
 from rewardcli.dataset import staging
 from rewardcli.dataset.manifest import ModelRecord, Record, RunRecord, Settings, Split
 from rewardcli.errors import DatasetError
-from rewardcli.files import read_small, write_atomically
+from rewardcli.files import read_small, replacing, write_atomically
 from rewardcli.tokenization.base import Ids, id_dtype
 from rewardcli.tokenization.info import TokenizationInfo
 
@@ -55,14 +56,15 @@ class Work:
         path = folder / staging.WORK / staging.RUN
         if not path.is_file():
             return None
+        data = read_small(path)
         try:
-            return cls(folder, WorkRecord.model_validate_json(read_small(path)))
-        except ValidationError as error:
+            return cls(folder, WorkRecord.model_validate(json.loads(data)))
+        except ValueError as error:
             raise DatasetError(f"{path} is damaged.", "Start again with --overwrite.") from error
 
     def create(self) -> None:
         self.path.mkdir()
-        write_atomically(self.path / staging.RUN, self.record.model_dump_json().encode())
+        write_atomically(self.path / staging.RUN, json.dumps(self.record.model_dump()).encode())
 
     def units(self) -> list[Unit]:
         step = self.record.run.blocks_per_unit
@@ -79,7 +81,8 @@ class Work:
         return self.path / f"{unit.split}-{unit.start}.unit"
 
     def save(self, unit: Unit, x: Ids) -> None:
-        write_atomically(self.unit_path(unit), x.astype(self._dtype).tobytes())
+        with replacing(self.unit_path(unit), writer=uuid.uuid4().hex) as file:
+            file.write(x.astype(self._dtype).tobytes())
 
     def load(self, unit: Unit) -> Ids:
         return np.fromfile(self.unit_path(unit), self._dtype).reshape(self.samples(unit), -1)

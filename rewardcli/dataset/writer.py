@@ -111,6 +111,7 @@ def save_reward_dataset(
                 f"{folder} holds an unfinished `prepare` run.", "Finish it, or use another folder."
             )
         others, info = _other_split(folder, split_name, info)
+        _checked(x, y, info)  # the other split may have supplied the vocabulary
         staging.discard_work(folder)
         (folder / staging.WORK).mkdir()
         vocab_size = info.vocab_size if info else int(x.max(initial=0)) + 1

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rewardcli.errors import ModelError, RewardDataPrepError, first_line
+from rewardcli.files import stamp
 from rewardcli.models.base import BaseModel
 from rewardcli.models.cached import gpt_decoder
 from rewardcli.models.decoder import Decoder, Runtime
@@ -30,6 +31,7 @@ class Checkpoint(BaseModel):
     spec: GPTSpec
     weights: dict[str, Tensor]
     """A reward-mode checkpoint has `reward_head.{0,2}.{weight,bias}` and no `lm_head.weight`."""
+    opened_as: tuple[int, int]
 
     def tokenizer(self) -> Claim | None:
         """From the data folder that it was trained on, if that is still beside its own."""
@@ -48,21 +50,33 @@ class Checkpoint(BaseModel):
         return replace(claim, evidence=f"{self.name} was trained on {folder}; {claim.evidence}")
 
     def files(self) -> list[Path]:
+        self._check_unchanged()
         return [Path(self.name)]
+
+    def _check_unchanged(self) -> None:
+        if stamp(Path(self.name)) != self.opened_as:
+            raise ModelError(
+                f"{self.name} was rewritten while it was being read.",
+                "If training is still running, use a copy of the checkpoint.",
+            )
 
     def parameters(self) -> int:
         return sum(tensor.numel() for name, tensor in self.weights.items() if name != HEAD)
 
     def network(self, device: torch.device | str = "cpu") -> GPT:
-        check_finite(self.weights, self.name)
-        return GPT(self.spec, self.weights).to(device)
+        # The weights map the file, which nanoGPT's train.py rewrites in place: take a copy.
+        self._check_unchanged()
+        weights = {name: tensor.clone() for name, tensor in self.weights.items()}
+        self._check_unchanged()
+        check_finite(weights, self.name)
+        return GPT(self.spec, weights).to(device)
 
     def decoder(self, runtime: Runtime) -> Decoder:
         return gpt_decoder(self.network(), runtime)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    content = _load(path)
+    opened_as, content = stamp(path), _load(path)
     state = content.get("model") if isinstance(content, dict) else None
     if not isinstance(state, dict) or not all(isinstance(t, Tensor) for t in state.values()):
         if isinstance(content, dict) and any(isinstance(v, Tensor) for v in content.values()):
@@ -99,6 +113,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         is_generator=not is_reward,
         spec=spec,
         weights=weights,
+        opened_as=opened_as,
     )
 
 

@@ -111,7 +111,7 @@ class Pretrained(BaseModel):
             eps=config.get("layer_norm_epsilon", 1e-5),
         )
         files = map(self._open, self._weight_files)
-        weights = own_names({key: f.get_tensor(key) for f in files for key in f.keys()})  # noqa: SIM118
+        weights = own_names({key: f.get_tensor(key).clone() for f in files for key in f.keys()})  # noqa: SIM118
         for name, tensor in weights.items():
             if name.startswith("h.") and tensor.ndim == 2:  # stored [in, out]
                 weights[name] = tensor.T.contiguous()
@@ -119,7 +119,7 @@ class Pretrained(BaseModel):
             weights[HEAD] = weights["wte.weight"]
         check_shapes(weights, spec.shapes(), self.name)
         check_finite(weights, self.name)
-        return GPT(spec, weights)
+        return GPT(spec, weights).to("cpu")  # in float32, however it was saved
 
 
 def open_pretrained(name: str) -> Pretrained:

@@ -16,6 +16,7 @@ from rewardcli.corpus.shard import usable_cores
 from rewardcli.errors import OutputError, first_line
 
 POLL_SECONDS = 0.05
+_GREETING_SECONDS = 600  # torchrun starts all ranks together, and they greet after their imports
 
 
 class Team:
@@ -58,8 +59,10 @@ class _Torchrun(Team):
         return attempt
 
     def _greet_others(self) -> str:
-        attempt = uuid.uuid4().hex
+        attempt, deadline = uuid.uuid4().hex, time.monotonic() + _GREETING_SECONDS
         while self.add(f"joined/{attempt}", 0) < self.size - 1:
+            if time.monotonic() > deadline:
+                raise OutputError("Some ranks never joined.", "See the logs of the other nodes.")
             for key in (f"hello/{rank}" for rank in range(1, self.size)):
                 if self._store.check([self._prefix + key]):
                     self.post(f"welcome/{self.wait(key)}", attempt)
@@ -83,7 +86,7 @@ class _Torchrun(Team):
 @contextmanager
 def join(threads: int | None) -> Iterator[Team]:
     """This process's team, with torch set to its share of the cores for as long as it lasts."""
-    is_launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
+    is_launched = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not threads and neighbours > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
         threads = max(1, usable_cores() // neighbours)  # torchrun itself sets that 1

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from rewardcli.pipeline.resume import check_space, differences, examine
 from rewardcli.progress import Progress, silent
 
 _REPORT_SECONDS = 0.1
+_PATIENCE_SECONDS = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,11 +71,14 @@ def prepare(
     with ranks.join(config.threads) as team:
         if team.rank:
             return _follow(config, team)
+        outcome = "failed"
         try:
-            return _lead(plan_job(config, progress), team, progress, on_plan)
+            report = _lead(plan_job(config, progress), team, progress, on_plan)
+            outcome = "done"
+            return report
         finally:
             team.post("orders", "null")  # releases ranks that are waiting, whatever happened
-            team.post("finished", "")
+            team.post("finished", outcome)
 
 
 def _lead(
@@ -84,6 +88,12 @@ def _lead(
     runtime = pick_runtime(job, team.local_rank)
     if config.dry_run:
         report = _report(job, runtime, team)
+        try:
+            examine(config, job.identity(progress))
+            check_space(folder, job.dataset_bytes)
+        except OutputError as error:
+            refusal = " ".join(["The real run would be refused:", error.message, *error.hints])
+            report = replace(report, warnings=(*report.warnings, refusal))
         on_plan(report)
         progress("Timing a trial", 0, 0)
         engine = Engine(job, runtime)
@@ -125,7 +135,7 @@ def _lead(
             assembly = Assembly(job, work)
             units = assembly.missing()
             team.post("orders", _orders(work, units))
-            _sample(job, engine, work, units, team, progress, assembly.fold)
+            _sample(job, engine, work, units, team, progress, assembly)
             seconds = time.perf_counter() - started
             progress("Finishing", 0, 0)
             assembly.publish()
@@ -139,21 +149,26 @@ def _lead(
 
 def _follow(config: RewardDataConfig, team: ranks.Team) -> Report:
     job = plan_job(config, silent)
+    identity = job.identity(silent)
     if orders := json.loads(team.wait("orders")):
         work = Work(Path(config.output_dir), WorkRecord.model_validate(orders["work"]))
         record = work.record
-        changes = differences(record.identity, job.identity(silent), "", "auto")
-        if changes or not work.path.is_dir():
+        changes = differences(record.identity, identity, "", "auto")
+        units = [Unit(*unit) for unit in orders["units"]]
+        # Once every unit is claimed, the leader may remove the work folder at any time.
+        is_lost = not work.path.is_dir() and team.add("claimed", 0) < len(units)
+        if changes or is_lost:
             raise OutputError(
                 f"Rank {team.rank} does not see what rank 0 sees: "
                 f"{'; '.join(changes) or f'{work.path} is not there'}.",
                 "Every rank needs the same command and files, and one shared --output-dir.",
             )
         engine = Engine(job, pick_runtime(job, team.local_rank, record.run))
-        units = [Unit(*unit) for unit in orders["units"]]
-        with _write_errors(Path(config.output_dir)):
-            _sample(job, engine, work, units, team, silent, lambda: True)
-    team.wait("finished")  # torchrun gives a node that ends early only minutes to wait
+        with _write_errors(Path(config.output_dir)), suppress(FileNotFoundError):
+            _sample(job, engine, work, units, team, silent, None)
+    # Also because torchrun gives a node that ends early only minutes to wait.
+    if team.wait("finished") != "done":
+        raise OutputError("Rank 0 has stopped; its own message says why.")
     return _report(job, pick_runtime(job, team.local_rank), team)
 
 
@@ -184,9 +199,9 @@ def _sample(
     units: list[Unit],
     team: ranks.Team,
     progress: Progress,
-    fold: Callable[[], bool],
+    assembly: Assembly | None,
 ) -> None:
-    """Claim units until none is left, then stay until `fold` has all of them."""
+    """Claim units until none is left, then, with an assembly, stay until all are in it."""
     total = job.expected_tokens
     resumed = total - sum(map(work.samples, units)) * job.block_size // 2
     unreported, weight, next_report = 0.0, 1.0, 0.0
@@ -208,9 +223,18 @@ def _sample(
         actual = job.plans[unit.split].generated(unit.start, unit.stop)
         weight = work.samples(unit) * job.block_size / 2 / actual
         work.save(unit, engine.sample(unit, work.record.run, report))
-        fold()
-    while not fold():
+        if assembly:
+            assembly.fold()
+
+    heard, heard_at = -1, 0.0
+    while assembly and not assembly.fold():
         report()
+        if (count := team.add("tokens", 0)) != heard:
+            heard, heard_at = count, time.monotonic()
+        elif time.monotonic() - heard_at > _PATIENCE_SECONDS:
+            # Its rank died on another node, which torchrun does not tell this one.
+            for unit in assembly.missing():
+                work.save(unit, engine.sample(unit, work.record.run, report))
         time.sleep(ranks.POLL_SECONDS)
 
 

@@ -75,6 +75,7 @@ def tokenize(
                 summary, warnings = read.summary, list(read.warnings)
             else:
                 corpus = _text_corpus(inputs)
+                warnings += corpus.warnings
                 if tokenizer.needs_fit:
                     progress("Learning the vocabulary", 0, 0)
                     tokenizer.fit(piece.text for piece in read_pieces(corpus.files, options))
@@ -119,6 +120,7 @@ def _tokenizer(choice: TokenizerChoice, first_input: StrPath) -> tuple[BaseToken
 
 def _text_corpus(inputs: Sequence[StrPath]) -> TextCorpus:
     files: list[Path] = []
+    unused: list[Path] = []
     for pattern in inputs:
         if _only_recordings(Path(pattern)):
             raise InputError(f"{pattern} holds arrays or tables, not text.", _FOR_RECORDINGS)
@@ -126,9 +128,10 @@ def _text_corpus(inputs: Sequence[StrPath]) -> TextCorpus:
         if not isinstance(corpus, TextCorpus):
             raise InputError(f"{pattern} holds token files, not text.")
         files += corpus.files
+        unused += corpus.unused
     _, val = by_split(files)
     # Whatever was named is used: what is not called val goes to train.
-    return TextCorpus(tuple(f for f in files if f not in val), val)
+    return TextCorpus(tuple(f for f in files if f not in val), val, tuple(unused))
 
 
 def _only_recordings(path: Path) -> bool:

@@ -159,6 +159,7 @@ def _idle_flags(config: RewardDataConfig) -> Iterator[str]:
 
 
 def corpus_warnings(config: RewardDataConfig, corpus: Corpus) -> Iterator[str]:
+    yield from corpus.warnings
     is_text = isinstance(corpus, TextCorpus)
     mode, kind = ("text", "text") if is_text else ("binary", "token files")
     if config.input_mode not in (None, mode):

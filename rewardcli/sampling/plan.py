@@ -73,7 +73,7 @@ class SplitPlan:
 
     def keys(self, start: int, stop: int) -> Keys:
         """One for each row. A block keeps its keys under any `max_blocks` or `per_block`."""
-        root = _mix(_mix(np.zeros(1, np.uint64), self.seed % 2**64), _SPLIT_CODES[self.split])
+        root = _mix(_mix(np.zeros(1, np.uint64), int(self.seed) % 2**64), _SPLIT_CODES[self.split])
         blocks = _mix(root, self._numbers(start, stop))
         return _mix(blocks[:, None], np.arange(self.per_block)).ravel()
 

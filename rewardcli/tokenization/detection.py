@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rewardcli import hub
-from rewardcli.errors import ConfigurationError, TokenizationError
+from rewardcli.errors import ConfigurationError, RewardDataPrepError, TokenizationError
 from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.info import IDS_ONLY, TokenizationInfo
@@ -36,12 +36,15 @@ class IdSpread:
     largest: int
     high_share: float
     """The share of ids from 10,000 up, which one stray id cannot move."""
+    largest_but_strays: int | None = None
+    """The largest id, once a few beyond GPT-2's range are set aside."""
 
     @property
     def looks_like_gpt2(self) -> bool:
         # Any long text reaches GPT-2's last few hundred ids, which a vocabulary of 49,152 lacks.
         floor = 49_500 if self.count >= 20_000 else 40_000
-        return floor <= self.largest < gpt2.VOCAB_SIZE and self.high_share >= 0.01
+        top = self.largest_but_strays or self.largest
+        return floor <= top < gpt2.VOCAB_SIZE and self.high_share >= 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +88,7 @@ def weigh(choice: TokenizerChoice, evidence: Evidence, *, trust_ids: bool = Fals
     Metadata that the ids contradict still wins, so that each bad id is then reported, unless
     `trust_ids` asks for the likelier story.
     """
-    claims = list(evidence.claims)
+    claims, unreachable = _within_reach(evidence)
     if choice.path is not None and choice.method is None:
         given = claim_of_folder(choice.path)
         if given is None:
@@ -105,7 +108,7 @@ def weigh(choice: TokenizerChoice, evidence: Evidence, *, trust_ids: bool = Fals
         winner, confidence = _guess(evidence)
 
     info = _with_options(winner, choice)
-    agreeing, contradictions = [winner.evidence], []
+    agreeing, contradictions = [winner.evidence], unreachable
     for claim in claims:
         if claim.evidence in winner.evidence:
             continue
@@ -118,6 +121,22 @@ def weigh(choice: TokenizerChoice, evidence: Evidence, *, trust_ids: bool = Fals
     elif evidence.ids and confidence == "certain":
         agreeing.append(f"the {evidence.ids.count:,} ids read are all below {info.vocab_size:,}")
     return Detection(info, confidence, tuple(agreeing), tuple(contradictions))
+
+
+def _within_reach(evidence: Evidence) -> tuple[list[Claim], list[str]]:
+    """Work on ids needs no download, so a named tokenizer that cannot be had is set aside."""
+    claims, unreachable = [], []
+    for claim in evidence.claims:
+        try:
+            if evidence.ids and claim.vocab_size is None:
+                claim.info()
+            claims.append(claim)
+        except RewardDataPrepError:
+            unreachable.append(
+                f"{claim.evidence}, which does not load here (--tokenizer-path can supply it), "
+                "so the ids are weighed without it"
+            )
+    return claims, unreachable
 
 
 def _contradicts(claim: Claim, info: TokenizationInfo) -> bool:
@@ -170,7 +189,8 @@ def _guess(evidence: Evidence) -> tuple[Claim, Confidence]:
             reason = f"{model.evidence}, and the ids (up to {ids.largest:,}) fill it"
             return replace(model, evidence=reason), "inferred"
     if ids.looks_like_gpt2:
-        reason = f"the ids spread over GPT-2's range (up to {ids.largest:,} of 50,257)"
+        top = ids.largest_but_strays or ids.largest
+        reason = f"the ids spread over GPT-2's range (up to {top:,} of 50,257)"
         return claim_of(gpt2.INFO, reason), "inferred"
     doubt = "beyond its range" if ids.largest >= gpt2.VOCAB_SIZE else "short of its 50,257"
     reason = (

@@ -18,7 +18,8 @@ class TokenizationManager:
 
     def __init__(self, data_path: StrPath | None = None, meta_path: StrPath | None = None) -> None:
         self.data_path = data_path
-        self._choice = TokenizerChoice(meta_path=Path(meta_path) if meta_path else None)
+        self._given_meta = Path(meta_path) if meta_path else None
+        self._choice = TokenizerChoice(meta_path=self._given_meta)
         self._evidence = Evidence()
         self._detection: Detection | None = None
         self._tokenizer: BaseTokenizer | None = None
@@ -47,8 +48,8 @@ class TokenizationManager:
         return [read_meta(meta)] if meta else []
 
     def detect_tokenization_method(self, data_path: StrPath) -> str:
-        """Adopt the tokenizer that the metadata in or beside `data_path` names; else GPT-2."""
-        self.data_path, self._choice, self._evidence = data_path, TokenizerChoice(), Evidence()
+        """Adopt the tokenizer of the given metadata, or that at `data_path`; else GPT-2."""
+        self.data_path, self._choice = data_path, TokenizerChoice(meta_path=self._given_meta)
         return self._detect(data_path).info.method
 
     def load_char_tokenization(self, meta_path: StrPath) -> None:
@@ -58,11 +59,6 @@ class TokenizationManager:
     def load_bpe_tokenization(self) -> None:
         self._choice, self._evidence = TokenizerChoice(name="bpe"), Evidence()
         self._detect(None)
-
-    @property
-    def _is_settled(self) -> bool:
-        """Whether there is a verdict that a look at the ids should not replace."""
-        return self._detection is not None and self._detection.confidence != "assumed"
 
     @property
     def tokenization_type(self) -> str | None:

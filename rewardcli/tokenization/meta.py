@@ -86,12 +86,19 @@ def find_meta(path: Path) -> Path | None:
 
 def is_meta(path: Path) -> bool:
     """Other programs leave a meta.json about other things."""
-    keys = {"vocab_size", "itos", "stoi", "tokenizer"}
-    return path.is_file() and (path.suffix == ".pkl" or bool(_load(path).keys() & keys))
+    if not path.is_file() or path.suffix == ".pkl":
+        return path.is_file()
+    meta = _load(path)
+    return isinstance(meta, dict) and bool(
+        meta.keys() & {"vocab_size", "itos", "stoi"}
+        or meta.get("tokenizer") in ("tiktoken", "huggingface")
+    )
 
 
 def read_meta(path: Path) -> Claim:
     meta = _load(path)
+    if not isinstance(meta, dict):
+        raise TokenizationError(f"{path} holds a {type(meta).__name__}, not a dict.")
     size, kind = meta.get("vocab_size"), meta.get("tokenizer")
     if size is not None and not (type(size) is int and 0 < size <= 1 << 32):
         raise TokenizationError(f"{path} has vocab_size {size!r:.40}, which is not a count.")
@@ -172,7 +179,7 @@ def _unpickle(data: bytes) -> Any:
     return _DataOnly(io.BytesIO(data)).load()
 
 
-def _load(path: Path) -> dict[Any, Any]:
+def _load(path: Path) -> Any:
     if not path.is_file():
         raise TokenizationError(f"{path} is not a file.", "Check --meta-path.")
     data = read_small(path)
@@ -183,6 +190,4 @@ def _load(path: Path) -> dict[Any, Any]:
             f"{path} cannot be read: {first_line(error)}.",
             "It should hold only dicts, lists, strings and numbers, as nanoGPT's does.",
         ) from error
-    if not isinstance(meta, dict):
-        raise TokenizationError(f"{path} holds a {type(meta).__name__}, not a dict.")
     return meta

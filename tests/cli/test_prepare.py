@@ -287,3 +287,29 @@ def test_globs_and_other_widths(prepare, refused, fixtures, gpt2_like):
     assert "--dtype uint32" in refused("--model", gpt2_like, "--data", wide)  # pitfall 13
     prepare("--output-dir b --dtype uint32 --model", gpt2_like, "--data", wide)
     assert bins("a") == bins("b")
+
+
+@pytest.mark.parametrize("stray", [50_300, 60_000])
+def test_one_bad_id_among_gpt2s(cli, refused, gpt2_like, stray):  # pitfalls 2 and 15
+    ids = np.fromfile(f"{BPE}/val.bin", "<u2")
+    ids[-1] = stray
+    ids.tofile(f"{BPE}/val.bin")
+    assert f"id {stray} at token offset" in refused(f"--data {BPE} --model", gpt2_like)
+    assert f"id {stray} at token offset" in cli("validate-bins", BPE, status=1).stdout
+
+
+def test_the_data_folder_may_be_the_output_folder(prepare):
+    prepare(f"--data {CHAR} --output-dir {CHAR}")
+    assert prepare(f"--data {CHAR} --output-dir {CHAR} --json").json["up_to_date"]
+
+
+def test_a_dry_run_foresees_a_refusal(prepare):
+    prepare()
+    assert "would be refused" in prepare("--seed 1 --dry-run").stderr
+    assert "would be refused" not in prepare("--seed 1 --dry-run --overwrite").stderr
+
+
+def test_torchs_variables_alone_do_not_make_it_a_rank(prepare, monkeypatch):
+    for name, value in {"WORLD_SIZE": "2", "RANK": "1", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    assert prepare("--json --output-dir caf\udce9").json["ranks"] == 1  # nor is a path UTF-8

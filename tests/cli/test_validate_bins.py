@@ -95,3 +95,10 @@ def test_a_copied_split_is_only_a_warning(cli, workspace):  # pitfall 17
 
 def test_a_reward_dataset_is_sent_to_inspect(cli, fixtures):
     assert "rewardcli inspect" in cli("validate-bins", fixtures / "legacy/v1_char", status=1).stdout
+
+
+def test_a_named_tokenizer_that_is_not_at_hand(cli, fixtures, tmp_path):  # pitfall 27
+    shutil.copytree(fixtures / "token-files/datatrove", tmp_path, dirs_exist_ok=True)
+    metadata = tmp_path / "00000.ds.metadata"
+    metadata.write_text(metadata.read_text().replace("gpt2", "/their/own/tokenizer.json"))
+    assert "does not load here" in cli("validate-bins", tmp_path / "00000*").stderr

@@ -158,3 +158,20 @@ def test_altered_files_give_a_result_or_our_error(fixtures, tmp_path, tokenizers
     (tmp_path / name).write_bytes(data[:at] + junk + data[at + 3 : 400])
     with contextlib.suppress(RewardDataPrepError):
         assert any(encoded(corpus_at(tmp_path / name), tokenizers["bpe"])[0])
+
+
+def test_which_files_of_a_folder_are_used(tmp_path):
+    for name in ("hamlet.txt", "the_great_train_robbery.txt", "test.txt"):
+        (tmp_path / name).write_text("a")
+    corpus = corpus_at(tmp_path)
+    assert [path.stem for path in corpus.train] == ["hamlet", "the_great_train_robbery"]
+    assert "test.txt" in corpus.warnings[0]
+    (tmp_path / "val.txt").write_text("a")
+    assert "hamlet.txt and 1 more" in corpus_at(tmp_path).warnings[0]
+
+
+def test_jsonl_called_json(fixtures, tmp_path, tokenizers):
+    source = fixtures / "text/speeches.jsonl"
+    (tmp_path / "x.json").write_bytes(source.read_bytes())
+    ids = [encoded(corpus_at(path), tokenizers["bpe"]) for path in (source, tmp_path / "x.json")]
+    assert ids[0] == ids[1]

@@ -67,3 +67,9 @@ def test_a_refusal_changes_nothing(tmp_path, x, y, split, size, error):
     with pytest.raises(error):
         save_reward_dataset(x, y, tmp_path, split, TokenizationInfo("char", size))
     assert snapshot(tmp_path) == before
+
+
+def test_ids_must_fit_the_other_splits_vocabulary(tmp_path):  # pitfall 12
+    save_reward_dataset(X, Y, tmp_path, "train", TokenizationInfo("char", 4))
+    with pytest.raises(DatasetError, match="outside 0 to 3"):
+        save_reward_dataset([[70_000, 1]], Y[:1], tmp_path, "val")

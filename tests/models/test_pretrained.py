@@ -141,3 +141,11 @@ def test_bad_folders_are_refused_by_cause(tmp_path, name, content, message):
         (tmp_path / name).write_text(content)
     with pytest.raises(ModelError, match=message):
         open_model(tmp_path).parameters()
+
+
+def test_a_gpt2_saved_in_half_precision_runs_in_float32(tmp_path):
+    save_tiny(tmp_path / "full", "gpt2").bfloat16().save_pretrained(tmp_path / "half")
+    model, ids = open_model(tmp_path / "half"), torch.tensor([[1, 2, 3]])
+    decoder = model.decoder(Runtime(device=CPU, kernel="compiled"))
+    decoder.prefill(ids, Rows(np.array([0]), np.array([1])))
+    assert (decoder.step(ids[:, 1], 1) - model.network()(ids)[:, 1]).abs().max() < 1e-4

@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 from helpers import bins, save_checkpoint
@@ -15,6 +16,7 @@ WATCHED = """
 import os, signal, sys
 from rewardcli.cli.app import main
 from rewardcli.dataset.work import Work
+from rewardcli.pipeline import run
 
 save, saved = Work.save, []
 
@@ -28,6 +30,7 @@ def noted(self, unit, x):
         print(os.environ["RANK"], unit.split, unit.start, file=log)
 
 Work.save = noted
+run._PATIENCE_SECONDS = 5
 main()
 """
 
@@ -102,3 +105,27 @@ def test_one_process_continues_what_two_ranks_began(alone, workspace, cli):
     report = cli("prepare", *FLAGS.split(), "--output-dir", "shared", "--json").json
     assert 0 < report["resumed_samples"] < 2000
     assert bins("shared") == alone
+
+
+def test_rank_0_takes_over_from_a_node_that_died(alone, workspace):
+    (workspace / "doomed").touch()
+    port = free_port()
+    nodes = [torchrun(f"--nnodes 2 --node-rank {rank} watched.py", port) for rank in (0, 1)]
+    try:
+        while not (workspace / "shared/train_metadata.txt").exists():
+            assert nodes[0].poll() is None
+            time.sleep(0.1)
+    finally:
+        for node in nodes:
+            node.terminate()  # torchrun itself would wait minutes for the dead node
+        finish(*nodes)
+    assert not (workspace / "doomed").exists()
+    assert bins("shared") == alone
+
+
+def test_a_refusal_on_rank_0_fails_every_node(alone):
+    port, flags = free_port(), "--output-dir alone --seed 1"
+    launch = "--nnodes 2 --node-rank {} -m rewardcli"
+    results = finish(*(torchrun(launch.format(rank), port, flags) for rank in (0, 1)))
+    assert all(status for _, status in results)
+    assert "--seed was 42" in json.loads(results[0][0])["error"]["message"]

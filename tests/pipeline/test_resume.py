@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from helpers import bins, old_loader, save_checkpoint, snapshot, write_meta
 
-from rewardcli import DatasetError, OutputError, RewardDataConfig, prepare
+from rewardcli import BinaryFileError, DatasetError, OutputError, RewardDataConfig, prepare
 from rewardcli.dataset import staging
 from rewardcli.dataset.reader import open_dataset
 from rewardcli.dataset.work import Work
@@ -230,3 +230,26 @@ def test_signals_and_the_lock(config, stop):
     before = Work.found_in(config.output_dir).samples_done()
     interrupt(config, units=1)  # the lock died with its owner
     assert Work.found_in(config.output_dir).samples_done() == before + 400 > 400
+
+
+def rewriting(path, content):
+    """A progress callback that rewrites a file in place, once sampling has begun."""
+
+    def progress(task, *counts):
+        if task == "Sampling" and path.read_bytes() != content:
+            path.write_bytes(content)
+
+    return progress
+
+
+def test_training_may_rewrite_the_checkpoint_meanwhile(config, whole):
+    other = save_checkpoint("other.pt", seed=1).read_bytes()
+    prepare(config, progress=rewriting(config.model_path, other))
+    assert bins(config.output_dir) == whole
+
+
+def test_a_corpus_that_is_rewritten_meanwhile_stops_the_run(config):
+    path = config.data_path / "train.bin"
+    with pytest.raises(BinaryFileError, match="was rewritten"):
+        prepare(config, progress=rewriting(path, path.read_bytes()[2:] + b"\0\0"))
+    assert readable(config.output_dir) is None

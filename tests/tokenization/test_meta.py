@@ -84,8 +84,9 @@ def test_two_metas_must_agree(tmp_path):
 
 
 def test_another_programs_meta_json_is_passed_over(tmp_path):
-    written(tmp_path, {"author": "unknown"}, "meta.json")
-    assert find_meta(tmp_path) is None
+    for content in ({"tokenizer": "gpt2", "train_tokens": 9}, [1]):
+        written(tmp_path, content, "meta.json")
+        assert find_meta(tmp_path) is None
 
 
 @given(
