@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 _QUIET_SECONDS = 0.3  # quicker tasks are never drawn
 _FIRST_LINE_SECONDS = 5.0
+_SETTLING_SECONDS = 10.0  # a rate taken during the first prefill would promise hours
 _LONGEST_LINE_GAP = 300.0
 
 
@@ -51,10 +52,9 @@ class Bar:
             return
         rate = (done - self._done_at_start) / elapsed
         parts = [f"{done / total:4.0%}"]
-        if unit:
-            parts.append(f"{size(rate)}/s" if unit == "bytes" else f"{rate:,.0f} {unit}/s")
-        if rate > 0:
-            parts.append(f"{duration((total - done) / rate)} left")
+        if rate > 0 and (rate * elapsed >= total / 100 or elapsed >= _SETTLING_SECONDS):
+            speed = f"{size(rate)}/s" if unit == "bytes" else f"{rate:,.0f} {unit}/s"
+            parts += [speed] * bool(unit) + [f"{duration((total - done) / rate)} left"]
         status = "  ".join(parts)
         if self._console.is_interactive:
             self._draw(task, done, total, status)
