@@ -1,6 +1,6 @@
 """Samples in the terminal: the natural part, a marker, then the sampled part."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
@@ -10,9 +10,7 @@ from rich.text import Text
 from rewardcli.cli.output import Output, facts, plain
 
 if TYPE_CHECKING:
-    from rewardcli.dataset.reader import SplitData
     from rewardcli.quality.preview import Preview, Trace
-    from rewardcli.tokenization.base import BaseTokenizer
 
 NATURAL, SAMPLED = "green", "magenta"
 
@@ -25,14 +23,6 @@ _ASCII = str.maketrans(
 def glyphs(out: Output, drawing: str) -> str:
     """Our own drawing characters, or stand-ins on a console that has only ASCII."""
     return drawing.translate(_ASCII) if out.stdout.options.ascii_only else drawing
-
-
-def show_samples(
-    out: Output, split: "SplitData", tokenizer: "BaseTokenizer", indices: Iterable[int]
-) -> None:
-    from rewardcli.quality.preview import preview
-
-    show_previews(out, [preview(split, tokenizer, int(index)) for index in indices])
 
 
 def show_previews(out: Output, previews: Sequence["Preview"], whole: bool = False) -> None:

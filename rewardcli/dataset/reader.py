@@ -128,12 +128,6 @@ class Dataset:
         return self.splits[name]
 
 
-def holds_dataset(folder: Path) -> bool:
-    """Whether any file of a dataset is there, or on its way."""
-    ours = [*map(metadata_name, SPLITS), *(f"{split}_x.bin" for split in SPLITS), staging.WORK]
-    return any((folder / name).exists() for name in ours)
-
-
 def open_dataset(data_dir: StrPath) -> Dataset:
     """Reads the descriptions only: a data file of the wrong size fails when it is mapped."""
     folder = Path(data_dir)
