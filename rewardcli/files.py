@@ -12,6 +12,7 @@ from rewardcli.errors import InputError
 StrPath = str | os.PathLike[str]
 
 WHOLE_FILE_LIMIT = 256 * 10**6
+LFS_POINTER = b"version https://git-lfs"  # how a file begins when its content was never fetched
 
 
 def read_small(path: Path) -> bytes:

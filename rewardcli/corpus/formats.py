@@ -13,7 +13,7 @@ import numpy as np
 
 from rewardcli.corpus.shard import Shard
 from rewardcli.errors import BinaryFileError, first_line
-from rewardcli.files import read_small, stamp
+from rewardcli.files import LFS_POINTER, read_small, stamp
 from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.info import IDS_ONLY
 from rewardcli.tokenization.meta import Claim, claim_of, claim_of_name
@@ -35,7 +35,6 @@ _OTHER_MAGIC = {
     b"PAR1": "a Parquet file",
     b"MMIDIDX": "a Megatron index; give the .bin beside it",
 }
-LFS_POINTER = b"version https://git-lfs"
 
 
 def open_shard(path: Path, dtype: str | None = None) -> Shard:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from rewardcli import files
-from rewardcli.corpus.formats import LFS_POINTER, read_head
+from rewardcli.corpus.formats import read_head
 from rewardcli.corpus.layout import JSONL_SUFFIXES
 from rewardcli.errors import ConfigurationError, InputError, first_line
 
@@ -43,7 +43,7 @@ def read_pieces(paths: Iterable[Path], options: TextOptions) -> Iterator[Piece]:
     """A text file is one document and a JSONL line is one. Line ends become "\\n"."""
     for path in paths:
         head, suffix = read_head(path), path.suffix.lower()
-        if head.startswith(LFS_POINTER):
+        if head.startswith(files.LFS_POINTER):
             raise InputError(f"{path} is a Git LFS pointer, not the text.", "Run: git lfs pull")
         try:
             with path.open(encoding=options.encoding) as file:

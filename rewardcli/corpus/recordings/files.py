@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from rewardcli.corpus.formats import LFS_POINTER, read_head
+from rewardcli.corpus.formats import read_head
 from rewardcli.corpus.layout import Corpus, by_split, expand, natural_order
 from rewardcli.corpus.recordings.arrays import NPY_MAGIC, ZIP_MAGIC, check_size, read_arrays
 from rewardcli.corpus.recordings.options import SUFFIXES, RecordingOptions
 from rewardcli.corpus.recordings.table import read_table
 from rewardcli.errors import ConfigurationError, InputError
-from rewardcli.files import StrPath
+from rewardcli.files import LFS_POINTER, StrPath
 from rewardcli.tokenization.signal.recording import UNNAMED, Recording
 
 KEPT_BYTES = 256 * 10**6
