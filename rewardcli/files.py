@@ -1,16 +1,21 @@
 """File operations that survive a kill, and the limit on files that are read whole."""
 
+import errno
 import hashlib
+import json
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from rewardcli.errors import InputError
+from rewardcli.errors import InputError, OutputError, RewardDataPrepError, first_line
 
 StrPath = str | os.PathLike[str]
 
+LOCK = ".rewardcli-lock"
+WORK = ".rewardcli-work"  # in a dataset's folder, while it is being written
 WHOLE_FILE_LIMIT = 256 * 10**6
 LFS_POINTER = b"version https://git-lfs"  # how a file begins when its content was never fetched
 
@@ -24,6 +29,17 @@ def read_small(path: Path) -> bytes:
             "Check that this is the file you meant.",
         )
     return path.read_bytes()
+
+
+def read_json_object(path: Path, fault: type[RewardDataPrepError]) -> dict[str, Any]:
+    data = read_small(path)
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise fault(f"{path} is not JSON: {first_line(error)}") from error
+    if not isinstance(content, dict):
+        raise fault(f"{path} is not a JSON object.")
+    return content
 
 
 def sha256(path: Path) -> str:
@@ -43,6 +59,9 @@ def sync_folder(folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network mounts cannot
+                raise
         finally:
             os.close(descriptor)
 
@@ -68,3 +87,45 @@ def replacing(path: Path, writer: str = "") -> Iterator[BinaryIO]:
 def write_atomically(path: Path, data: bytes) -> None:
     with replacing(path) as file:
         file.write(data)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One writer at a time. The operating system drops the lock when its owner dies.
+
+    The folder is made if need be, and goes again if the writer leaves nothing in it.
+    """
+    from filelock import FileLock, Timeout
+
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout as error:
+        raise OutputError(
+            f"Another rewardcli run is writing to {folder}.",
+            "Wait for it, stop it, or choose another --output-dir.",
+        ) from error
+    try:
+        yield
+    finally:
+        # While it is held: filelock turns down a lock on a file that has been unlinked.
+        with suppress(OSError):
+            (folder / LOCK).unlink()
+        lock.release()
+        with suppress(OSError):
+            for path in created:
+                path.rmdir()
+
+
+@contextmanager
+def scratch(folder: Path) -> Iterator[Path]:
+    """An empty folder to build in, whatever a killed run left there. A failure removes it."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        yield folder
+    except BaseException:
+        shutil.rmtree(folder)
+        raise

@@ -13,10 +13,9 @@ from rewardcli.dataset.export_layouts import LAYOUTS, Column, Decode, Layout, Re
 from rewardcli.dataset.identify import Identified, identify
 from rewardcli.dataset.integrity import verified
 from rewardcli.dataset.reader import SplitData, open_dataset
-from rewardcli.dataset.staging import locked
 from rewardcli.dataset.summary import provenance
 from rewardcli.errors import DatasetError, OutputError, require
-from rewardcli.files import StrPath, replacing, write_atomically
+from rewardcli.files import StrPath, locked, replacing, write_atomically
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.detection import TokenizerChoice
 

@@ -1,15 +1,13 @@
 """`manifest.json`, the record of a version-2 dataset. A fact that is not known is null."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
-from rewardcli.errors import DatasetError, first_line
-from rewardcli.files import read_small
+from rewardcli.dataset.record import Record, VersionedRecord
+from rewardcli.errors import DatasetError
 from rewardcli.tokenization.info import TokenizationInfo
-from rewardcli.version import __version__
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -18,11 +16,6 @@ MANIFEST = "manifest.json"
 Split = Literal["train", "val"]
 SPLITS: tuple[Split, Split] = ("train", "val")
 Count = Annotated[int, Field(ge=0)]
-
-
-class Record(BaseModel):
-    # Later releases may add keys without a new version; they are kept when we write it back.
-    model_config = ConfigDict(frozen=True, extra="allow")
 
 
 class FileRecord(Record):
@@ -82,9 +75,8 @@ class SplitRecord(Record):
     """By file name."""
 
 
-class Manifest(Record):
+class Manifest(VersionedRecord):
     format_version: int = FORMAT_VERSION
-    written_by: str = f"rewardcli {__version__}"
     tokenization: TokenizationInfo | None
     splits: dict[Split, SplitRecord]
     model: ModelRecord | None = None
@@ -93,31 +85,7 @@ class Manifest(Record):
     run: RunRecord | None = None
     migrated_from: int | None = None
 
-    def to_bytes(self) -> bytes:
-        return (json.dumps(self.model_dump(), indent=2) + "\n").encode()
-
 
 def read_manifest(folder: Path) -> Manifest | None:
     path = folder / MANIFEST
-    if not path.is_file():
-        return None
-    data = read_small(path)
-    try:
-        content = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise DatasetError(f"{path} is not JSON: {first_line(error)}") from error
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if type(version) is not int:
-        raise DatasetError(f"{path} is not a rewardcli manifest: it has no format_version.")
-    if version > FORMAT_VERSION:
-        raise DatasetError(
-            f"{folder} has format version {version}; rewardcli {__version__} reads up to "
-            f"version {FORMAT_VERSION}.",
-            "Upgrade rewardcli.",
-        )
-    try:
-        return Manifest.model_validate(content)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"]))
-        raise DatasetError(f"{path} is damaged: {where}: {fault['msg']}.") from error
+    return Manifest.read(path, DatasetError) if path.is_file() else None

@@ -18,7 +18,7 @@ from rewardcli.dataset.manifest import FORMAT_VERSION, MANIFEST, Manifest, read_
 from rewardcli.dataset.reader import Dataset, open_dataset
 from rewardcli.dataset.writer import descriptions, publish_dataset
 from rewardcli.errors import OutputError, command
-from rewardcli.files import StrPath, read_small, replacing, write_atomically
+from rewardcli.files import StrPath, locked, read_small, replacing, write_atomically
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.detection import TokenizerChoice
 
@@ -174,7 +174,7 @@ def _change(name: str, old: bytes | None, new: bytes) -> FileChange:
 
 def _write_in_place(folder: Path, writes: dict[str, bytes], before: dict[str, bytes]) -> None:
     try:
-        with staging.locked(folder):
+        with locked(folder):
             if _read_descriptions(folder) != before:
                 raise OutputError(f"{folder} changed while it was checked.", "Run this again.")
             for name, content in writes.items():
@@ -199,7 +199,7 @@ def _copy(
     files += [FileChange(name, "create") for name in descriptions(manifest)]
     if dry_run:
         return files if _needs_copy(manifest, target, overwrite, progress) else []
-    with staging.locked(target):
+    with locked(target):
         was_stopped = staging.is_publishing(target)
         staging.finish_publishing(target)
         if not _needs_copy(manifest, target, overwrite, progress):

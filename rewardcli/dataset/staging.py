@@ -1,18 +1,16 @@
-"""The output folder's lock, its work subfolder, and the replayable move into place."""
+"""The output folder's work subfolder, and the replayable move into place."""
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from rewardcli.dataset.manifest import MANIFEST, SPLITS
 from rewardcli.dataset.metadata import metadata_name
-from rewardcli.errors import DatasetError, OutputError
+from rewardcli.errors import DatasetError
+from rewardcli.files import WORK as WORK
 from rewardcli.files import read_small, sync_folder, write_atomically
 
-WORK = ".rewardcli-work"
-LOCK = ".rewardcli-lock"
 RUN = "run.json"  # in the work folder of a `prepare` run
 _ORDERS = "publish.json"
 
@@ -24,26 +22,6 @@ def data_names(split: str) -> list[str]:
 # In order of arrival: the old loader finds a dataset only once its metadata is there.
 DESCRIPTIONS = [MANIFEST, *map(metadata_name, reversed(SPLITS))]
 DATASET_FILES = [*(name for split in SPLITS for name in data_names(split)), *DESCRIPTIONS]
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """One writer at a time. The operating system drops the lock when its owner dies."""
-    from filelock import FileLock, Timeout
-
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout as error:
-        raise OutputError(
-            f"Another rewardcli run is writing to {folder}.",
-            "Wait for it, stop it, or choose another --output-dir.",
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def discard_work(folder: Path) -> None:

@@ -4,7 +4,6 @@ A unit first lands as a file of its own, which any rank may write. One process t
 units, in order, into the staged split files, so the disk never holds the samples twice.
 """
 
-import json
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from rewardcli.dataset import staging
-from rewardcli.dataset.manifest import ModelRecord, Record, RunRecord, Settings, Split
+from rewardcli.dataset.manifest import ModelRecord, RunRecord, Settings, Split
+from rewardcli.dataset.record import Record, VersionedRecord
 from rewardcli.errors import DatasetError
-from rewardcli.files import read_small, replacing, write_atomically
+from rewardcli.files import replacing, write_atomically
 from rewardcli.tokenization.base import Ids, id_dtype
 from rewardcli.tokenization.info import TokenizationInfo
 
@@ -28,7 +28,8 @@ class Identity(Record):
     settings: Settings
 
 
-class WorkRecord(Record):
+class WorkRecord(VersionedRecord):
+    format_version: int = 1
     identity: Identity
     run: RunRecord
     blocks: dict[Split, int]
@@ -56,15 +57,15 @@ class Work:
         path = folder / staging.WORK / staging.RUN
         if not path.is_file():
             return None
-        data = read_small(path)
         try:
-            return cls(folder, WorkRecord.model_validate(json.loads(data)))
-        except ValueError as error:
-            raise DatasetError(f"{path} is damaged.", "Start again with --overwrite.") from error
+            return cls(folder, WorkRecord.read(path, DatasetError))
+        except DatasetError as error:
+            hint = "To discard the unfinished work, add --overwrite."
+            raise DatasetError(error.message, *error.hints, hint) from error
 
     def create(self) -> None:
         self.path.mkdir()
-        write_atomically(self.path / staging.RUN, json.dumps(self.record.model_dump()).encode())
+        write_atomically(self.path / staging.RUN, self.record.to_bytes())
 
     def units(self) -> list[Unit]:
         step = self.record.run.blocks_per_unit

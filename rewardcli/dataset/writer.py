@@ -13,7 +13,7 @@ from rewardcli.dataset.manifest import MANIFEST, SPLITS, Manifest, SplitRecord
 from rewardcli.dataset.metadata import Metadata, metadata_name
 from rewardcli.dataset.reader import open_dataset
 from rewardcli.errors import ConfigurationError, DatasetError, TokenizationMismatchError
-from rewardcli.files import StrPath, sha256, write_atomically
+from rewardcli.files import StrPath, locked, sha256, write_atomically
 from rewardcli.tokenization.base import Ids, id_dtype
 from rewardcli.tokenization.info import TokenizationInfo
 
@@ -104,7 +104,7 @@ def save_reward_dataset(
         info = TokenizationInfo.from_dict(info)
     x, y = _checked(samples_x, samples_y, info)
     folder = Path(output_dir)
-    with staging.locked(folder):
+    with locked(folder):
         staging.finish_publishing(folder)
         if (folder / staging.WORK / staging.RUN).exists():
             raise DatasetError(

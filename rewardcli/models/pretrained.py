@@ -1,6 +1,5 @@
 """Hugging Face folders and hub names. GPT-2's family runs in our GPT, the rest in transformers."""
 
-import json
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from rewardcli import hub
 from rewardcli.errors import ModelError, first_line
-from rewardcli.files import read_small
+from rewardcli.files import read_json_object
 from rewardcli.models.base import BaseModel, Network
 from rewardcli.tokenization.detection import claim_of_folder
 from rewardcli.tokenization.meta import Claim
@@ -48,7 +47,7 @@ class Pretrained(BaseModel):
 
         names = ["model.safetensors"]
         if index := fetch("model.safetensors.index.json", optional=True):
-            names = sorted(set(_json_object(index).get("weight_map", {}).values()))
+            names = sorted(set(read_json_object(index, ModelError).get("weight_map", {}).values()))
         paths = [path for name in names if (path := fetch(name))]
         if not paths or len(paths) < len(names):
             raise ModelError(
@@ -129,7 +128,7 @@ def open_pretrained(name: str) -> Pretrained:
         raise ModelError(
             f"{name} {what}.", "--model takes a checkpoint, a model folder or a hub name."
         )
-    config = _json_object(path)
+    config = read_json_object(path, ModelError)
     kinds = [str(kind) for kind in config.get("architectures") or []]
     endings = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "GPT2Model")
     if config.get("is_encoder_decoder") or (kinds and not kinds[0].endswith(endings)):
@@ -158,14 +157,3 @@ def _count(config: dict[str, Any], name: str, key: str) -> int:
     if type(value) is not int or value < 1:
         raise ModelError(f"{name}: {key} in its config.json is {value!r:.40}, not a count.")
     return value
-
-
-def _json_object(path: Path) -> dict[str, Any]:
-    data = read_small(path)
-    try:
-        content = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not JSON: {first_line(error)}") from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} is not a JSON object.")
-    return content

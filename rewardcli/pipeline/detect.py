@@ -10,6 +10,7 @@ from rewardcli.corpus.loader import claims_of, recorded_dtype
 from rewardcli.corpus.scan import scan, spread, width_fault
 from rewardcli.corpus.shard import Shard
 from rewardcli.errors import InputError, TokenizationError, TokenizationMismatchError, command
+from rewardcli.files import WORK
 from rewardcli.models.base import BaseModel, open_model
 from rewardcli.tokenization import debug
 from rewardcli.tokenization.detection import Confidence, Evidence, IdSpread, TokenizerChoice, weigh
@@ -123,7 +124,7 @@ def _subject(path: Path, choice: TokenizerChoice, dtype: str | None) -> _Subject
 
     meta = choice.meta_path or (find_meta(path) if path.exists() else None)
     claims = [read_meta(meta)] if meta else []
-    if is_reward_dataset(path) or (path / ".rewardcli-work").is_dir():
+    if is_reward_dataset(path) or (path / WORK).is_dir():
         return _dataset(path, claims)
     try:
         corpus = corpus_at(path)

@@ -11,6 +11,7 @@ from rewardcli.corpus.layout import TextCorpus
 from rewardcli.dataset import staging
 from rewardcli.dataset.work import Identity, Unit, Work, WorkRecord
 from rewardcli.errors import ModelError, OutputError
+from rewardcli.files import locked
 from rewardcli.models.decoder import Runtime
 from rewardcli.pipeline import ranks
 from rewardcli.pipeline.assembly import Assembly
@@ -105,7 +106,7 @@ def _lead(
         # A refusal must leave no trace, so a folder that is new to us is locked only after the
         # last check, and then looked at again.
         if is_locked := (folder / staging.WORK).exists():
-            stack.enter_context(staging.locked(folder))
+            stack.enter_context(locked(folder))
         found = examine(config, identity)
         if found.is_up_to_date or (found.work and staging.is_publishing(folder)):
             staging.finish_publishing(folder)
@@ -124,7 +125,7 @@ def _lead(
         engine = Engine(job, runtime)
 
         if not is_locked:
-            stack.enter_context(staging.locked(folder))
+            stack.enter_context(locked(folder))
         if work is None:
             staging.finish_publishing(folder)
             if examine(config, identity).is_up_to_date:

@@ -3,10 +3,8 @@
 import json
 import os
 import pickle
-import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +13,7 @@ from rewardcli.corpus.layout import TextCorpus, by_split, corpus_at, expand, tex
 from rewardcli.corpus.recordings.options import SUFFIXES, RecordingOptions
 from rewardcli.corpus.text import TextOptions, read_pieces
 from rewardcli.errors import ConfigurationError, InputError, OutputError
-from rewardcli.files import StrPath, sync_folder
+from rewardcli.files import StrPath, locked, scratch, sync_folder
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.base import BaseTokenizer, id_dtype
 from rewardcli.tokenization.detection import Evidence, TokenizerChoice, unfitted, weigh
@@ -23,7 +21,7 @@ from rewardcli.tokenization.meta import META_NAMES, find_meta, is_meta, read_met
 from rewardcli.tokenization.registry import restore
 
 _BINS = {"train": "train.bin", "val": "val.bin"}
-_STAGING = ".rewardcli-tokenize-"
+_STAGE = ".rewardcli-tokenize"
 _AS_FOUND = RecordingOptions()
 _FOR_RECORDINGS = "For sensor streams, add --tokenization processor_based, phase_space or conv."
 
@@ -62,7 +60,7 @@ def tokenize(
     tokenizer, evidence = _tokenizer(choice, inputs[0])
 
     summary, warnings = None, []
-    with _staged(output_dir) as stage:
+    with locked(output_dir), scratch(output_dir / _STAGE) as stage:
         with ExitStack() as stack:
             files = {s: stack.enter_context((stage / n).open("wb")) for s, n in _BINS.items()}
             if tokenizer.input_kind == "signal":
@@ -152,23 +150,6 @@ def _describe(tokenizer: BaseTokenizer, folder: Path) -> None:
         path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-@contextmanager
-def _staged(output_dir: Path) -> Iterator[Path]:
-    """A scratch folder on the same disk. A failure leaves nothing, not even `output_dir`."""
-    created = [p for p in (output_dir, *output_dir.parents) if not p.exists()]
-    output_dir.mkdir(parents=True, exist_ok=True)
-    for stale in output_dir.glob(f"{_STAGING}*"):  # left by a kill
-        shutil.rmtree(stale)
-    try:
-        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=output_dir) as stage:
-            yield Path(stage)
-    except BaseException:
-        for folder in created:
-            if not any(folder.iterdir()):
-                folder.rmdir()
-        raise
-
-
 def _move_in(stage: Path, output_dir: Path, overwrite: bool) -> tuple[str, ...]:
     """Old ids leave first and new ids arrive last, so ids never stand by the wrong vocabulary."""
     names = sorted((p.name for p in stage.iterdir()), key=lambda n: (n in _BINS.values(), n))
@@ -186,6 +167,7 @@ def _move_in(stage: Path, output_dir: Path, overwrite: bool) -> tuple[str, ...]:
         with (stage / name).open("rb+") as file:
             os.fsync(file.fileno())
         (stage / name).replace(output_dir / name)
+    stage.rmdir()
     sync_folder(output_dir)
     return tuple(sorted(names))
 

@@ -1,6 +1,5 @@
 """A reward model's folder: writing it so that a kill loses nothing, and opening it again."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from rewardcli.dataset.manifest import Record
-from rewardcli.dataset.staging import locked
-from rewardcli.errors import ModelError, OutputError, command, first_line
-from rewardcli.files import StrPath, read_small, sha256, sync_folder, write_atomically
+from rewardcli.dataset.record import VersionedRecord
+from rewardcli.errors import ModelError, OutputError, command
+from rewardcli.files import (
+    StrPath,
+    locked,
+    scratch,
+    sha256,
+    sync_folder,
+)
 from rewardcli.models.base import open_model
 from rewardcli.models.checkpoint import Checkpoint, read_checkpoint
 from rewardcli.models.decoder import pick_device
@@ -25,7 +29,6 @@ from rewardcli.reward.vocabulary import NO_CHOICE, check_model, find_tokenizer
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.detection import TokenizerChoice
 from rewardcli.tokenization.info import TokenizationInfo
-from rewardcli.version import __version__
 
 FORMAT_VERSION = 1
 CARD = "reward.json"
@@ -36,11 +39,10 @@ _PARTS = (WEIGHTS, CHECKPOINT, BASE_MODEL, TOKENIZER, CARD)  # in order of arriv
 Recipe = Literal["boundary", "classic"]
 
 
-class Card(Record):
+class Card(VersionedRecord):
     """`reward.json`."""
 
     format_version: int = FORMAT_VERSION
-    written_by: str = f"rewardcli {__version__}"
     recipe: Recipe
     block_size: Annotated[int, Field(ge=2)]
     tokenization: TokenizationInfo | None
@@ -86,10 +88,9 @@ def weights_name(recipe: Recipe) -> str:
 @contextmanager
 def writing(folder: Path, overwrite: bool) -> Iterator[Path]:
     """An empty folder whose content replaces the reward model in `folder` if all goes well."""
-    stage = folder / _STAGE
     with locked(folder):
         _finish_moving(folder)
-        ours = _read_card(folder / CARD).parts() if (folder / CARD).exists() else set()
+        ours = Card.read(folder / CARD, ModelError).parts() if (folder / CARD).exists() else set()
         if taken := [name for name in _PARTS if name not in ours and (folder / name).exists()]:
             raise OutputError(
                 f"{folder} holds a {taken[0]} that `train` did not write.",
@@ -100,19 +101,10 @@ def writing(folder: Path, overwrite: bool) -> Iterator[Path]:
                 f"{folder} already holds a reward model.",
                 "Add --overwrite to replace it, or choose another --output-dir.",
             )
-        shutil.rmtree(stage, ignore_errors=True)
-        stage.mkdir()
-        try:
+        with scratch(folder / _STAGE) as stage:
             yield stage
-        except BaseException:
-            shutil.rmtree(stage)
-            raise
         (folder / CARD).unlink(missing_ok=True)
         _finish_moving(folder)
-
-
-def write_card(stage: Path, card: Card) -> None:
-    write_atomically(stage / CARD, (json.dumps(card.model_dump(), indent=2) + "\n").encode())
 
 
 def _is_moving(folder: Path) -> bool:
@@ -125,7 +117,7 @@ def _finish_moving(folder: Path) -> None:
     if not _is_moving(folder):
         return
     stage = folder / _STAGE
-    kept = _read_card(stage / CARD).parts()
+    kept = Card.read(stage / CARD, ModelError).parts()
     for name in _PARTS:
         old, new = folder / name, stage / name
         if new.exists() or name not in kept:
@@ -153,7 +145,7 @@ def open_reward(source: StrPath, device: str = "auto") -> Reward:
         scorer = ClassicModel.of(checkpoint, checkpoint.spec.context, where)
         return Reward(source=path, scorer=scorer, tokenization=None, checkpoint=checkpoint)
 
-    card = _read_card(path / CARD)
+    card = Card.read(path / CARD, ModelError)
     info, weights = card.tokenization, path / weights_name(card.recipe)
     if not weights.is_file() or sha256(weights) != card.weights_sha256:
         raise ModelError(
@@ -181,23 +173,3 @@ def _reward_checkpoint(path: Path, source: Path) -> Checkpoint:
     if checkpoint.is_generator:
         raise ModelError(f"{path} is a language model: it has no reward head.", hint)
     return checkpoint
-
-
-def _read_card(path: Path) -> Card:
-    data = read_small(path)
-    try:
-        content = json.loads(data)
-        version = content.get("format_version") if isinstance(content, dict) else None
-        if type(version) is int and version > FORMAT_VERSION:
-            raise ModelError(
-                f"{path} has format version {version}; rewardcli {__version__} reads reward "
-                f"models up to version {FORMAT_VERSION}.",
-                "Upgrade rewardcli.",
-            )
-        return Card.model_validate(content)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"])) or "its content"
-        raise ModelError(f"{path} is damaged: {where}: {fault['msg']}.") from error
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not JSON: {first_line(error)}") from error

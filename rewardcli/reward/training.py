@@ -17,7 +17,7 @@ from rewardcli.errors import (
     RewardDataPrepError,
     TokenizationMismatchError,
 )
-from rewardcli.files import sha256
+from rewardcli.files import sha256, write_atomically
 from rewardcli.models.base import BaseModel, open_model
 from rewardcli.models.decoder import pick_device
 from rewardcli.progress import Progress, silent
@@ -119,7 +119,7 @@ def train_reward(
             weights_sha256=sha256(stage / store.weights_name(settings.recipe)),
             training=record | {"curve": asdict(curve)},
         )
-        store.write_card(stage, card)
+        write_atomically(stage / store.CARD, card.to_bytes())
     return TrainResult(
         output_dir=output_dir,
         recipe=settings.recipe,

@@ -1,6 +1,5 @@
 """Any Hugging Face `tokenizer.json`, from a folder, a file or the hub."""
 
-import json
 import re
 import shutil
 from collections.abc import Iterable, Sequence
@@ -13,7 +12,7 @@ import numpy as np
 
 from rewardcli import hub
 from rewardcli.errors import ConfigurationError, TokenizationError, first_line, require
-from rewardcli.files import read_small
+from rewardcli.files import read_json_object, read_small
 from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.base import BaseTokenizer, Ids, IdsLike
 
@@ -61,13 +60,9 @@ class HfTokenizer(BaseTokenizer):
 
     def _configured_end_of_text(self) -> str | None:
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
-            if path := hub.fetch(self._source, name, optional=True):
-                try:
-                    token = json.loads(read_small(path)).get("eos_token")
-                except (ValueError, AttributeError) as error:
-                    raise TokenizationError(f"{path} is not a JSON object: {error}") from error
-                if token:
-                    return str(token["content"] if isinstance(token, dict) else token)
+            path = hub.fetch(self._source, name, optional=True)
+            if path and (token := read_json_object(path, TokenizationError).get("eos_token")):
+                return str(token["content"] if isinstance(token, dict) else token)
         return next((t for t in ("<|endoftext|>", "</s>") if t in self.special_tokens), None)
 
     @cached_property

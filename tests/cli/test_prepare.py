@@ -257,7 +257,7 @@ def test_a_broken_model_leaves_nothing_that_looks_complete(cli, refused):  # pit
     checkpoint["model"]["transformer.wpe.weight"][9] = 3e38  # finite, until it is summed
     torch.save(checkpoint, "nan.pt")
     assert "NaN" in cli("prepare", "--model", "nan.pt", "--data", CHAR, status=1).stderr
-    assert [path.name for path in OUT.iterdir()] == [".rewardcli-lock"]
+    assert not OUT.exists()
 
 
 def test_a_reward_checkpoint_is_no_generator(refused, reference):

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from helpers import bins, old_loader, save_checkpoint, snapshot, write_meta
 
+from rewardcli.files import locked
+
 CHAR, BPE = "data/shakespeare_char", "data/shakespeare"
 
 PLUG_IN = """
@@ -85,6 +87,12 @@ def test_nothing_is_replaced_without_the_flag(cli, workspace, fixtures):
     cli("tokenize", BPE, "--output-dir", CHAR, "--overwrite")
     assert bins(CHAR) == bins(BPE)
     assert not Path(CHAR, "meta.pkl").exists()  # it would make nanoGPT read BPE ids as characters
+
+
+def test_a_second_writer_is_refused(cli, workspace):
+    with locked(Path("out")):
+        refusal = cli("tokenize", CHAR, "--output-dir", "out", status=1).stderr
+    assert "Another rewardcli run" in refusal
 
 
 def test_a_plug_in_from_another_package(cli, workspace, tmp_path, monkeypatch):

@@ -10,8 +10,8 @@ from helpers import bins, old_loader, snapshot, write_bins, write_meta
 from quality.synthetic import ALPHABET, INFO, checks, healthy, old_info, poke, write, write_old
 
 from rewardcli import DatasetError, OutputError, TokenizationMismatchError, migrate
-from rewardcli.dataset import staging
 from rewardcli.dataset.reader import open_dataset
+from rewardcli.files import locked
 
 
 @pytest.fixture
@@ -199,7 +199,7 @@ def test_killed_at_any_point_it_opens_and_a_second_run_finishes(tmp_path, meta, 
         target = folder.with_name(folder.name + "-copy" * bool(is_copy))
         migrate(folder, meta_path=meta, output_dir=target)
         assert contents(target) == finished
-        assert {p.name for p in target.glob(".*")} <= {staging.LOCK}
+        assert not list(target.glob(".*"))
 
 
 def test_a_copy_leaves_the_original_alone_and_replaces_nothing_unasked(tmp_path, meta):
@@ -222,7 +222,7 @@ def test_a_copy_leaves_the_original_alone_and_replaces_nothing_unasked(tmp_path,
 
 def test_another_writer_is_not_raced(tmp_path):
     folder = write_old(tmp_path / "old")
-    with staging.locked(folder), pytest.raises(OutputError, match="Another rewardcli run"):
+    with locked(folder), pytest.raises(OutputError, match="Another rewardcli run"):
         migrate(folder)
 
     def meanwhile(*_):

@@ -12,7 +12,7 @@ from rewardcli.reward.store import open_reward
 
 
 def listing(folder):
-    return sorted(path.name for path in folder.iterdir() if path.name != ".rewardcli-lock")
+    return sorted(path.name for path in folder.iterdir())
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def edit_card(**changes):
         (edit_card(block_size=0), "damaged: block_size"),
         (edit_card(uses_base_model=True), "base_model does not exist"),
         (lambda f: (f / "reward.json").write_text("{"), "not JSON"),
-        (lambda f: (f / "reward.json").write_text("[]"), "damaged"),
+        (lambda f: (f / "reward.json").write_text("[]"), "not a JSON object"),
         (lambda f: (f / "reward.json").unlink(), "holds no reward.json"),
         (lambda f: (f / "reward.safetensors").unlink(), "missing"),
         (lambda f: (f / "reward.safetensors").write_bytes(b"cut"), "not the file that was trained"),
