@@ -149,14 +149,15 @@ def _run(
             return replace(fact, trail=fact.then("return", site))
         return replace(fact, caller=site)
 
+    if not (
+        target.closure or engine.is_worth_running(function, target.receiver or NOTHING, call.inputs)
+    ):
+        return engine.summary(function, call.inputs).result.rewrite(returned), {}
     keys, arguments = _match_arguments(function, target.receiver, call)
     for name, value in arguments.items():
         if value.has_text and keys.get(name) != "":
             arguments[name] = value.rewrite(passed)
-    if target.closure or engine.is_worth_running(function, target.receiver or NOTHING, call.inputs):
-        outcome = engine.run(function, arguments, target.closure, called=True)
-    else:
-        outcome = engine.summary(function, call.inputs)
+    outcome = engine.run(function, arguments, target.closure, called=True)
     changed = {keys[name]: value for name, value in outcome.changed.items() if name in keys}
     return outcome.result.rewrite(returned), changed
 
@@ -165,8 +166,7 @@ def _match_arguments(
     function: Function, receiver: Value | None, call: Call
 ) -> tuple[dict[str, Key], Variables]:
     """For each parameter that a call fills: its key in the call, and its value."""
-    assert not isinstance(function.node, ast.Module)
-    spec = function.node.args
+    spec = function.parameters
     positional = [parameter.arg for parameter in (*spec.posonlyargs, *spec.args)]
     named = {*positional, *(parameter.arg for parameter in spec.kwonlyargs)}
     given: list[tuple[Key, Value]] = [("", receiver)] if receiver else []

@@ -83,7 +83,7 @@ class Engine:
         if isinstance(function.node, ast.Module):
             self._top_level(function.module, again=function in schedule.woken)
             return
-        parameters = [*function.node.args.posonlyargs, *function.node.args.args]
+        parameters = [*function.parameters.posonlyargs, *function.parameters.args]
         arguments, texts = {}, self.rules.texts_made
         if cls and parameters and not function.decorators & {"staticmethod", "classmethod"}:
             fresh = function.name == "__init__"
@@ -207,8 +207,7 @@ class Engine:
         self._stack.pop()
 
     def _bind_parameters(self, frame: Frame, arguments: Variables, called: bool) -> None:
-        assert not isinstance(frame.function.node, ast.Module)
-        spec = frame.function.node.args
+        spec = frame.function.parameters
         positional = [*spec.posonlyargs, *spec.args]
         defaults = dict(zip(positional[::-1], spec.defaults[::-1], strict=False))
         defaults.update((p, d) for p, d in zip(spec.kwonlyargs, spec.kw_defaults, strict=True) if d)
@@ -246,8 +245,8 @@ class Engine:
         if cls not in self._instances:
             blank = self._instances[cls] = self.blank(cls)
             constructor = find_method(self.project.lineage(cls), "__init__")
-            if constructor and not isinstance(constructor.node, ast.Module):
-                own = [parameter.arg for parameter in constructor.node.args.args[:1]]
+            if constructor:
+                own = [parameter.arg for parameter in constructor.parameters.args[:1]]
                 changed = self.run(constructor, dict.fromkeys(own, blank)).changed
                 self._instances[cls] = changed.get(own[0], blank) if own else blank
         instance = self._instances[cls]

@@ -42,16 +42,17 @@ IDS_KEYWORDS = ("token_ids", "sequences", "ids", "tokens")
 # So many classes have these that one definition in the tree says nothing about the receiver.
 COMMON_METHODS = {"generate", "forward", "write", "send", "post", "put", "log", "load", "save"}
 
-_RELEVANT = (
-    "encode",
-    "decode",
-    "tokeni",
-    "processor",
-    "processing_class",
-    "chat_template",
-    "reward",
-)
-_ALSO_RELEVANT = re.compile(r"""tok(?!en)|ids["'\]]*\[[^]]*:|tokens["'\]]*\[[^]]*:|truncation=""")
+_RELEVANT = ("tokeni", "processor", "processing_class", "chat_template", "reward", "truncation=")
+# One pattern each, since only a pattern that starts with a fixed word is searched quickly.
+_RELEVANT_PATTERNS = [
+    re.compile(pattern)
+    for pattern in (
+        r"code(?<=[ed][ne]code)(?!r)",
+        r"tok(?!en)",
+        r"""ids["'\]]*\[[^]]*:""",
+        r"""tokens["'\]]*\[[^]]*:""",
+    )
+]
 _ON_TOPIC = ("torch", "transformers", "tiktoken", "sentencepiece", "reward", "input_ids", "prompt")
 _CODECS = {*aliases, *aliases.values(), "utf_8_sig", "unicode_escape", "idna", "punycode"}
 
@@ -98,7 +99,9 @@ _CHECK = re.compile(r"^(assert|print|pprint|log)|equal|^(allclose|debug|info|war
 def is_relevant(source: str) -> bool:
     """Whether code could convert or cut anything. The rest is read only when a flow enters it."""
     lower = source.lower()
-    return any(word in lower for word in _RELEVANT) or bool(_ALSO_RELEVANT.search(lower))
+    return any(word in lower for word in _RELEVANT) or any(
+        p.search(lower) for p in _RELEVANT_PATTERNS
+    )
 
 
 def is_on_topic(source: str) -> bool:

@@ -73,8 +73,9 @@ class Project:
         else:
             parts = [part.replace(".", "_") for part in (*self._prefix, *relative.parts[:-1])]
             parts.append(relative.stem)
-            relevant = names.is_relevant(text)
-            module = Module(file, ".".join(parts), text, relevant, tree if relevant else None)
+            module = Module(file, ".".join(parts), text, names.is_relevant(text))
+            if module.relevant:
+                module.symbols = module.declarations(tree)
             self.modules.append(module)
             for word in identifiers(text):
                 self._mentions[word].append(module)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, cast
 
 from rewardcli.audit import names
 
@@ -14,6 +15,7 @@ FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _PUNCTUATION = bytes.maketrans(string.punctuation.replace("_", "").encode(), b" " * 31)
 _BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
+_NO_PARAMETERS = ast.parse("lambda: 0", mode="eval").body.args  # type: ignore[attr-defined]
 
 
 @dataclass(eq=False)
@@ -21,15 +23,47 @@ class Function:
     """A function, a method, a lambda, or the top level of a module."""
 
     module: "Module"
-    node: FunctionNode | ast.Module
+    node: FunctionNode | ast.Module  # may be hollow: read `parameters` and `body`
     name: str
     owner: "Class | None" = None
+    docstring: range = range(0)  # its lines
+
+    @property
+    def parameters(self) -> ast.arguments:
+        return getattr(self._whole, "args", _NO_PARAMETERS)
+
+    @property
+    def body(self) -> list[ast.stmt] | ast.expr:
+        return self._whole.body
+
+    def hollow(self) -> None:
+        """Free the syntax tree, which is 30 times the size of the text and may never be needed."""
+        if isinstance(self.node, ast.FunctionDef | ast.AsyncFunctionDef):
+            self.node.args, self.node.body, self.node.returns = _NO_PARAMETERS, [], None
 
     @cached_property
+    def _whole(self) -> FunctionNode | ast.Module:
+        node = self.node
+        if node.body or isinstance(node, ast.Module):
+            return node
+        # Parse it again, at its own line and column.
+        above = (
+            "\n" * (node.lineno - 2) + "if 1:\n" if node.col_offset else "\n" * (node.lineno - 1)
+        )
+        lines = self.module.lines[node.lineno - 1 : node.end_lineno]
+        found: Any = parse(above + "\n".join([*lines, "\n"])).body[0]
+        return cast(FunctionNode, found.body[0] if node.col_offset else found)
+
+    @property
     def text(self) -> str:
-        if isinstance(self.node, ast.Module):
+        """Its code. A docstring often shows a tokenizer that the code never sees."""
+        node, lines = self.node, self.module.lines
+        if isinstance(node, ast.Module):
             return self.module.text
-        return "\n".join(self.module.lines[self.node.lineno - 1 : self.node.end_lineno])
+        start, end = node.lineno - 1, node.end_lineno
+        if not self.docstring:
+            return "\n".join(lines[start:end])
+        return "\n".join(lines[start : self.docstring.start] + lines[self.docstring.stop : end])
 
     @cached_property
     def relevant(self) -> bool:
@@ -59,7 +93,7 @@ class Class:
 class Symbols:
     top: Function
     functions: list[Function] = field(default_factory=list)  # not those nested in functions
-    classes: dict[ast.ClassDef, Class] = field(default_factory=dict)
+    classes: dict[int, Class] = field(default_factory=dict)  # by line
     defined: dict[str, Function | Class] = field(default_factory=dict)
     imports: dict[str, str] = field(default_factory=dict)  # local name -> dotted name
     stars: list[str] = field(default_factory=list)
@@ -71,7 +105,6 @@ class Module:
     name: str  # dotted; a package's ends in `__init__`
     text: str
     relevant: bool
-    tree: ast.Module | None  # kept only where it is sure to be needed: trees are large
 
     @cached_property
     def lines(self) -> list[str]:
@@ -92,7 +125,10 @@ class Module:
 
     @cached_property
     def symbols(self) -> Symbols:
-        tree = self.tree or parse(self.text)
+        """Only a relevant module has them from the start."""
+        return self.declarations(parse(self.text))
+
+    def declarations(self, tree: ast.Module) -> Symbols:
         found = Symbols(Function(self, tree, "<module>"))
         pending: list[tuple[ast.AST, Function | Class]] = [(n, found.top) for n in tree.body[::-1]]
         while pending:
@@ -101,12 +137,15 @@ class Module:
             for block in _BLOCKS:
                 if children := getattr(node, block, None):
                     pending.extend((child, parent) for child in reversed(children))
+        for function in found.functions:
+            if not function.relevant:
+                function.hollow()
         return found
 
     def _declare(self, node: ast.AST, parent: Function | Class, found: Symbols) -> Function | Class:
         """Note what a statement defines, and return the parent of the statements in it."""
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            function = Function(self, node, node.name)
+            function = Function(self, node, node.name, docstring=_docstring(node))
             if isinstance(parent, Class):
                 function.owner = parent
                 if "setter" not in function.decorators:
@@ -118,7 +157,7 @@ class Module:
             found.functions.append(function)
             return function
         if isinstance(node, ast.ClassDef):
-            cls = found.classes[node] = Class(self, node)
+            cls = found.classes[node.lineno] = Class(self, node)
             if parent is found.top:
                 found.defined[node.name] = cls
             return cls
@@ -142,6 +181,14 @@ Definition = Function | Class | Module
 
 def find_method(classes: Iterable[Class], name: str) -> Function | None:
     return next((cls.methods[name] for cls in classes if name in cls.methods), None)
+
+
+def _docstring(node: ast.FunctionDef | ast.AsyncFunctionDef) -> range:
+    """The lines, from 0, that lie wholly inside the docstring."""
+    match node.body[0]:
+        case ast.Expr(ast.Constant(), lineno=first, end_lineno=int(last)) if last - first > 1:
+            return range(first, last - 1)
+    return range(0)
 
 
 def parse(text: str) -> ast.Module:

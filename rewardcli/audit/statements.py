@@ -24,7 +24,7 @@ class Walker:
 
     def run(self) -> None:
         """Leave the frame's variables as they are when the function returns."""
-        frame, body = self.frame, self.frame.function.node.body
+        frame, body = self.frame, self.frame.function.body
         if isinstance(body, ast.expr):
             frame.returned.append(evaluate(frame, body))
         else:
@@ -86,7 +86,9 @@ class Walker:
                 if not isinstance(frame.function.node, ast.Module):
                     frame.bind(node.name, frame.close_over(node))
             case ast.ClassDef():
-                frame.bind(node.name, Value(targets=(Target(frame.module.symbols.classes[node]),)))
+                frame.bind(
+                    node.name, Value(targets=(Target(frame.module.symbols.classes[node.lineno]),))
+                )
             case ast.Global() | ast.Nonlocal():
                 frame.shared.update(node.names)
         return state
