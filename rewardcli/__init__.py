@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from rewardcli.dataset.loader import RewardDataset as RewardDataset
     from rewardcli.dataset.loader import create_reward_dataloaders as create_reward_dataloaders
     from rewardcli.dataset.migrate import migrate as migrate
+    from rewardcli.dataset.save import save_reward_dataset as save_reward_dataset
     from rewardcli.dataset.summary import print_dataset_info as print_dataset_info
-    from rewardcli.dataset.writer import save_reward_dataset as save_reward_dataset
     from rewardcli.errors import BinaryFileError as BinaryFileError
     from rewardcli.errors import ConfigurationError as ConfigurationError
     from rewardcli.errors import DatasetError as DatasetError
@@ -58,7 +58,7 @@ _EXPORTS = {
     "prepare": "pipeline.run",
     "print_dataset_info": "dataset.summary",
     "reward_function": "reward.grpo",
-    "save_reward_dataset": "dataset.writer",
+    "save_reward_dataset": "dataset.save",
 }
 __all__ = list(_EXPORTS)
 

@@ -1,7 +1,6 @@
 """The one place where failures become messages and exit statuses."""
 
 import io
-import os
 import signal
 import sys
 import threading
@@ -14,13 +13,13 @@ from typer.core import TyperGroup
 
 from rewardcli.cli.output import Output
 from rewardcli.errors import ConfigurationError, RewardDataPrepError
+from rewardcli.pipeline.launch import is_follower
 
 
 class Boundary(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         # Read from the raw words, because a usage error stops the parser before it sees them.
-        is_follower = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
-        as_json = "--json" in ctx.args and not is_follower  # one object a run
+        as_json = "--json" in ctx.args and not is_follower()  # one object a run
         debug = "--debug" in ctx.args or ctx.params.get("debug")
         ctx.args = [word for word in ctx.args if word != "--debug"]  # valid after any command
         for stream in (sys.stdout, sys.stderr):

@@ -1,4 +1,3 @@
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,11 +9,12 @@ from rewardcli.cli import options as o
 from rewardcli.cli.bar import Bar
 from rewardcli.cli.output import Output, facts, plain
 from rewardcli.errors import command
+from rewardcli.pipeline.launch import is_one_of_several
 from rewardcli.progress import duration, size
 
 if TYPE_CHECKING:
     from rewardcli.pipeline.config import RewardDataConfig
-    from rewardcli.pipeline.run import Report
+    from rewardcli.pipeline.report import Report
 
 _SAMPLES, _MACHINE = "Samples", "Machine"
 _HUGE_TOKENS = 10**9
@@ -157,7 +157,7 @@ def run_and_show(config: "RewardDataConfig", out: Output) -> "Report":
     from rewardcli.pipeline.validator import ConfigurationValidator
 
     # A typo should not wait for torch; but a rank must greet the others before it fails.
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
+    if not is_one_of_several():
         ConfigurationValidator().check(config)
     from rewardcli.pipeline.run import prepare as service
 

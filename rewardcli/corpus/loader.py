@@ -9,7 +9,15 @@ from warnings import warn
 from rewardcli.corpus.encode import encode_corpus
 from rewardcli.corpus.formats import open_shard
 from rewardcli.corpus.layout import Corpus, TextCorpus, TokenCorpus, corpus_at, shards_of
-from rewardcli.corpus.scan import range_fault, same_ids, scan, spread, tail_fault, width_fault
+from rewardcli.corpus.scan import (
+    glance,
+    range_fault,
+    same_ids,
+    scan,
+    spread,
+    tail_fault,
+    width_fault,
+)
 from rewardcli.corpus.shard import Shard, TokenSequence
 from rewardcli.corpus.text import TextOptions
 from rewardcli.errors import (
@@ -69,6 +77,14 @@ class DataLoader:
         self._tokens(_pair(train_bin, val_bin))
         return True
 
+    def _glance(self, corpus: Corpus, dtype: str | None = None) -> None:
+        """Have the manager detect from the metadata and the first ids alone."""
+        manager, first, seen = self.tokenization_manager, corpus.train[0], Evidence()
+        if isinstance(corpus, TokenCorpus):
+            shard = open_shard(first, dtype or recorded_dtype(manager._claims_beside(first)))
+            seen = Evidence(claims=claims_of([shard]), ids=glance([shard]))
+        manager._detect(first, seen)
+
     def _text(
         self,
         corpus: TextCorpus,
@@ -78,7 +94,7 @@ class DataLoader:
     ) -> Splits:
         manager = self.tokenization_manager
         if manager.tokenization_type is None:
-            manager._detect(corpus.train[0])
+            self._glance(corpus)
         tokenizer = manager.tokenizer
         if tokenizer.input_kind == "signal":
             raise TokenizationError(

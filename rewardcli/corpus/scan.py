@@ -81,6 +81,11 @@ def spread(scans: Sequence[Scan]) -> IdSpread:
     return IdSpread(count, max(s.largest for s in scans), high / count, usual)
 
 
+def glance(shards: Sequence[Shard]) -> IdSpread:
+    """The spread of each file's first ids, which is enough to tell a tokenizer by."""
+    return spread(scan([shard.part(0, min(shard.count, _COUNTED_IN_FULL)) for shard in shards]))
+
+
 def width_fault(shard: Shard) -> BinaryFileError | None:
     """Ids read at the wrong width leave a pattern."""
     if shard.width_is_recorded:

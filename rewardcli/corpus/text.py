@@ -40,19 +40,23 @@ class Piece(NamedTuple):
 
 
 def read_pieces(paths: Iterable[Path], options: TextOptions) -> Iterator[Piece]:
+    """A corpus's pieces: an empty document is no document."""
+    return (piece for path in paths for piece in pieces_of(path, options) if piece.text)
+
+
+def pieces_of(path: Path, options: TextOptions) -> Iterator[Piece]:
     """A text file is one document and a JSONL line is one. Line ends become "\\n"."""
-    for path in paths:
-        head, suffix = read_head(path), path.suffix.lower()
-        if head.startswith(files.LFS_POINTER):
-            raise InputError(f"{path} is a Git LFS pointer, not the text.", "Run: git lfs pull")
-        try:
-            with path.open(encoding=options.encoding) as file:
-                if suffix in JSONL_SUFFIXES or (suffix == ".json" and b"{" in head):
-                    yield from _records(file, path, options.text_field)
-                else:
-                    yield from _plain(file, path)
-        except UnicodeError as error:
-            raise _wrong_encoding(path, options.encoding, first_line(error)) from error
+    head, suffix = read_head(path), path.suffix.lower()
+    if head.startswith(files.LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer, not the text.", "Run: git lfs pull")
+    try:
+        with path.open(encoding=options.encoding) as file:
+            if suffix in JSONL_SUFFIXES or (suffix == ".json" and b"{" in head):
+                yield from _records(file, path, options.text_field)
+            else:
+                yield from _plain(file, path)
+    except UnicodeError as error:
+        raise _wrong_encoding(path, options.encoding, first_line(error)) from error
 
 
 def _without_nul(text: str) -> str:
@@ -78,7 +82,7 @@ def _records(file: TextIO, path: Path, field: str) -> Iterator[Piece]:
             )
         if line := _without_nul(line).removeprefix(_BOM).strip():
             text = _text_of(line, field, path, number)
-            for start in range(0, len(text), PIECE_CHARACTERS):
+            for start in range(0, len(text) or 1, PIECE_CHARACTERS):
                 yield Piece(text[start : start + PIECE_CHARACTERS], start == 0, path, number)
 
 

@@ -17,7 +17,7 @@ from rewardcli.dataset.summary import provenance
 from rewardcli.errors import DatasetError, OutputError, require
 from rewardcli.files import StrPath, locked, replacing, write_atomically
 from rewardcli.progress import Progress, silent
-from rewardcli.tokenization.detection import TokenizerChoice
+from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 
 _TOKENS_AT_ONCE = 1 << 19  # also the size of a Parquet row group
 
@@ -41,7 +41,7 @@ def export(
     *,
     layout: str = "rows",
     format: str = "jsonl",
-    choice: TokenizerChoice | None = None,
+    choice: TokenizerChoice = NO_CHOICE,
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Export:
@@ -61,7 +61,7 @@ def export(
             f"{taken[0]} already exists.", "Add --overwrite, or choose another --output-dir."
         )
 
-    found = identify(dataset, choice or TokenizerChoice(), verified(dataset, progress).ids)
+    found = identify(dataset, choice, verified(dataset, progress).ids)
     decode, warnings = _decoder(found)
     columns = {name: c for name, c in shape.columns.items() if decode or c.kind != "text"}
     files = []

@@ -11,7 +11,7 @@ from rewardcli.dataset.reader import Dataset
 from rewardcli.errors import RewardDataPrepError, TokenizationMismatchError
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.debug import for_display
-from rewardcli.tokenization.detection import Evidence, IdSpread, TokenizerChoice, weigh
+from rewardcli.tokenization.detection import NO_CHOICE, Evidence, IdSpread, TokenizerChoice, weigh
 from rewardcli.tokenization.ids import IdsTokenizer
 from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.meta import Claim, claim_of, find_meta, read_meta
@@ -122,7 +122,7 @@ def _claims(dataset: Dataset, ids: IdSpread | None) -> Iterator[Claim]:
         with suppress(RewardDataPrepError):
             yield claim_of(restore(recorded).info(), f"the metadata names it ({recorded})")
     elif ids:
-        guess = weigh(TokenizerChoice(), Evidence(ids=ids))
+        guess = weigh(NO_CHOICE, Evidence(ids=ids))
         if guess.confidence != "assumed":
             yield claim_of(guess.info, guess.evidence[0])
 

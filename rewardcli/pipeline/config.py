@@ -93,9 +93,7 @@ def command_of(config: RewardDataConfig) -> str:
     words: list[object] = ["prepare"]
     for name, value in changed(config).items():
         if name == "tokenizer_options":
-            words += [
-                w for pair in value.items() for w in ("--tokenizer-option", "{}={}".format(*pair))
-            ]
+            words += TokenizerChoice(options=value).flags()
         else:
             words += [flag_of(name)] if value is True else [flag_of(name), value]
     return command(*words)

@@ -7,19 +7,18 @@ from rewardcli import hub
 from rewardcli.corpus.formats import open_shard, read_head
 from rewardcli.corpus.layout import Corpus, TextCorpus, corpus_at, is_reward_dataset
 from rewardcli.corpus.loader import claims_of, recorded_dtype
-from rewardcli.corpus.scan import scan, spread, width_fault
+from rewardcli.corpus.scan import glance, width_fault
 from rewardcli.corpus.shard import Shard
 from rewardcli.errors import InputError, TokenizationError, TokenizationMismatchError, command
 from rewardcli.files import WORK
 from rewardcli.models.base import BaseModel, open_model
 from rewardcli.tokenization import debug
-from rewardcli.tokenization.detection import Confidence, Evidence, IdSpread, TokenizerChoice, weigh
+from rewardcli.tokenization.detection import Confidence, Evidence, TokenizerChoice, weigh
 from rewardcli.tokenization.fit import check_fit
 from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.meta import Claim, claim_of, claim_of_rows, find_meta, read_meta
 from rewardcli.tokenization.registry import restore
 
-_GLANCE = 1 << 22  # ids looked at in each file; `validate-bins` reads them all
 _MOST_FILES = 8
 
 
@@ -77,19 +76,13 @@ def detect(
     words = list(subject.next_words)
     if words[0] == "prepare":
         is_overruled = any(claim.method != info.method for claim in evidence.claims[:1])
-        flags = {
-            "--model": model.name if model and fits else None,
-            "--tokenization": choice.method or (info.method if is_overruled else None),
-            "--meta-path": choice.meta_path,
-            "--tokenizer-path": choice.path,
-            "--dtype": dtype,
-        }
-        words += [
-            w for flag, value in flags.items() if value and flag not in words for w in (flag, value)
-        ]
-        words += [
-            w for key, v in choice.options.items() for w in ("--tokenizer-option", f"{key}={v}")
-        ]
+        if is_overruled and not choice.method:
+            choice = replace(choice, name=info.method)
+        if "--meta-path" in words:
+            choice = replace(choice, meta_path=None)
+        if model and fits and "--model" not in words:
+            words += ["--model", model.name]
+        words += [*choice.flags(), *(["--dtype", dtype] if dtype else [])]
     return Verdict(
         path=path,
         kind=subject.kind,
@@ -156,15 +149,11 @@ def _model_evidence(model: BaseModel) -> Evidence:
     return Evidence(claims=[claim_of_rows(model.rows)])
 
 
-def _glance(shards: list[Shard]) -> IdSpread:
-    return spread(scan([shard.part(0, min(shard.count, _GLANCE)) for shard in shards]))
-
-
 def _token_files(path: Path, corpus: Corpus, claims: list[Claim], dtype: str | None) -> _Subject:
     files = [*corpus.train[:_MOST_FILES], *corpus.val[:_MOST_FILES]]
     shards = [open_shard(file, dtype or recorded_dtype(claims)) for file in files]
     faults = [] if dtype else [fault for shard in shards if (fault := width_fault(shard))]
-    evidence = Evidence(claims=[*claims, *claims_of(shards)], ids=_glance(shards))
+    evidence = Evidence(claims=[*claims, *claims_of(shards)], ids=glance(shards))
     if faults:
         doubts = [" ".join([fault.message, *fault.hints]) for fault in faults]
         return _Subject("token files", evidence, ["validate-bins", path], doubts)
@@ -180,5 +169,5 @@ def _dataset(path: Path, claims: list[Claim]) -> _Subject:
         claims = [claim_of(info, f"{record} records {info}"), *claims]
     tables = [split.x for split in dataset.splits.values() if split.x.map().size]
     shards = [Shard(t.path, "dataset", t.dtype, 0, t.rows * t.columns) for t in tables]
-    evidence = Evidence(claims=claims, ids=_glance(shards) if shards else None)
+    evidence = Evidence(claims=claims, ids=glance(shards) if shards else None)
     return _Subject(f"reward dataset, format {dataset.version}", evidence, ["inspect", path])

@@ -4,25 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from rewardcli.corpus.formats import open_shard
 from rewardcli.corpus.layout import Corpus, TextCorpus, corpora_at
-from rewardcli.corpus.loader import claims_of, recorded_dtype
-from rewardcli.corpus.scan import scan, spread
+from rewardcli.corpus.loader import DataLoader
 from rewardcli.errors import (
     ConfigurationError,
     ModelError,
     RewardDataPrepError,
     TokenizationMismatchError,
 )
-from rewardcli.files import StrPath
-from rewardcli.models.base import BaseModel, open_model
+from rewardcli.models.base import BaseModel
+from rewardcli.models.fit import evidence_of, open_generator
 from rewardcli.pipeline.config import RewardDataConfig, choice_of
 from rewardcli.pipeline.validator import given_corpus
-from rewardcli.tokenization.detection import Evidence
-from rewardcli.tokenization.fit import check_fit
 from rewardcli.tokenization.manager import TokenizationManager
 
-_GLANCE = 1 << 20  # ids of each candidate that are looked at; the chosen one is read in full
 _FIRST_DEFAULT = "shakespeare"  # the old script's data folder
 
 
@@ -34,21 +29,6 @@ class Pair:
     @property
     def folder(self) -> Path:
         return self.corpus.train[0].parent
-
-
-def open_generator(name: StrPath) -> BaseModel:
-    model = open_model(name)
-    if not model.is_generator:
-        raise ModelError(
-            f"{name} is a reward model: it scores text and cannot write any.",
-            "Give the base model's checkpoint with --model.",
-        )
-    return model
-
-
-def manager_for(config: RewardDataConfig, model: BaseModel) -> TokenizationManager:
-    evidence = Evidence(model=model.tokenizer(), model_rows=model.rows)
-    return TokenizationManager._with(choice_of(config), evidence)
 
 
 def discover(config: RewardDataConfig) -> Pair:
@@ -122,15 +102,11 @@ def _corpora(mode: str | None) -> list[Corpus]:
 
 def _glance(config: RewardDataConfig, pair: Pair, is_given: bool) -> None:
     """Raises if the pair does not fit, or if the folder's own metadata is against the flags."""
-    manager, first, seen = manager_for(config, pair.model), pair.corpus.train[0], Evidence()
-    if not isinstance(pair.corpus, TextCorpus):
-        shard = open_shard(first, config.dtype or recorded_dtype(manager._claims_beside(first)))
-        ids = spread(scan([shard.part(0, min(shard.count, _GLANCE))]))
-        seen = Evidence(claims=claims_of([shard]), ids=ids)
-    detection = manager._detect(first, seen)
+    manager = TokenizationManager._with(choice_of(config), evidence_of(pair.model))
+    DataLoader(manager)._glance(pair.corpus, config.dtype)
+    detection = manager._fitted_to(pair.model.name)
     if detection.contradictions and not is_given and config.tokenization != "auto":
         raise TokenizationMismatchError(f"{detection.contradictions[0]}.")
-    check_fit(detection, manager._evidence, pair.model.name)
 
 
 def _nothing_found(

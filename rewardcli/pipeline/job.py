@@ -14,15 +14,16 @@ from rewardcli.dataset.manifest import SPLITS, ModelRecord, Settings, Split
 from rewardcli.dataset.work import Identity
 from rewardcli.errors import ConfigurationError, InputError
 from rewardcli.models.base import BaseModel
-from rewardcli.pipeline.config import RewardDataConfig
-from rewardcli.pipeline.discovery import discover, manager_for
+from rewardcli.models.fit import evidence_of
+from rewardcli.pipeline.config import RewardDataConfig, choice_of
+from rewardcli.pipeline.discovery import discover
 from rewardcli.pipeline.validator import ConfigurationValidator, corpus_warnings
 from rewardcli.progress import Progress
 from rewardcli.sampling.draw import Sampling
 from rewardcli.sampling.plan import SplitPlan
 from rewardcli.tokenization.base import Ids, id_dtype
 from rewardcli.tokenization.detection import Detection
-from rewardcli.tokenization.fit import check_fit
+from rewardcli.tokenization.manager import TokenizationManager
 
 _HASHED_WHOLE = 1 << 27  # ids; past that, a capped run hashes only the blocks that it uses
 
@@ -126,11 +127,11 @@ def plan_job(config: RewardDataConfig, progress: Progress) -> Job:
             f"Use --block-size {model.context} or less.",
         )
 
-    manager = manager_for(config, model)
+    manager = TokenizationManager._with(choice_of(config), evidence_of(model))
     loader = DataLoader(manager)
     if isinstance(corpus, TextCorpus):
-        # Before encoding, which may take minutes.
-        check_fit(manager._detect(corpus.train[0]), manager._evidence, model.name)
+        loader._glance(corpus)
+        manager._fitted_to(model.name)  # before encoding, which may take minutes
         options = TextOptions(
             encoding=config.encoding,
             text_field=config.text_field,
@@ -139,9 +140,7 @@ def plan_job(config: RewardDataConfig, progress: Progress) -> Job:
         splits = loader._text(corpus, config.train_split, options, progress)
     else:
         splits = loader._tokens(corpus, config.train_split, config.dtype, progress)
-    detection = manager._detection
-    assert detection is not None
-    check_fit(detection, manager._evidence, model.name)
+    detection = manager._fitted_to(model.name)
 
     warnings += [*splits.warnings, *(f"{text}." for text in detection.contradictions)]
     if config.top_k and config.top_k >= detection.info.vocab_size:

@@ -14,6 +14,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from rewardcli.corpus.shard import usable_cores
 from rewardcli.errors import OutputError, first_line
+from rewardcli.pipeline.launch import is_one_of_several
 
 POLL_SECONDS = 0.05
 _GREETING_SECONDS = 600  # torchrun starts all ranks together, and they greet after their imports
@@ -76,9 +77,8 @@ class _Torchrun(Team):
         self._store.set(self._prefix + key, value)
 
     def wait(self, key: str) -> str:
-        while not self._store.check(
-            [self._prefix + key]
-        ):  # polled, because a blocking wait ignores Ctrl-C
+        # Polled, because a blocking wait ignores Ctrl-C.
+        while not self._store.check([self._prefix + key]):
             time.sleep(POLL_SECONDS)
         return str(self._store.get(self._prefix + key).decode())
 
@@ -86,7 +86,6 @@ class _Torchrun(Team):
 @contextmanager
 def join(threads: int | None) -> Iterator[Team]:
     """This process's team, with torch set to its share of the cores for as long as it lasts."""
-    is_launched = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not threads and neighbours > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
         threads = max(1, usable_cores() // neighbours)  # torchrun itself sets that 1
@@ -94,7 +93,7 @@ def join(threads: int | None) -> Iterator[Team]:
     if threads:
         torch.set_num_threads(threads)
     try:
-        yield _Torchrun() if is_launched else Team()
+        yield _Torchrun() if is_one_of_several() else Team()
     except dist.DistError as error:
         raise OutputError(
             f"Lost contact with the other ranks: {first_line(error)}",

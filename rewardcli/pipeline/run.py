@@ -4,62 +4,22 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from rewardcli.corpus.layout import TextCorpus
 from rewardcli.dataset import staging
 from rewardcli.dataset.work import Identity, Unit, Work, WorkRecord
 from rewardcli.errors import ModelError, OutputError
 from rewardcli.files import locked
-from rewardcli.models.decoder import Runtime
 from rewardcli.pipeline import ranks
 from rewardcli.pipeline.assembly import Assembly
+from rewardcli.pipeline.claiming import sample_units
 from rewardcli.pipeline.config import RewardDataConfig, command_of
 from rewardcli.pipeline.engine import Engine, pick_runtime
 from rewardcli.pipeline.job import Job, plan_job
+from rewardcli.pipeline.report import Report, report_of
 from rewardcli.pipeline.resume import check_space, differences, examine
 from rewardcli.progress import Progress, silent
-
-_REPORT_SECONDS = 0.1
-_PATIENCE_SECONDS = 30.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Report:
-    """The plan when it is handed to `on_plan`; the plan and its outcome when it is returned."""
-
-    output_dir: Path
-    model: str
-    model_summary: str
-    corpus: str
-    mode: str
-    tokenization: str
-    vocab_size: int
-    evidence: str
-    """Why that tokenizer."""
-    block_size: int
-    corpus_tokens: dict[str, int]
-    blocks: dict[str, int]
-    samples: dict[str, int]
-    bytes: int
-    device: str
-    precision: str
-    kernel: str
-    ranks: int
-    rank: int
-    """Only rank 0 knows the outcome."""
-    warnings: tuple[str, ...]
-    notes: tuple[str, ...]
-    up_to_date: bool = False
-    resumed_samples: int = 0
-    """Found already done."""
-    generated_tokens: int = 0
-    """By this run."""
-    sampling_seconds: float = 0.0
-    """Prefill, decoding and writing; not loading."""
-    estimated_seconds: float | None = None
-    """Only in a dry run."""
 
 
 def prepare(
@@ -88,7 +48,7 @@ def _lead(
     config, folder = job.config, Path(job.config.output_dir)
     runtime = pick_runtime(job, team.local_rank)
     if config.dry_run:
-        report = _report(job, runtime, team)
+        report = report_of(job, runtime, team)
         try:
             examine(config, job.identity(progress))
             check_space(folder, job.dataset_bytes)
@@ -114,11 +74,11 @@ def _lead(
                 config.overwrite or not (folder / staging.WORK / staging.RUN).exists()
             ):
                 staging.discard_work(folder)
-            return replace(_report(job, runtime, team), up_to_date=True, resumed_samples=total)
+            return replace(report_of(job, runtime, team), up_to_date=True, resumed_samples=total)
 
         work, done = found.work, found.work.samples_done() if found.work else 0
         runtime = pick_runtime(job, team.local_rank, work.record.run if work else None)
-        report = replace(_report(job, runtime, team), resumed_samples=done)
+        report = replace(report_of(job, runtime, team), resumed_samples=done)
         on_plan(report)
         check_space(folder, job.dataset_bytes * (total - done) // total)
         progress("Loading the model", 0, 0)
@@ -136,7 +96,7 @@ def _lead(
             assembly = Assembly(job, work)
             units = assembly.missing()
             team.post("orders", _orders(work, units))
-            _sample(job, engine, work, units, team, progress, assembly)
+            sample_units(job, engine, work, units, team, progress, assembly)
             seconds = time.perf_counter() - started
             progress("Finishing", 0, 0)
             assembly.publish()
@@ -166,11 +126,11 @@ def _follow(config: RewardDataConfig, team: ranks.Team) -> Report:
             )
         engine = Engine(job, pick_runtime(job, team.local_rank, record.run))
         with _write_errors(Path(config.output_dir)), suppress(FileNotFoundError):
-            _sample(job, engine, work, units, team, silent, None)
+            sample_units(job, engine, work, units, team, silent, None)
     # Also because torchrun gives a node that ends early only minutes to wait.
     if team.wait("finished") != "done":
         raise OutputError("Rank 0 has stopped; its own message says why.")
-    return _report(job, pick_runtime(job, team.local_rank), team)
+    return report_of(job, pick_runtime(job, team.local_rank), team)
 
 
 def _begin(job: Job, identity: Identity, engine: Engine) -> Work:
@@ -191,52 +151,6 @@ def _begin(job: Job, identity: Identity, engine: Engine) -> Work:
 def _orders(work: Work, units: list[Unit]) -> str:
     spans = [(unit.split, unit.start, unit.stop) for unit in units]
     return json.dumps({"work": work.record.model_dump(), "units": spans})
-
-
-def _sample(
-    job: Job,
-    engine: Engine,
-    work: Work,
-    units: list[Unit],
-    team: ranks.Team,
-    progress: Progress,
-    assembly: Assembly | None,
-) -> None:
-    """Claim units until none is left, then, with an assembly, stay until all are in it."""
-    total = job.expected_tokens
-    resumed = total - sum(map(work.samples, units)) * job.block_size // 2
-    unreported, weight, next_report = 0.0, 1.0, 0.0
-
-    def report(tokens: int = 0) -> None:
-        nonlocal unreported, next_report
-        unreported += tokens * weight
-        if time.monotonic() >= next_report:
-            whole, unreported = divmod(unreported, 1)
-            progress(
-                "Sampling", min(total, resumed + team.add("tokens", int(whole))), total, "tokens"
-            )
-            next_report = time.monotonic() + _REPORT_SECONDS
-
-    report()
-    while (claimed := team.add("claimed", 1)) <= len(units):
-        unit = units[claimed - 1]
-        # Each unit counts for its expected tokens, so the total is known without drawing every K.
-        actual = job.plans[unit.split].generated(unit.start, unit.stop)
-        weight = work.samples(unit) * job.block_size / 2 / actual
-        work.save(unit, engine.sample(unit, work.record.run, report))
-        if assembly:
-            assembly.fold()
-
-    heard, heard_at = -1, 0.0
-    while assembly and not assembly.fold():
-        report()
-        if (count := team.add("tokens", 0)) != heard:
-            heard, heard_at = count, time.monotonic()
-        elif time.monotonic() - heard_at > _PATIENCE_SECONDS:
-            # Its rank died on another node, which torchrun does not tell this one.
-            for unit in assembly.missing():
-                work.save(unit, engine.sample(unit, work.record.run, report))
-        time.sleep(ranks.POLL_SECONDS)
 
 
 @contextmanager
@@ -262,28 +176,3 @@ def _resumable(folder: Path, work: Work) -> Iterator[None]:
         if not work.samples_done():  # nothing to keep, so let a corrected command start afresh
             staging.discard_work(folder)
         raise
-
-
-def _report(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
-    return Report(
-        output_dir=Path(job.config.output_dir),
-        model=job.model.name,
-        model_summary=job.model.summary,
-        corpus=str(job.corpus),
-        mode="text" if isinstance(job.corpus, TextCorpus) else "binary",
-        tokenization=job.detection.info.method,
-        vocab_size=job.detection.info.vocab_size,
-        evidence=job.detection.evidence[0],
-        block_size=job.block_size,
-        corpus_tokens={split: plan.tokens for split, plan in job.plans.items()},
-        blocks={split: plan.blocks for split, plan in job.plans.items()},
-        samples=job.samples,
-        bytes=job.dataset_bytes,
-        device=str(runtime.device),
-        precision=runtime.precision,
-        kernel=runtime.kernel,
-        ranks=team.size,
-        rank=team.rank,
-        warnings=job.warnings,
-        notes=job.notes,
-    )

@@ -12,6 +12,7 @@ from rewardcli.corpus.scan import Scan, range_fault, same_ids, scan, spread, tai
 from rewardcli.corpus.shard import Shard, TokenSequence
 from rewardcli.errors import ConfigurationError, InputError, RewardDataPrepError, command
 from rewardcli.models.base import open_model
+from rewardcli.models.fit import evidence_of
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.debug import for_display
 from rewardcli.tokenization.detection import Detection, Evidence, TokenizerChoice, weigh
@@ -63,7 +64,7 @@ def validate_bins(
     evidence = Evidence()
     if expected.model:
         model = open_model(expected.model)
-        evidence = Evidence(model=model.tokenizer(), model_rows=model.rows)
+        evidence = evidence_of(model)
         expected = replace(expected, block_size=expected.block_size or model.default_block_size)
 
     paths: list[Path] = []

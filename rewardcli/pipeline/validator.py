@@ -150,7 +150,7 @@ def _bad_paths(config: RewardDataConfig) -> Iterator[Problem]:
 def _idle_flags(config: RewardDataConfig) -> Iterator[str]:
     given = changed(config)
     if config.temperature == 0:
-        for name in given.keys() & {"top_k", "top_p"}:
+        for name in sorted(given.keys() & {"top_k", "top_p"}):
             yield f"{flag_of(name)} has no effect at --temperature 0, which is greedy."
     if config.train_bin and config.val_bin and config.data_path:
         yield "--data is ignored: --train-bin and --val-bin win over it."

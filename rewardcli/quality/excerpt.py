@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from rewardcli.dataset.blocks import infer_blocks, most_natural_rows
 from rewardcli.dataset.reader import SplitData
 from rewardcli.quality.check import Array
 
@@ -35,8 +36,7 @@ class Excerpt:
     @cached_property
     def natural(self) -> tuple[Array, Array]:
         """Each block once: its ids [blocks, N], and how many of them are known [blocks]."""
-        order = np.lexsort((-self.k, self.block))
-        longest = order[np.unique(self.block[order], return_index=True)[1]]
+        longest = most_natural_rows(self.k, self.block)
         if self.truth is None:
             return self.x[longest], self.k[longest]
         return self.truth[longest], np.full(len(longest), self.block_size)
@@ -79,7 +79,4 @@ def draw(split: SplitData, tokens: int, rng: np.random.Generator, start: int = 0
     if split.natural and split.per_block:
         block = rows // split.per_block
         return Excerpt(x, k, block, split.natural.take(block))
-    # With no blocks on record, neighbours that agree as far as both are natural share one.
-    shared = np.arange(split.block_size) < np.minimum(k[1:], k[:-1])[:, None]
-    is_new = ((x[1:] != x[:-1]) & shared).any(axis=1) | (np.diff(rows) > 1)
-    return Excerpt(x, k, np.concatenate([[0], np.cumsum(is_new)]), None)
+    return Excerpt(x, k, infer_blocks(x, k), None)

@@ -10,14 +10,12 @@ import numpy as np
 import torch
 
 from rewardcli.dataset.manifest import Manifest
-from rewardcli.errors import ModelError, TokenizationMismatchError
+from rewardcli.errors import ModelError
 from rewardcli.models.base import BaseModel
 from rewardcli.progress import Progress
 from rewardcli.quality.check import Array, Check, judged, percent, too_few
 from rewardcli.quality.excerpt import Excerpt
 from rewardcli.sampling.draw import Sampling, probabilities
-from rewardcli.tokenization.detection import Detection, Evidence, IdSpread
-from rewardcli.tokenization.fit import check_fit
 from rewardcli.tokenization.info import TokenizationInfo
 
 _NAME = "model"
@@ -28,24 +26,6 @@ _FEWEST_SAMPLED = 200
 _SIGMAS, _SIGMAS_IF_SUSPECT = 3.5, 2.0
 _ROUNDING_NATS, _ROUNDING_SHARE = 0.02, 0.02  # what sampling in low precision may explain
 _REACH = 16  # of the profile, on each side of K
-
-
-def require_fit(model: BaseModel, info: TokenizationInfo | None, ids: IdSpread, size: int) -> None:
-    if not model.is_generator:
-        raise ModelError(f"{model.name} is a reward model.", "--model takes the base model.")
-    if info:
-        detection = Detection(info, "certain", ("the dataset says so",))
-        evidence = Evidence(model=model.tokenizer(), model_rows=model.rows)
-        check_fit(detection, evidence, model.name)
-    if ids.largest >= model.rows:
-        raise TokenizationMismatchError(
-            f"The data holds id {ids.largest}, but {model.name} has only {model.rows} rows."
-        )
-    if model.context and size > model.context:
-        raise ModelError(
-            f"The samples have {size:,} tokens, but the context of {model.name} is "
-            f"{model.context:,}, so it cannot have written them."
-        )
 
 
 def likelihood(

@@ -14,7 +14,8 @@ from rewardcli.dataset.manifest import FORMAT_VERSION
 from rewardcli.dataset.reader import Dataset, SplitData, open_dataset
 from rewardcli.dataset.summary import provenance
 from rewardcli.files import StrPath
-from rewardcli.models.base import BaseModel, open_model
+from rewardcli.models.base import BaseModel
+from rewardcli.models.fit import check_author, open_generator
 from rewardcli.progress import Progress, silent
 from rewardcli.quality import soundness
 from rewardcli.quality.baseline import signal
@@ -27,7 +28,7 @@ from rewardcli.quality.leakage import leakage
 from rewardcli.quality.preview import Preview, preview, require_index
 from rewardcli.quality.shortcuts import crossovers, shortcuts
 from rewardcli.tokenization.base import BaseTokenizer
-from rewardcli.tokenization.detection import TokenizerChoice
+from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 from rewardcli.tokenization.info import TokenizationInfo
 
 _EXCERPT_TOKENS = 1 << 20
@@ -112,7 +113,7 @@ def inspect_dataset(
     strict: bool = False,
     model: str | None = None,
     device: str = "auto",
-    choice: TokenizerChoice | None = None,
+    choice: TokenizerChoice = NO_CHOICE,
     seed: int = 42,
     progress: Progress = silent,
 ) -> Report:
@@ -120,9 +121,9 @@ def inspect_dataset(
     dataset = open_dataset(data_dir)
     for index in indices:
         require_index(dataset.split(split), index)
-    base_model = None if model is None else open_model(model)
+    base_model = None if model is None else open_generator(model)
     scanned = scan(dataset, progress)
-    found = identify(dataset, choice or TokenizerChoice(), scanned.ids)
+    found = identify(dataset, choice, scanned.ids)
     tokenizer, note = found.for_display()
     # Separate streams, so that showing more samples changes no verdict.
     for_checks, for_samples = np.random.default_rng(seed % 2**64).spawn(2)
@@ -202,9 +203,9 @@ def _model(
     if "ids" in scanned.faults or scanned.ids is None:
         return skipped("model", "Not run, since an id is outside the vocabulary.")
     from rewardcli.models.decoder import pick_device
-    from rewardcli.quality.likelihood import likelihood, require_fit
+    from rewardcli.quality.likelihood import likelihood
 
-    require_fit(model, info, scanned.ids, sample.block_size)
+    check_author(model, info, scanned.ids.largest, sample.block_size)
     return likelihood(sample, model, info, dataset.manifest, pick_device(device), rng, progress)
 
 

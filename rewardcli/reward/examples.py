@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rewardcli.dataset.blocks import infer_blocks, most_natural_rows
 from rewardcli.dataset.reader import Dataset, SplitData
 from rewardcli.errors import DatasetError, command
 from rewardcli.reward.ngrams import Array
@@ -16,6 +17,7 @@ _HELD_OUT_SHARE = 0.1
 class Examples:
     rows: Array  # [S, N] ids
     labels: Array  # [S] natural shares
+    boundaries: Array  # [S] each sample's K
     block: Array  # [S] sorted: the block that each sample began as
     natural: Array | None  # [blocks, N]
 
@@ -26,11 +28,6 @@ class Examples:
     @property
     def blocks(self) -> int:
         return int(self.block[-1]) + 1
-
-    @property
-    def boundaries(self) -> Array:
-        """[S]: each sample's K."""
-        return _boundaries(self.labels, self.block_size)
 
     @property
     def first_held_out(self) -> int:
@@ -45,8 +42,7 @@ class Examples:
         """For each block, the row that holds the most of it, and how many tokens that is."""
         if self.natural is not None:
             return self.natural, np.full(self.blocks, self.block_size)
-        last = np.searchsorted(self.block, np.arange(self.blocks), side="right") - 1
-        longest = np.lexsort((self.labels, self.block))[last]
+        longest = most_natural_rows(self.boundaries, self.block)
         return self.rows[longest], self.boundaries[longest]
 
 
@@ -67,11 +63,12 @@ def load_examples(dataset: Dataset, name: str, max_tokens: int) -> Examples:
             "not a share from 0 to 1.",
             inspect,
         )
+    k = split.crossovers(labels[:, None])
     if split.natural and blocks is not None:
         block = np.repeat(np.arange(len(blocks)), len(chosen) // len(blocks))
-        examples = Examples(rows, labels, block, split.natural.map()[blocks])
+        examples = Examples(rows, labels, k, block, split.natural.map()[blocks])
     else:
-        examples = Examples(rows, labels, _infer_blocks(rows, labels), None)
+        examples = Examples(rows, labels, k, infer_blocks(rows, k), None)
     if (info := dataset.tokenization) and examples.largest_id >= info.vocab_size:
         raise DatasetError(
             f"The {name} split of {dataset.folder} holds id {examples.largest_id:,}, outside its "
@@ -94,16 +91,3 @@ def _choose(split: SplitData, most: int) -> tuple[Array, Array | None]:
 def _spread(total: int, most: int) -> Array:
     count = min(total, most)
     return np.arange(count) * total // count
-
-
-def _boundaries(labels: Array, block_size: int) -> Array:
-    result: Array = np.rint(labels * block_size).astype(np.int64)
-    return result
-
-
-def _infer_blocks(rows: Array, labels: Array) -> Array:
-    """Old datasets record no blocks, but neighbours from one block agree while both are natural."""
-    k = _boundaries(labels, rows.shape[1])
-    both_natural = np.arange(rows.shape[1]) < np.minimum(k[1:], k[:-1]).clip(min=1)[:, None]
-    is_new = ((rows[1:] != rows[:-1]) & both_natural).any(axis=1)
-    return np.concatenate([[0], np.cumsum(is_new)])

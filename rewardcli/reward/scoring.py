@@ -8,17 +8,15 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from rewardcli.corpus.layout import JSONL_SUFFIXES
-from rewardcli.corpus.text import TextOptions, read_pieces
+from rewardcli.corpus.text import TextOptions, pieces_of
 from rewardcli.errors import InputError, TokenizationError, first_line
 from rewardcli.progress import Progress, silent
 from rewardcli.reward.ngrams import Array
 from rewardcli.reward.scorer import windows
 from rewardcli.reward.store import Reward
-from rewardcli.reward.vocabulary import NO_CHOICE
 from rewardcli.tokenization.base import BaseTokenizer, UnknownCharacterError
 from rewardcli.tokenization.debug import decode_parts
-from rewardcli.tokenization.detection import TokenizerChoice
+from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 from rewardcli.tokenization.ids import IdsTokenizer
 
 MAX_CHARACTERS = 20_000_000  # of all the texts in one call
@@ -74,18 +72,11 @@ def _stream(stream: BinaryIO, options: TextOptions) -> Iterator[tuple[str | None
 
 def _file(path: Path, options: TextOptions) -> Iterator[tuple[str | None, str]]:
     """Pieces of text, each with a name if it begins a text."""
-    lines = set()
-    for piece in read_pieces([path], options):
-        lines.add(piece.record)
-        name = f"{path}:{piece.record}" if piece.record else str(path)
+    is_empty = True
+    for piece in pieces_of(path, options):
+        name, is_empty = f"{path}:{piece.record}" if piece.record else str(path), False
         yield name if piece.starts_document else None, piece.text
-    # The corpus reader passes over empty texts; here that would shift every later score.
-    if path.suffix.lower() in JSONL_SUFFIXES:
-        with path.open(encoding=options.encoding) as file:
-            for number, line in enumerate(file, 1):
-                if number not in lines and "{" in line:
-                    yield f"{path}:{number}", ""
-    if not lines:
+    if is_empty:  # to pass over it would shift every later score
         yield str(path), ""
 
 

@@ -25,9 +25,9 @@ from rewardcli.reward.boundary import BASE_MODEL, WEIGHTS, BoundaryModel
 from rewardcli.reward.classic import CHECKPOINT, ClassicModel
 from rewardcli.reward.likelihood import Likelihood
 from rewardcli.reward.scorer import Scorer
-from rewardcli.reward.vocabulary import NO_CHOICE, check_model, find_tokenizer
+from rewardcli.reward.vocabulary import find_tokenizer
 from rewardcli.tokenization.base import BaseTokenizer
-from rewardcli.tokenization.detection import TokenizerChoice
+from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 from rewardcli.tokenization.info import TokenizationInfo
 
 FORMAT_VERSION = 1
@@ -75,10 +75,7 @@ class Reward:
     def tokenizer(self, choice: TokenizerChoice = NO_CHOICE) -> BaseTokenizer:
         if choice == NO_CHOICE and (self.source / TOKENIZER).is_dir():
             choice = TokenizerChoice(meta_path=self.source / TOKENIZER / "meta.json")
-        tokenizer = find_tokenizer(self.source, self.tokenization, choice, self.checkpoint)
-        if self.checkpoint and not self.tokenization:
-            check_model(self.checkpoint, tokenizer.info())
-        return tokenizer
+        return find_tokenizer(self.source, self.tokenization, choice, self.checkpoint)
 
 
 def weights_name(recipe: Recipe) -> str:

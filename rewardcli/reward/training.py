@@ -9,17 +9,18 @@ import numpy as np
 import torch
 
 from rewardcli.dataset.identify import Identified, identify
+from rewardcli.dataset.integrity import scan
 from rewardcli.dataset.reader import Dataset, open_dataset
 from rewardcli.errors import (
     ConfigurationError,
     DatasetError,
-    ModelError,
-    RewardDataPrepError,
     TokenizationMismatchError,
+    command,
 )
 from rewardcli.files import sha256, write_atomically
-from rewardcli.models.base import BaseModel, open_model
+from rewardcli.models.base import BaseModel
 from rewardcli.models.decoder import pick_device
+from rewardcli.models.fit import check_author, open_generator
 from rewardcli.progress import Progress, silent
 from rewardcli.reward import store
 from rewardcli.reward.boundary_training import train_boundary
@@ -30,14 +31,10 @@ from rewardcli.reward.junk import word_starts
 from rewardcli.reward.likelihood import Likelihood
 from rewardcli.reward.metrics import Metrics, measure
 from rewardcli.reward.scorer import Scorer, score_rows
-from rewardcli.reward.vocabulary import NO_CHOICE, check_model
 from rewardcli.tokenization.base import BaseTokenizer
-from rewardcli.tokenization.detection import IdSpread, TokenizerChoice
+from rewardcli.tokenization.detection import NO_CHOICE, IdSpread, TokenizerChoice
 from rewardcli.tokenization.ids import IdsTokenizer
 from rewardcli.tokenization.info import TokenizationInfo
-from rewardcli.tokenization.registry import restore
-
-_WRONG_MODEL = "--model takes the model that wrote the samples."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,13 +89,13 @@ def train_reward(
     dataset = open_dataset(data_dir)
     train, val = (load_examples(dataset, name, settings.max_tokens) for name in ("train", "val"))
     _check_sizes(dataset, train, val)
-    base = open_model(settings.model) if settings.model else None
+    base = open_generator(settings.model) if settings.model else None
     found = _identify(dataset, choice, [train, val], base)
     info = found.info
-    if base and info:
-        _check_base(base, info, train.block_size)
+    if base:
+        check_author(base, info, max(train.largest_id, val.largest_id), train.block_size)
     tokenizer, warnings = _tokenizer(found)
-    warnings += _warnings(dataset, train, base)
+    warnings += _warnings(dataset, train, base, progress)
 
     with store.writing(output_dir, overwrite) as stage:
         if tokenizer:
@@ -179,21 +176,16 @@ def _identify(
         raise TokenizationMismatchError(
             f"{dataset.folder} holds id {ids.largest:,}, outside the vocabulary of {base.name} "
             f"({own}).",
-            _WRONG_MODEL,
+            "Give the model that wrote the samples.",
         )
     return Identified(own)
 
 
 def _tokenizer(found: Identified) -> tuple[BaseTokenizer | None, list[str]]:
     """The tokenizer; or, since ids are enough to train on, a warning that it is not at hand."""
-    reason = found.missing
-    if found.info:
-        try:
-            tokenizer = restore(found.info)
-            tokenizer.decode([0])  # some load their files on first use
-            return tokenizer, []
-        except RewardDataPrepError as error:
-            reason = reason or " ".join(error.args)
+    tokenizer, reason = found.for_display()
+    if reason is None:
+        return tokenizer, []
     return None, [f"The result holds no tokenizer, so alone it scores only ids. {reason}"]
 
 
@@ -211,19 +203,15 @@ def _check_sizes(dataset: Dataset, train: Examples, val: Examples) -> None:
         )
 
 
-def _check_base(base: BaseModel, info: TokenizationInfo, block_size: int) -> None:
-    if not base.is_generator:
-        raise ModelError(f"{base.name} is a reward model.", _WRONG_MODEL)
-    check_model(base, info)
-    if base.context and block_size > base.context:
-        raise ModelError(
-            f"The samples have {block_size:,} tokens, but the context of {base.name} is "
-            f"{base.context:,}.",
-            _WRONG_MODEL,
+def _warnings(
+    dataset: Dataset, train: Examples, base: BaseModel | None, progress: Progress
+) -> Iterator[str]:
+    # Only a warning, since labels are changed on purpose for a control run.
+    if faults := scan(dataset, progress).faults:
+        yield (
+            f"{dataset.folder} fails its integrity checks ({', '.join(faults)}). "
+            f"See: {command('inspect', dataset.folder)}"
         )
-
-
-def _warnings(dataset: Dataset, train: Examples, base: BaseModel | None) -> Iterator[str]:
     if len(train.rows) < (samples := dataset.split("train").samples):
         yield (
             f"Only {len(train.rows):,} of {samples:,} train samples were used, spread evenly. "

@@ -29,6 +29,19 @@ class TokenizerChoice:
     def method(self) -> str | None:
         return None if self.name.lower() == "auto" else self.name.lower()
 
+    def flags(self) -> list[object]:
+        """The words that give this choice to another command."""
+        pairs: list[tuple[str, object]] = [
+            ("--tokenization", self.method),
+            ("--meta-path", self.meta_path),
+            ("--tokenizer-path", self.path),
+            *(("--tokenizer-option", f"{key}={value}") for key, value in self.options.items()),
+        ]
+        return [word for pair in pairs if pair[1] for word in pair]
+
+
+NO_CHOICE = TokenizerChoice()
+
 
 @dataclass(frozen=True)
 class IdSpread:

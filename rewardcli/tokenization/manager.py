@@ -9,6 +9,7 @@ from rewardcli.errors import InputError, TokenizationError
 from rewardcli.files import StrPath
 from rewardcli.tokenization.base import BaseTokenizer, IdsLike
 from rewardcli.tokenization.detection import Detection, Evidence, TokenizerChoice, weigh
+from rewardcli.tokenization.fit import check_fit
 from rewardcli.tokenization.meta import Claim, find_meta, read_meta
 from rewardcli.tokenization.registry import restore
 
@@ -41,6 +42,12 @@ class TokenizationManager:
         claims = [*self._claims_beside(data_path), *seen.claims]
         self._evidence = replace(self._evidence, claims=claims, ids=seen.ids)
         self._detection, self._tokenizer = weigh(self._choice, self._evidence), None
+        return self._detection
+
+    def _fitted_to(self, model_name: str) -> Detection:
+        """What was last detected, refused if the model cannot continue such ids."""
+        assert self._detection is not None
+        check_fit(self._detection, self._evidence, model_name)
         return self._detection
 
     def _claims_beside(self, data_path: StrPath | None) -> list[Claim]:

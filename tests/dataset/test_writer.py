@@ -56,7 +56,7 @@ def test_wide_ids_are_never_wrapped(tmp_path, info):  # pitfall 12
         (X, Y[:1], "val", 4, DatasetError),
         ([[0.5, 1]], Y[:1], "val", 4, DatasetError),
         ([[-1, 1]], Y[:1], "val", 4, DatasetError),
-        (X, Y, "val", 3, DatasetError),
+        ([[4, 1]], Y[:1], "val", 4, DatasetError),
         (X, [[np.nan, 1], [0, 1]], "val", 4, DatasetError),
         (X, Y, "val", 5, TokenizationMismatchError),
     ],

@@ -16,7 +16,7 @@ WATCHED = """
 import os, signal, sys
 from rewardcli.cli.app import main
 from rewardcli.dataset.work import Work
-from rewardcli.pipeline import run
+from rewardcli.pipeline import claiming
 
 save, saved = Work.save, []
 
@@ -30,7 +30,7 @@ def noted(self, unit, x):
         print(os.environ["RANK"], unit.split, unit.start, file=log)
 
 Work.save = noted
-run._PATIENCE_SECONDS = 5
+claiming._PATIENCE_SECONDS = 5
 main()
 """
 

@@ -86,7 +86,9 @@ def test_shuffled_labels_leave_the_constant_guess(tmp_path):
     data = world.write_dataset(tmp_path / "data", blocks=200)
     for path in data.glob("*_y.bin"):
         np.random.default_rng(0).permutation(np.fromfile(path, "<f4").reshape(-1, 2)).tofile(path)
-    metrics = world.train(data, tmp_path / "reward", epochs=5).metrics
+    result = world.train(data, tmp_path / "reward", epochs=5)
+    metrics = result.metrics
+    assert "fails its integrity checks (prefixes, checksums)" in result.warnings[0]
     assert not metrics.learned
     assert metrics.val_mse == pytest.approx(metrics.constant_mse, rel=0.03)
 
@@ -184,7 +186,7 @@ def test_training_stops_at_a_nan():
 
 def test_metrics_on_a_case_worked_by_hand():
     labels = np.array([0.25, 0.75, 0.25, 0.75])
-    val = Examples(np.zeros((4, 8)), labels, np.array([0, 0, 1, 1]), None)
+    val = Examples(np.zeros((4, 8)), labels, labels * 8, np.array([0, 0, 1, 1]), None)
     metrics = measure(val, np.array([0.25, 0.75, 0.75, 0.75]), np.array([0.5, 0.75]), guess=0.5)
     assert (metrics.val_mse, metrics.constant_mse) == (0.0625, 0.0625)
     assert (metrics.boundary_error, metrics.constant_boundary_error) == (1, 2)
