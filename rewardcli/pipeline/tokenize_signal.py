@@ -12,6 +12,7 @@ from rewardcli.errors import InputError
 from rewardcli.files import StrPath
 from rewardcli.progress import Progress
 from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.signal.doubts import doubts
 from rewardcli.tokenization.signal.patch import reading_recordings
 from rewardcli.tokenization.signal.recording import Recording
 
@@ -41,7 +42,7 @@ def encode_recordings(
     layout = tokenizer.layout_for(read(corpus.files[0]))
     patches = {}
     for done, path in enumerate(corpus.files, 1):
-        patches[path] = layout.count(read(path))
+        patches[path] = len(layout.cut(read(path))[0])
         progress("Checking", done, len(corpus.files))
     total = sum(patches.values())
     if not total:
@@ -60,8 +61,11 @@ def encode_recordings(
         tokenizer.fit(training(), progress)
 
     tokens, done = dict.fromkeys(outputs, 0), 0
-    for path in corpus.files:
+    doubted: dict[str, list[str]] = {}
+    for path in filter(patches.get, corpus.files):
         recording = read(path)
+        for kind, warning in doubts(tokenizer.fitted, recording):
+            doubted.setdefault(kind, []).append(warning)
         for start in range(0, patches[path], _STEP):
             ids = tokenizer.encode(layout.part(recording, start, min(start + _STEP, patches[path])))
             cut = max(for_train[path] - start, 0) * tokenizer.block_alignment
@@ -71,7 +75,12 @@ def encode_recordings(
             done += len(ids) // tokenizer.block_alignment
             progress("Encoding", done, total, "patches")
 
-    warnings = []
+    warnings = [
+        first + (f" So too in {len(rest):,} more of the files." if rest else "")
+        for first, *rest in doubted.values()
+    ]
+    if tests := [path for path in corpus.train if path.stem.lower() == "test"]:
+        warnings.append(f"{tests[0]} is read like any other recording, not held out for testing.")
     if short := tuple(path for path, count in patches.items() if not count):
         warnings.append(f"Shorter than one patch, and left out: {Corpus(short)}.")
     files = len(patches) - len(short)

@@ -1,3 +1,4 @@
+import os
 import zipfile
 
 import numpy as np
@@ -66,6 +67,12 @@ SAME = {
     "another language": timed("Zeit", lambda i: i / 4),
     "ISO stamps": timed("when", lambda i: f"2024-05-01T10:{i // 60:02}:{i % 60:02}Z"),
     "local stamps": timed("when", lambda i: f"01.05.2024 10:{i // 60:02}:{i % 60:02}"),
+    "past midnight": timed(
+        "at", lambda i: f"{(1438 + i // 60) // 60 % 24}:{(58 + i // 60) % 60:02}:{i % 60:02}"
+    ),
+    "a spreadsheet's minutes": timed("time", lambda i: f"{22 + i // 60}:{i % 60:04.1f}"),
+    "pandas durations": timed("", lambda i: f"0 days 00:{i // 60:02}:{i % 60:02}"),
+    "a remark of two lines": CLEAN.replace("time", '"time\nin s"'),
     "coarse clock": timed("timestamp", lambda i: i // 50),
 }
 
@@ -77,7 +84,16 @@ def test_files_as_people_save_them(read, name):
     assert np.array_equal(stream.samples, VALUES)
 
 
-@pytest.mark.parametrize("content", [BARE, "My walk\n" + BARE, "0,1\n" + BARE, "\n".join(ROWS)])
+@pytest.mark.parametrize(
+    "content",
+    [
+        BARE,
+        "My walk\n" + BARE,
+        "0,1\n" + BARE,
+        "\n".join(ROWS),
+        timed("", str).replace("x,y", "0,1"),
+    ],
+)
 def test_no_header(read, content):
     stream = read(content)
     assert stream.channels is None
@@ -90,6 +106,45 @@ def test_channels_may_be_numbered(read):
 
 def test_a_temperature_called_t_is_a_channel(read):
     assert read("T,y\n" + BARE).channels == ("T", "y")
+
+
+@pytest.mark.parametrize("name", ["T1", "T (°C)", "sample temperature"])
+def test_a_heating_curve_is_a_channel(read, name):
+    assert read(timed(name, lambda i: 20 + i // 40 / 10)).channels == (name, "x", "y")
+
+
+def test_counting_cells_are_a_header_only_where_there_is_no_other(read):
+    assert read("0,1,2\n7,3,5\n4,4,1\n").samples.tolist() == [[7, 3, 5], [4, 4, 1]]
+    assert read("x,y\n0,1\n0.5,2.5\n").samples.tolist() == [[0, 1], [0.5, 2.5]]
+
+
+def test_decimal_commas_may_begin_late(read):
+    assert read("x;y\n" + "0;0\n" * 9000 + "9,8;1\n").samples[-1].tolist() == [9.8, 1]
+
+
+@pytest.mark.parametrize("name", ["t", "Zeit"])
+def test_gaps_are_found_when_the_channels_are_named(read, name):
+    with pytest.raises(InputError, match=f"row 102, column 1 .'{name}'.: a gap"):
+        read(timed(name, lambda i: i + 9 * (i >= 100)), channels=("x", "y"))
+
+
+def test_an_open_quote_does_not_swallow_rows(read):
+    rows = "1.5,a\n" * 300
+    assert len(read(f'x,note\n{rows}2.5,"a\nb"\n{rows}', channels=("x",)).samples) == 601
+    with pytest.raises(InputError, match=r"row 302, opens a quote .* up to 602"):
+        read(f'x,note\n{rows}2.5,"a\n{rows}', channels=("x",))
+
+
+def test_a_blank_line_in_a_lone_column_is_remarked_on(tmp_path):
+    (tmp_path / "a.csv").write_text("x\n1.5\n\n2.5\n")
+    assert "Empty rows are skipped" in read_recording(tmp_path / "a.csv", RecordingOptions())[1][0]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a named pipe")
+def test_a_pipe_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "a.csv")
+    with pytest.raises(InputError, match="not a regular file"):
+        read_recording(tmp_path / "a.csv", RecordingOptions())
 
 
 @pytest.mark.parametrize(
@@ -107,6 +162,8 @@ def test_a_temperature_called_t_is_a_channel(read):
         (with_row(9, "0.1,1,1"), "row 11, .* time runs backwards"),
         (with_row(9, ",1,1"), "row 11, .* time is missing"),
         (timed("at", lambda i: f"10:{i // 60 * 2:02}:{i % 60:02}"), "row 62, .* steps by 61"),
+        (timed("timestamp", lambda i: i // 20 + 99 * (i >= 100)), "row 102, .* steps by 100"),
+        ("x;y\n" + "0;0\n" * 9000 + "9,812;1\n", "row 9,002, .* a fraction or thousands"),
         (GERMAN + "6,00;1.5;2\n", "row 302, .*\n.*--decimal-mark"),
         (GERMAN.replace(";", ","), "row 1, names 3 columns, but row 2 has 6"),
         ("1.5,\n" + BARE, "row 1, column 2: an empty cell"),
@@ -194,7 +251,7 @@ def test_numpy_files(tmp_path):
     assert recording.streams[""].samples.shape == (300, 1)
 
     np.savez_compressed(
-        tmp_path / "b.npz", acc=VALUES, t=np.arange(300), rate=50, hr=VALUES[::5, 0]
+        tmp_path / "b.npz", acc=VALUES, t=np.arange(300)[:, None], rate=50, hr=VALUES[::5, 0]
     )
     recording, notes = read_recording(tmp_path / "b.npz", RecordingOptions())
     assert {k: s.samples.shape for k, s in recording.streams.items()} == {
@@ -221,6 +278,14 @@ def test_faults_in_arrays(tmp_path, content, message):
         read_recording(tmp_path / "a.npz", RecordingOptions())
 
 
+def test_arrays_appended_to_one_file_are_not_lost(tmp_path):
+    with (tmp_path / "a.npy").open("wb") as file:
+        np.save(file, VALUES)
+        np.save(file, VALUES)
+    with pytest.raises(InputError, match="goes on after its first array"):
+        read_recording(tmp_path / "a.npy", RecordingOptions())
+
+
 def test_cut_foreign_and_oversized_files(tmp_path, monkeypatch):
     np.save(tmp_path / "a.npy", VALUES)
     np.savez(tmp_path / "a.npz", acc=VALUES)
@@ -241,7 +306,7 @@ def test_cut_foreign_and_oversized_files(tmp_path, monkeypatch):
 def test_names_give_the_splits_only_when_some_say_val(tmp_path):
     for name in ("bus.csv", "train.csv", "walk10.npy", "walk2.npz", "notes.md"):
         (tmp_path / name).touch()
-    corpus = find_recordings([tmp_path, tmp_path / "bus.csv"])
+    corpus = find_recordings([tmp_path / ".." / tmp_path.name / "bus.csv", tmp_path])
     assert [p.name for p in corpus.train] == ["bus.csv", "train.csv", "walk2.npz", "walk10.npy"]
     assert not corpus.val
     (tmp_path / "val.csv").touch()

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from rewardcli.pipeline import tokenize_signal
-from rewardcli.tokenization.meta import load_saved
+from rewardcli.tokenization.meta import read_meta
+from rewardcli.tokenization.registry import restore
 
 FIT = ["--tokenization", "processor_based", "--tokenizer-option", "patch_size=10"]
 
@@ -24,6 +25,10 @@ def noise(rows, channels=2, seed=0):
 def write(name, samples, header="x,y"):
     np.savetxt(name, samples, "%.4f", ",", header=header, comments="")
     return samples
+
+
+def load_saved(folder):
+    return restore(read_meta(folder / "meta.json").info())
 
 
 def ids_in(folder):
@@ -85,6 +90,35 @@ def test_a_fitted_tokenizer_reads_new_files_of_any_form(cli):
     assert "other.csv has the columns x, z, but the tokenizer reads x, y" in result.stderr
     result = cli("tokenize", "new.csv", *flags, "--tokenizer-option", "patch_size=20", status=2)
     assert "fitted with patch_size=10, not 20" in result.stderr
+
+
+def test_new_recordings_that_look_wrong_get_a_warning(cli):
+    def timed(name, step, samples):
+        write(name, np.column_stack([np.arange(len(samples)) * step, samples]), "time,x,y")
+
+    def warnings(*names):
+        flags = ["--tokenizer-path", "fitted", "--output-dir", "out", "--overwrite", "--json"]
+        return " ".join(cli("tokenize", *names, *flags).json["warnings"])
+
+    timed("a.csv", 0.02, noise(900))
+    assert not cli("tokenize", "a.csv", *FIT, "--output-dir", "fitted", "--json").json["warnings"]
+    new = noise(400, seed=5)
+    timed("in_ms.csv", 20, new)
+    assert not warnings("in_ms.csv")
+    timed("fast.csv", 0.01, new)
+    timed("slow.csv", 0.04, new)
+    assert "by 0.01 in fast.csv, and by 0.02 in the first" in warnings("fast.csv")
+    assert "So too in 1 more" in warnings("fast.csv", "in_ms.csv", "slow.csv")
+    timed("milli.csv", 0.02, new * [1, 1000])
+    assert "in milli.csv: y. Check the units" in warnings("milli.csv")
+    timed("test.csv", 0.02, new)
+    assert "not held out" in warnings("a.csv", "test.csv")
+
+
+def test_a_clock_that_is_read_as_a_channel_gets_a_warning(cli):
+    np.save("a.npy", np.column_stack([np.arange(900) / 50, noise(900)]))
+    result = cli("tokenize", "a.npy", *FIT, "--output-dir", "out")
+    assert "only ever rising in a.npy, as a clock does: ch0." in result.stderr
 
 
 def test_streams_of_different_rates_take_the_option_that_the_error_gives(cli):

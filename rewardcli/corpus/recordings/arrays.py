@@ -3,6 +3,8 @@
 import tokenize
 import zipfile
 import zlib
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,10 @@ from rewardcli.tokenization.signal.recording import UNNAMED, Recording, as_recor
 NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 SIZE_LIMIT = 2 * 10**9
 
-_DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, SyntaxError, tokenize.TokenError)
+_DAMAGE = (
+    *(ValueError, EOFError, OSError, MemoryError, RuntimeError, SyntaxError),
+    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
 
 
 def check_size(path: Path, count: int) -> None:
@@ -30,7 +35,7 @@ def check_size(path: Path, count: int) -> None:
 
 def read_arrays(path: Path, ignore_time: bool) -> tuple[Recording, list[str]]:
     """The recording, and notes on what was left out."""
-    streams, notes = {}, []
+    streams, notes, steps = {}, [], []
     for name, array in _load(path).items():
         if name == UNNAMED:
             streams[name] = array
@@ -39,22 +44,24 @@ def read_arrays(path: Path, ignore_time: bool) -> tuple[Recording, list[str]]:
         elif (times := _as_times(name, array)) is not None:
             notes.append(f"The array {name!r} is the time, and is left out.")
             if not ignore_time:
-                _check_time(times, place(str(path), name))
+                steps.append(clock.checked_step(times, partial(_row, place(str(path), name))))
         else:
             streams[name] = array
-    return as_recording(streams, str(path)), notes
+    step = steps[0] if len(steps) == 1 else None
+    return replace(as_recording(streams, str(path)), time_step=step), notes
 
 
-def _check_time(times: clock.Times, where: str) -> None:
-    clock.check_steps(times, lambda row: f"{where}, row {row:,} (counted from 0)")
+def _row(where: str, row: int) -> str:
+    return f"{where}, row {row:,} (counted from 0)"
 
 
 def _as_times(name: str, array: NDArray[Any]) -> clock.Times | None:
-    if array.ndim != 1 or array.dtype.kind not in "iufmM":
-        return None
-    times = array.astype(np.float64)
     is_time = array.dtype.kind in "mM" or clock.is_called_time(name)
-    return times if is_time or clock.counts_time(name, times, is_first=False) else None
+    is_column = array.dtype.kind in "iufmM" and np.squeeze(array).ndim == 1
+    if not (is_column and (is_time or clock.is_called_counter(name))):
+        return None
+    times = array.astype(np.float64).ravel()
+    return times if is_time or clock.rises(times) else None
 
 
 def _load(path: Path) -> dict[str, NDArray[Any]]:
@@ -62,12 +69,17 @@ def _load(path: Path) -> dict[str, NDArray[Any]]:
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
+                if file.read(1):
+                    raise InputError(
+                        f"{path} goes on after its first array, of shape {loaded.shape}.",
+                        "If numpy.save wrote to it more than once, join the parts and save again.",
+                    )
                 return {UNNAMED: loaded}
             check_size(path, sum(member.file_size for member in loaded.zip.infolist()))
             arrays = dict(loaded)
     except InputError:
         raise
-    except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGE as error:
         raise InputError(
             f"{path} cannot be read as NumPy arrays: {first_line(error)}",
             "Save arrays of numbers with numpy.save or numpy.savez. Pickled objects are not read.",

@@ -15,42 +15,53 @@ Times = NDArray[np.float64]
 _TIME_WORDS = {"time", "times", "timestamp", "timestamps", "date", "datetime", "elapsed"}
 # Time only if the values agree: T is also a temperature, and S a salinity.
 _COUNTER_WORDS = {
-    *("", "t", "ts", "s", "sec", "secs", "seconds", "ms", "millis", "milliseconds", "epoch"),
-    *("index", "idx", "n", "row", "sample", "frame", "unnamed"),
+    *("t", "ts", "s", "sec", "secs", "seconds", "ms", "millis", "milliseconds", "us", "ns"),
+    *("epoch", "index", "idx", "n", "row", "sample", "frame", "id", "no", "nr", "number"),
 }
-_STAMP = re.compile(r"\s*(\d{1,4}([-/]\w{1,3}[-/]|\.\d\d?\.)\d{2,4}|\d+:\d\d)")
+_STAMP = re.compile(r"\s*(\d{1,4}([-/]\w{1,3}[-/]|\.\d\d?\.)\d{2,4}|(\d+ days? )?\d+:\d\d)")
+_TIME_OF_DAY = re.compile(r"(?:(\d+) days? )?(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)")
+_DAY = 86_400
 _LONGEST_STEP = 1.75  # of the usual one: over any rounding or jitter, under one lost sample
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return re.findall(r"[^\W\d_]+|\d+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def is_called_time(name: str) -> bool:
     return not _TIME_WORDS.isdisjoint(_words(name))
 
 
+def is_called_counter(name: str) -> bool:
+    """As are `t [s]` and pandas' index, but not `T1` or `sample temperature`."""
+    return name.startswith("Unnamed") or _COUNTER_WORDS.issuperset(_words(name))
+
+
 def is_stamp(cell: str) -> bool:
     return _STAMP.match(cell) is not None
 
 
-def counts_time(name: str | None, values: Times, is_first: bool) -> bool:
-    """Whether a column that is not plainly called time is a clock all the same."""
+def rises(values: Times) -> bool:
+    """On nearly every row, or in stairs as a coarse clock does."""
     steps = np.diff(values)
-    if len(steps) < 3:
-        return False
-    if name is not None and next(iter(_words(name)), "") in _COUNTER_WORDS:
-        return bool(np.mean(steps > 0) > 0.9 or (steps.min() == 0 and steps.max() > 0))
-    usual = np.median(steps)
-    return bool(is_first and usual > 0 and np.mean(np.abs(steps / usual - 1) < 0.1) > 0.9)
+    return len(steps) >= 3 and bool(np.mean(steps > 0) > 0.9 or steps.min() == 0 < steps.max())
+
+
+def rises_evenly(values: Times) -> bool:
+    steps = np.diff(values)
+    usual = np.median(steps) if len(steps) >= 3 else 0
+    return bool(usual > 0 and np.mean(np.abs(steps / usual - 1) < 0.1) > 0.9)
 
 
 def parse_stamps(cells: Sequence[str]) -> Times:
-    """Seconds from ISO 8601 dates or times of day; NaN for any other form."""
+    """Seconds from ISO 8601, h:mm:ss or mm:ss; NaN for any other form."""
 
     def seconds(cell: str) -> float:
+        if parts := _TIME_OF_DAY.fullmatch(cell.replace(",", ".")):
+            days, hours, minutes, rest = map(float, parts.groups("0"))
+            return days * _DAY + hours * 3600 + minutes * 60 + rest
         try:
-            stamp = datetime.fromisoformat(f"1970-01-01 {cell}" if cell[2:3] == ":" else cell)
+            stamp = datetime.fromisoformat(cell)
         except ValueError:
             return math.nan
         return stamp.replace(tzinfo=stamp.tzinfo or UTC).timestamp()
@@ -58,12 +69,20 @@ def parse_stamps(cells: Sequence[str]) -> Times:
     return np.array([seconds(cell.strip()) for cell in cells])
 
 
-def check_steps(times: Times, place: Callable[[int], str]) -> None:
-    """Refuse times that are missing, run backwards or skip. `place` names the row of an index."""
-    anyway = "To take the rows as evenly spaced all the same, add --ignore-time."
+def past_midnight(stamps: Times) -> Times:
+    """Times of day go on rising where the clock returns to 00:00. Dates stay as they are."""
+    return np.unwrap(stamps, period=_DAY) if stamps.min() >= 0 and stamps.max() < _DAY else stamps
+
+
+def checked_step(times: Times, place: Callable[[int], str], *hints: str) -> float | None:
+    """The time from one row to the next, if the clock is fine enough to show it.
+
+    Refuses times that are missing, run backwards or skip. `place` names the row of an index.
+    """
+    hints = ("To take the rows as evenly spaced all the same, add --ignore-time.", *hints)
     if not (known := np.isfinite(times)).all():
         raise InputError(
-            f"{place(int(known.argmin()))}: the time is missing or unreadable.", anyway
+            f"{place(int(known.argmin()))}: the time is missing or unreadable.", *hints
         )
     steps = np.diff(times)
     if (steps < 0).any():
@@ -71,14 +90,17 @@ def check_steps(times: Times, place: Callable[[int], str]) -> None:
         raise InputError(
             f"{place(at + 1)}: time runs backwards, by {-steps[at]:.6g}.",
             "Sort the rows by time, and give each recording a file of its own.",
-            anyway,
+            *hints,
         )
-    usual = np.median(steps) if len(steps) else 0
-    gaps = np.flatnonzero(steps > _LONGEST_STEP * usual)
-    if usual > 0 and len(gaps):  # a clock coarser than the samples shows no gaps
+    ticks = steps[steps > 0]  # a coarse clock stands still for several rows
+    if not len(ticks):
+        return None
+    usual = np.median(ticks)
+    if len(gaps := np.flatnonzero(steps > _LONGEST_STEP * usual)):
         raise InputError(
             f"{place(int(gaps[0]) + 1)}: a gap. Time steps by {steps[gaps[0]]:.6g} where the usual "
             f"step is {usual:.6g} ({len(gaps):,} such in the file).",
             "Resample the recording, or cut it into files at the gaps.",
-            anyway,
+            *hints,
         )
+    return float(f"{steps.mean():.3g}") if len(ticks) > len(steps) / 2 else None

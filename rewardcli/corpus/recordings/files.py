@@ -10,7 +10,7 @@ from rewardcli.corpus.recordings.options import SUFFIXES, RecordingOptions
 from rewardcli.corpus.recordings.table import read_table
 from rewardcli.errors import ConfigurationError, InputError
 from rewardcli.files import LFS_POINTER, StrPath
-from rewardcli.tokenization.signal.recording import UNNAMED, Recording
+from rewardcli.tokenization.signal.recording import Recording
 
 KEPT_BYTES = 256 * 10**6
 
@@ -23,9 +23,9 @@ def find_recordings(patterns: Iterable[StrPath]) -> Corpus:
             raise InputError(f"{pattern} does not exist.")
         for path in found:
             files += _in_folder(path) if path.is_dir() else [path]
-    files = list(dict.fromkeys(files))
-    _, val = by_split(files)
-    return Corpus(tuple(path for path in files if path not in val), val)
+    files = list({path.resolve(): path for path in files}.values())
+    val = dict.fromkeys(by_split(files)[1])
+    return Corpus(tuple(path for path in files if path not in val), tuple(val))
 
 
 def _in_folder(folder: Path) -> list[Path]:
@@ -37,13 +37,17 @@ def _in_folder(folder: Path) -> list[Path]:
 
 def read_recording(path: Path, options: RecordingOptions) -> tuple[Recording, list[str]]:
     """The recording in a file of any kind, and notes on what was left out."""
+    if not path.is_file():  # a pipe would lose its head to the first look
+        raise InputError(
+            f"{path} is not a regular file, and a recording is read more than once.",
+            "Save it to a file first.",
+        )
     check_size(path, path.stat().st_size)
     head = read_head(path)
     if head.startswith(LFS_POINTER):
         raise InputError(f"{path} is a Git LFS pointer, not the recording.", "Run: git lfs pull")
     if not head.startswith((NPY_MAGIC, ZIP_MAGIC)):
-        stream, notes = read_table(path, options)
-        return Recording(str(path), {UNNAMED: stream}), notes
+        return read_table(path, options)
     if options.channels:
         raise ConfigurationError(
             f"--channels chooses columns by name, and those of {path} have none.",

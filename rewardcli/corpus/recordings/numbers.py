@@ -40,14 +40,16 @@ def parse_column(cells: Sequence[str], mark: str) -> NDArray[np.float64]:
     return np.array([math.nan if value is None else value for value in values])
 
 
-def decimal_mark(cells: Sequence[str], separator: str) -> tuple[str, int | None]:
-    """The mark that `cells` show; with it, the index of a cell like 1,234 if they leave it open."""
+def decimal_mark(cells: Sequence[str], separator: str) -> tuple[str | None, int | None]:
+    """The mark that `cells` show. If none, the index of a cell like 1,234 that needs one."""
+    # 1.234 is in doubt only among semicolons, which decimal commas go with.
+    doubtful, joined = ",." if separator == ";" else ",", "".join(cells)
+    if not any(mark in joined for mark in doubtful):
+        return "." if "." in joined else None, None
     readings = [(parse(cell, "."), parse(cell, ",")) for cell in cells]
     points = sum(point is not None and comma is None for point, comma in readings)
     commas = sum(point is None and comma is not None for point, comma in readings)
     if points or commas:
         return "." if points >= commas else ",", None
-    # 1.234 is in doubt only among semicolons, which decimal commas go with.
-    marks = ",." if separator == ";" else ","
-    doubts = (i for i, cell in enumerate(cells) if set(cell) & set(marks) and is_number(cell))
-    return ".", next(doubts, None)
+    doubts = (i for i, cell in enumerate(cells) if set(cell) & set(doubtful) and is_number(cell))
+    return None, next(doubts, None)

@@ -72,8 +72,6 @@ def shape_of(lines: Sequence[str], path: Path, mark: str | None) -> Shape:
             "A recording has a column for each channel and a row for each sample.",
         )
     width, start = len(common[0][0]), patterns.index(common[0][0])
-    if _numbers_its_columns(rows[start:]):
-        return Shape(separator, None, width, rows[start + 1][0])
 
     # Above the first ordinary row stand rows with a fault, then the header, then titles.
     while start and _is_faulty_data(rows[start - 1][1], width):
@@ -81,6 +79,8 @@ def shape_of(lines: Sequence[str], path: Path, mark: str | None) -> Shape:
     if header := _header(rows[:start], width):
         header[0] = header[0].removeprefix("# ")  # NumPy's savetxt
         return Shape(separator, header, len(header), rows[start][0])
+    if _numbers_its_columns(rows[start:]):
+        return Shape(separator, None, width, rows[start + 1][0])
 
     if start and 1 < len(rows[start - 1][1]) < width and not any(patterns[start - 1]):
         raise InputError(
@@ -122,7 +122,10 @@ def _is_faulty_data(row: Sequence[str], width: int) -> bool:
 
 
 def _numbers_its_columns(rows: Sequence[Row]) -> bool:
-    """pandas heads unnamed columns 0, 1, 2; among fractions, that is no sample."""
+    """pandas heads unnamed columns 0, 1, 2, after an empty cell if it writes its index."""
     first = rows[0][1]
-    counts = len(first) > 1 and first == [str(i) for i in range(len(first))]
-    return counts and len(rows) > 1 and not any(cell.lstrip("-").isdigit() for cell in rows[1][1])
+    numbers = first if first[0] else first[1:]
+    if len(rows) < 2 or len(first) < 2 or numbers != [str(i) for i in range(len(numbers))]:
+        return False
+    # 0,1 may well be a sample, unless it stands above fractions.
+    return first != ["0", "1"] or not any(cell.lstrip("-").isdigit() for cell in rows[1][1])

@@ -13,18 +13,18 @@ from numpy.typing import NDArray
 
 from rewardcli.corpus.recordings import clock, numbers
 from rewardcli.corpus.recordings.options import RecordingOptions
-from rewardcli.corpus.recordings.shape import Row, Shape, rows_of, shape_of, trimmed
+from rewardcli.corpus.recordings.shape import Row, rows_of, shape_of, trimmed
 from rewardcli.errors import ConfigurationError, InputError, first_line
 from rewardcli.tokenization.signal.layout import folded
-from rewardcli.tokenization.signal.recording import FILL_GAPS, Stream, first_gap
+from rewardcli.tokenization.signal.recording import FILL_GAPS, UNNAMED, Recording, Stream, first_gap
 
 _HEAD_LINES = 200
 _LONGEST_LINE = 1 << 20
 _CELLS_AT_ONCE = 1 << 14
 
 
-def read_table(path: Path, options: RecordingOptions) -> tuple[Stream, list[str]]:
-    """The samples, and notes on what was left out."""
+def read_table(path: Path, options: RecordingOptions) -> tuple[Recording, list[str]]:
+    """The recording, and notes on what was left out."""
     try:
         with path.open(encoding=options.encoding) as file:
             lines = _lines(file, path)
@@ -62,8 +62,8 @@ class _Table:
 
     def __init__(self, path: Path, head: Sequence[str], options: RecordingOptions) -> None:
         self.path, self.options = path, options
-        mark = numbers.MARKS.get(options.decimal_mark or "")
-        self.shape: Shape = shape_of(head, path, mark)
+        self.mark = numbers.MARKS.get(options.decimal_mark or "")  # None until a number shows it
+        self.shape = shape_of(head, path, self.mark)
         header = self.shape.header or [""] * self.shape.width
         self.names = [name or f"ch{i}" for i, name in enumerate(header)]
         self.has_empty_rows = False
@@ -81,26 +81,34 @@ class _Table:
                 f"{path} has only columns of time: {', '.join(self.names)}.",
                 "If some are channels, name them with --channels.",
             )
-        self.mark = mark or self._decimal_mark([i for i in filled if i not in self.stamps])
+        # Whether these are clocks too shows only in their values.
+        self.suspects = [
+            i
+            for i in filled
+            if i not in timed + chosen
+            and (i == 0 or self._is_called_counter(i))
+            and numbers.is_number(cells[i][0])
+        ]
+        self.others = [i for i in self.clocks + self.suspects if i not in self.channels]
 
-    def read(self, lines: Iterable[str]) -> tuple[Stream, list[str]]:
+    def read(self, lines: Iterable[str]) -> tuple[Recording, list[str]]:
         rows, step = self._data(lines), max(1, _CELLS_AT_ONCE // self.shape.width)
         parts = [self._parse(chunk) for chunk in iter(lambda: list(islice(rows, step)), [])]
         line, *arrays = (np.concatenate(column) for column in zip(*parts, strict=True))
         del parts
-        columns = dict(zip([*self.channels, *self.clocks], arrays, strict=True))
+        columns = dict(zip(self.channels + self.others, arrays, strict=True))
 
-        channels, notes = self.channels, []
-        if not self.options.channels:
-            channels = [i for i in channels if not self._counts_time(i, columns[i])] or channels
-        for i in sorted(columns.keys() - set(channels)):
+        counters = [i for i in self.suspects if self._counts_time(i, columns[i])]
+        channels = [i for i in self.channels if i not in counters] or self.channels
+        notes, steps = [], []
+        for i in (i for i in self.clocks + counters if i not in channels):
             is_readable = bool(np.isfinite(columns[i]).any())
             unchecked = "" if is_readable else " Gaps are noticed only in numbers or ISO 8601."
             notes.append(f"Column {self._called(i)} is the time, and is left out.{unchecked}")
             if is_readable and not self.options.ignore_time:
-                self._check_time(i, columns[i], line)
+                steps.append(self._checked_step(i, columns[i], line))
         if self.has_empty_rows:
-            notes.append("Rows with nothing between their separators are skipped.")
+            notes.append("Empty rows are skipped, not taken for gaps.")
 
         names = tuple(self.names[i] for i in channels)
         if len(set(map(folded, names))) < len(names):
@@ -109,18 +117,27 @@ class _Table:
                 "Give each channel a name of its own.",
             )
         samples = np.column_stack([columns[i] for i in channels])
-        return Stream(samples, names if self.shape.header else None), notes
+        stream = Stream(samples, names if self.shape.header else None)
+        return Recording(str(self.path), {UNNAMED: stream}, next(filter(None, steps), None)), notes
 
     def _data(self, lines: Iterable[str]) -> Iterator[Row]:
         """Rows of the table's width. Cells that a short row lacks are empty."""
-        width = self.shape.width
-        for line, cells in rows_of(lines, self.shape.separator):
+        width, separator, last = self.shape.width, self.shape.separator, 0
+        for line, cells in rows_of(lines, separator):
+            first, last = last + 1, line
             if line < self.shape.first_line:
                 continue
+            if first < line and "".join(cells).count(separator) >= width - 1:
+                raise InputError(
+                    f"{self.path}, row {first:,}, opens a quote that takes in the rows up to "
+                    f"{line:,}.",
+                    "Close the quote, or remove it.",
+                )
             if len(cells) != width or not cells[0] or cells[0][0] == "#":
                 is_gap = width == 1 and cells == [""]  # how pandas writes NaN in a lone column
-                self.has_empty_rows |= len(cells) > 1 and not trimmed(cells)
+                could_be_gap = len(cells) > 1 or width == 1
                 cells = trimmed(cells)
+                self.has_empty_rows |= could_be_gap and not cells
                 if not (cells or is_gap) or (cells and cells[0].startswith("# ")):
                     continue
                 if len(cells) > width:
@@ -133,29 +150,34 @@ class _Table:
             yield line, cells
 
     def _parse(self, chunk: Sequence[Row]) -> list[NDArray[np.float64]]:
-        """The rows' line numbers, then the channels, then the clocks."""
-        cells = list(zip(*(row for _, row in chunk), strict=True))
-        channels = [numbers.parse_column(cells[i], self.mark) for i in self.channels]
+        """The rows' line numbers, then the channels, then the other columns that are read."""
+        self.mark = self.mark or self._decimal_mark(chunk)
+        cells, mark = list(zip(*(row for _, row in chunk), strict=True)), self.mark or "."
+        channels = [numbers.parse_column(cells[i], mark) for i in self.channels]
         if fault := first_gap(np.column_stack(channels)):
-            raise self._bad_cell(chunk[fault[0]], self.channels[fault[1]])
-        clocks = [
+            raise self._bad_cell(chunk[fault[0]], self.channels[fault[1]], mark)
+        others = [
             clock.parse_stamps(cells[i])
             if i in self.stamps
-            else numbers.parse_column(cells[i], self.mark)
-            for i in self.clocks
+            else numbers.parse_column(cells[i], mark)
+            for i in self.others
         ]
-        return [np.array([line for line, _ in chunk], np.float64), *channels, *clocks]
+        return [np.array([line for line, _ in chunk], np.float64), *channels, *others]
+
+    def _is_called_counter(self, column: int) -> bool:
+        return self.shape.header is not None and clock.is_called_counter(self.shape.header[column])
 
     def _counts_time(self, column: int, values: clock.Times) -> bool:
-        name = self.shape.header[column] if self.shape.header else None
-        return clock.counts_time(name, values, is_first=column == self.channels[0] == 0)
+        return (clock.rises if self._is_called_counter(column) else clock.rises_evenly)(values)
 
-    def _check_time(self, column: int, times: clock.Times, lines: NDArray[np.float64]) -> None:
-        try:
-            clock.check_steps(times, lambda row: self._place(int(lines[row]), column))
-        except InputError as error:
-            hint = "If this column is a channel, name all the channels with --channels."
-            raise InputError(error.message, *error.hints, hint) from None
+    def _checked_step(
+        self, column: int, times: clock.Times, lines: NDArray[np.float64]
+    ) -> float | None:
+        return clock.checked_step(
+            clock.past_midnight(times) if column in self.stamps else times,
+            lambda row: self._place(int(lines[row]), column),
+            "If this column is a channel, name all the channels with --channels.",
+        )
 
     def _column(self, name: str) -> int:
         known = [folded(known) for known in self.names]
@@ -166,13 +188,14 @@ class _Table:
             )
         return known.index(folded(name))
 
-    def _decimal_mark(self, columns: Sequence[int]) -> str:
-        cells = [row[i] for _, row in self.top for i in columns]
+    def _decimal_mark(self, chunk: Sequence[Row]) -> str | None:
+        columns = [i for i in range(self.shape.width) if i not in self.stamps]
+        cells = [row[i] for _, row in chunk for i in columns]
         mark, doubt = numbers.decimal_mark(cells, self.shape.separator)
         if doubt is not None:
             row, column = divmod(doubt, len(columns))
             raise InputError(
-                f"{self._place(self.top[row][0], columns[column])}: {cells[doubt]!r} may be a "
+                f"{self._place(chunk[row][0], columns[column])}: {cells[doubt]!r} may be a "
                 "fraction or thousands.",
                 "Say which mark comes before fractions: --decimal-mark point or "
                 "--decimal-mark comma.",
@@ -186,7 +209,7 @@ class _Table:
     def _place(self, line: int, column: int) -> str:
         return f"{self.path}, row {line:,}, column {self._called(column)}"
 
-    def _bad_cell(self, row: Row, column: int) -> InputError:
+    def _bad_cell(self, row: Row, column: int, mark: str) -> InputError:
         cell, place = row[1][column].strip(), self._place(row[0], column)
         if (text := " ".join(trimmed(row[1]))) and not any(map(_may_be_sample, trimmed(row[1]))):
             return InputError(
@@ -194,7 +217,7 @@ class _Table:
                 "Remove the row. If another recording begins there, give it a file of its own.",
             )
         numeric = [i for i in self.channels if any(numbers.is_number(r[i]) for _, r in self.top)]
-        is_gap = cell.lower() in numbers.MISSING or numbers.parse(cell, self.mark) is not None
+        is_gap = cell.lower() in numbers.MISSING or numbers.parse(cell, mark) is not None
         if numeric and column not in numeric:
             kept = shlex.quote(",".join(self.names[i] for i in numeric))
             hint = f"To leave the column out, name the others: --channels {kept}"

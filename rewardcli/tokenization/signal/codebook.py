@@ -23,9 +23,11 @@ class Projection:
     """(features, feature_dim): principal axes, then zeros if there are too few features."""
 
     @classmethod
-    def fit(cls, features: Sequence[Floats], feature_dim: int) -> Self:
+    def fit(cls, features: Sequence[Floats], is_flat: Sequence[bool], feature_dim: int) -> Self:
+        """What spread the features of a flat channel have is rounding, and is not scaled up."""
         centre = np.stack([f.mean(0, dtype=np.float64) for f in features])
         spread = np.stack([f.std(0, dtype=np.float64) for f in features])
+        spread[list(is_flat)] = 0
         scale = np.where(spread > 1e-12 * np.abs(centre), spread, 1.0)
         width = centre.shape[1]
         scatter = np.zeros((width, width))

@@ -69,9 +69,6 @@ class ConvTokenizer(PatchTokenizer):
             patches = (patches - self._learnt["level"][channel]) / self._learnt["spread"][channel]
         return self._encoder.features(patches)
 
-    def _feature_names(self) -> list[str]:
-        return []
-
     def details(self) -> dict[str, str]:
         (before, after), settings = self.fitted.learnt["errors"], self.settings
         own = {

@@ -33,6 +33,8 @@ class Channel(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     streams: tuple[StreamLayout, ...]
+    time_step: float | None
+    """Of the first recording that was fitted on."""
 
     @classmethod
     def of(cls, recording: Recording, patch_size: PatchSize) -> Self:
@@ -57,7 +59,7 @@ class Layout:
                 )
             channels = stream.channels or tuple(f"ch{i}" for i in range(width))
             streams.append(StreamLayout(name, sizes[name], channels, bool(stream.channels)))
-        return cls(tuple(streams))
+        return cls(tuple(streams), recording.time_step)
 
     def __str__(self) -> str:
         return "; ".join(
@@ -74,34 +76,26 @@ class Layout:
             for name in s.channels
         )
 
-    def keys_in(self, names: Collection[str], source: str) -> list[str]:
-        """What each of our streams is called among `names`. A lone stream needs no name."""
+    def matched(self, names: Collection[str], source: str) -> dict[str, StreamLayout]:
+        """Our streams, in order, by what each is called in `names`. A lone one needs no name."""
         ours = [stream.name for stream in self.streams]
-        if len(names) == len(ours) == 1:
-            return list(names)
+        if len(names) == len(ours) == 1 and UNNAMED in (*names, *ours):
+            return dict.fromkeys(names, self.streams[0])
         if sorted(names) != ours:
             raise InputError(
                 f"{source} holds {_listed(names)}, but the tokenizer reads {_listed(ours)}."
             )
-        return ours
-
-    def count(self, recording: Recording) -> int:
-        """Whole patches. Raises if the recording does not have this layout."""
-        keys = self.keys_in(recording.streams, recording.name)
-        rows, spans = {}, []
-        for key, ours in zip(keys, self.streams, strict=True):
-            _columns(ours, recording.streams[key], place(recording.name, key))
-            rows[key] = len(recording.streams[key].samples)
-            spans.append(rows[key] / ours.patch_size)
-        if max(spans) - min(spans) >= 1:
-            raise self._different_spans(recording.name, rows)
-        return int(min(spans))
+        return {stream.name: stream for stream in self.streams}
 
     def cut(self, recording: Recording) -> list[NDArray[Any]]:
         """(patches, samples) for each channel, as views. A last partial patch is left out."""
-        count, channels = self.count(recording), []
-        keys = self.keys_in(recording.streams, recording.name)
-        for key, ours in zip(keys, self.streams, strict=True):
+        matched = self.matched(recording.streams, recording.name)
+        rows = {key: len(recording.streams[key].samples) for key in matched}
+        spans = [rows[key] / ours.patch_size for key, ours in matched.items()]
+        if max(spans) - min(spans) >= 1:
+            raise self._different_spans(recording.name, rows)
+        count, channels = int(min(spans)), []
+        for key, ours in matched.items():
             stream = recording.streams[key]
             whole = stream.samples[: count * ours.patch_size]
             columns = _columns(ours, stream, place(recording.name, key))
@@ -110,13 +104,12 @@ class Layout:
 
     def part(self, recording: Recording, start: int, stop: int) -> Recording:
         """The rows of patches `start` to `stop`."""
-        keys = self.keys_in(recording.streams, recording.name)
         streams = {}
-        for key, ours in zip(keys, self.streams, strict=True):
+        for key, ours in self.matched(recording.streams, recording.name).items():
             stream = recording.streams[key]
             rows = slice(start * ours.patch_size, stop * ours.patch_size)
             streams[key] = replace(stream, samples=stream.samples[rows])
-        return Recording(recording.name, streams)
+        return replace(recording, streams=streams)
 
     def _different_spans(self, source: str, rows: Mapping[str, int]) -> InputError:
         lines = [
@@ -145,7 +138,7 @@ def _columns(ours: StreamLayout, stream: Stream, where: str) -> list[int]:
     width = stream.samples.shape[1]
     if ours.has_names and stream.channels:
         found = {folded(name): i for i, name in enumerate(stream.channels)}
-        if found.keys() == set(map(folded, ours.channels)):
+        if len(found) == width and found.keys() == set(map(folded, ours.channels)):
             return [found[folded(name)] for name in ours.channels]
         raise InputError(
             f"{where} has the columns {', '.join(stream.channels)}, but the tokenizer reads "

@@ -3,7 +3,7 @@
 import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, chain, cycle
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,9 @@ from rewardcli.tokenization.signal.recording import (
     as_recording,
     place,
 )
-from rewardcli.tokenization.signal.sample import sample_patches
+from rewardcli.tokenization.signal.sample import sample_patches, sample_size
 from rewardcli.tokenization.signal.store import Fitted, Tensors
 
-FIT_VECTORS = 50_000  # a larger training split is sampled, so fitting takes bounded time
 _CHUNK_SAMPLES = 1 << 17
 
 
@@ -61,9 +60,9 @@ class PatchTokenizer(BaseTokenizer):
     def _learn(self, channels: Sequence[Floats], progress: Progress) -> Tensors:
         """What `_features` is to find in `self._learnt`, from each channel's training patches."""
 
-    @abstractmethod
     def _feature_names(self) -> list[str]:
         """Empty where the features have no meaning of their own."""
+        return []
 
     @property
     def fitted(self) -> Fitted:
@@ -107,7 +106,7 @@ class PatchTokenizer(BaseTokenizer):
         if (first := next(recordings, None)) is None:
             raise InputError("There is no recording to fit the tokenizer on.")
         layout = self.layout_for(first)
-        wanted = max(FIT_VECTORS, 16 * self.settings["codebook_size"]) // len(layout.channels)
+        wanted = sample_size(layout, self.settings["codebook_size"])
         patches = sample_patches(map(layout.cut, chain([first], recordings)), wanted)
         if len(patches[0]) < 2:
             raise InputError(
@@ -120,7 +119,8 @@ class PatchTokenizer(BaseTokenizer):
         for channel, rows in enumerate(patches):
             progress("Fitting the codebook", channel, len(patches) + 1)
             features.append(np.concatenate([self._features(p, channel) for p in _chunks(rows)]))
-        projection = Projection.fit(features, self.settings["feature_dim"])
+        is_flat = [bool((rows == rows[0]).all()) for rows in patches]
+        projection = Projection.fit(features, is_flat, self.settings["feature_dim"])
         vectors = [projection(raw, channel) for channel, raw in enumerate(features)]
         bounds = np.concatenate([[raw.min(0), raw.max(0)] for raw in features])
         self._fitted = Fitted(
@@ -151,7 +151,9 @@ class PatchTokenizer(BaseTokenizer):
             embedded = [self._embed(rows[..., i], channel) for i, channel in enumerate(channels)]
             vectors[name] = _like(streams[name], [vector for vector, _ in embedded])
             features[name] = _like(streams[name], [raw for _, raw in embedded])
-        answer = (vectors, features) if streams is patches else (vectors[""], features[""])
+        answer = (
+            (vectors, features) if streams is patches else (vectors[UNNAMED], features[UNNAMED])
+        )
         return answer if return_raw_features else answer[0]
 
     def _channels_of(self, arrays: Mapping[str, Floats]) -> dict[str, Sequence[int | None]]:
@@ -168,7 +170,7 @@ class PatchTokenizer(BaseTokenizer):
             return {name: [None] * array.shape[3] for name, array in arrays.items()}
         layout, start = self._fitted.layout, 0
         channels: dict[str, Sequence[int | None]] = {}
-        for name, stream in zip(layout.keys_in(arrays, "The batch"), layout.streams, strict=True):
+        for name, stream in layout.matched(arrays, "The batch").items():
             if arrays[name].shape[2:] != (shape := (stream.patch_size, len(stream.channels))):
                 raise InputError(
                     f"{place('The batch', name)} has (samples, channels) of "
@@ -196,20 +198,17 @@ class PatchTokenizer(BaseTokenizer):
 
     def traces(self, ids: IdsLike, /) -> dict[str, Floats]:
         channels, codes = self.fitted.layout.channels, self.checked(ids)
-        edges = [0, *accumulate(channel.patch_size for channel in channels)]
-        prototypes = self.fitted.codebook.prototypes
         return {
-            channel.label: prototypes[codes[i :: len(channels)], edges[i] : edges[i + 1]].ravel()
+            channel.label: self.fitted.prototypes[i][codes[i :: len(channels)]].ravel()
             for i, channel in enumerate(channels)
         }
 
     def decode(self, ids: IdsLike, /) -> str:
         """A line for each id: its channel and its prototype patch."""
-        channels, traces = self.fitted.layout.channels, self.traces(ids)
-        patches = {label: iter(traces[label].reshape(-1, size)) for label, size in channels}
+        channels = cycle(zip(self.fitted.layout.channels, self.fitted.prototypes, strict=True))
         return "".join(
-            f"{label}: {' '.join(f'{value:.5g}' for value in next(patches[label]))}\n"
-            for _, (label, _) in zip(ids, cycle(channels))
+            f"{channel.label}: {' '.join(f'{value:.5g}' for value in prototypes[code])}\n"
+            for code, (channel, prototypes) in zip(self.checked(ids), channels, strict=False)
         )
 
     def options(self) -> dict[str, Any]:

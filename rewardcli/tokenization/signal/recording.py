@@ -27,6 +27,8 @@ class Recording:
     name: str
     """For messages: the file, as it was given."""
     streams: Mapping[str, Stream]
+    time_step: float | None = None
+    """From one row to the next, in the unit of the file's clock, if it has one."""
 
 
 def place(recording: str, stream: str) -> str:
@@ -39,18 +41,19 @@ def as_array(values: Any) -> NDArray[Any]:
 
 
 def as_recording(source: Any, name: str = "The recording") -> Recording:
-    """From an array (rows, channels) or (rows,), or a dict of them by stream."""
+    """From an array (rows, channels) or (rows,), a data frame, or a dict of them by stream."""
     if isinstance(source, Recording):
         return source
     arrays = source if isinstance(source, Mapping) else {UNNAMED: source}
     if not arrays:
         raise InputError(f"{name} holds no stream of samples.")
     return Recording(
-        name, {key: _stream(as_array(array), place(name, key)) for key, array in arrays.items()}
+        name, {key: _stream(values, place(name, key)) for key, values in arrays.items()}
     )
 
 
-def _stream(array: NDArray[Any], where: str) -> Stream:
+def _stream(values: Any, where: str) -> Stream:
+    array = as_array(values)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{where} holds values of type {array.dtype}, not real numbers.")
     if array.ndim not in (1, 2) or not array.size:
@@ -65,7 +68,8 @@ def _stream(array: NDArray[Any], where: str) -> Stream:
             "a gap.",
             FILL_GAPS,
         )
-    return Stream(samples)
+    names = tuple(getattr(values, "columns", ()))
+    return Stream(samples, names if names and all(isinstance(n, str) for n in names) else None)
 
 
 def first_gap(samples: NDArray[Any]) -> tuple[int, int] | None:

@@ -4,7 +4,20 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from rewardcli.tokenization.signal.codebook import VECTORS_PER_CODE
 from rewardcli.tokenization.signal.features import Floats
+from rewardcli.tokenization.signal.layout import Layout
+
+FIT_VECTORS = 50_000
+FIT_SAMPLES = 1 << 24  # the tighter bound where patches are long
+
+
+def sample_size(layout: Layout, codebook_size: int) -> int:
+    """How many patches to fit on."""
+    channels, samples = len(layout.channels), sum(c.patch_size for c in layout.channels)
+    ample = max(FIT_VECTORS, 16 * codebook_size) // channels
+    least = max(-(-VECTORS_PER_CODE * codebook_size // channels), 16)
+    return min(ample, max(least, FIT_SAMPLES // samples))
 
 
 def sample_patches(recordings: Iterable[Sequence[Floats]], wanted: int) -> list[Floats]:

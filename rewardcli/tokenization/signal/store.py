@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,11 +23,16 @@ FORMAT_VERSION = 1
 JSON_NAME = "signal_tokenizer.json"
 TENSORS_NAME = "signal_tokenizer.safetensors"
 
+# safetensors raises the last for a type of tensor that NumPy lacks.
+_DAMAGE = (SafetensorError, ValueError, KeyError, TypeError, RecursionError, AttributeError)
+
 Tensors = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fitted:
+    """The fields of `StreamLayout`, `Projection` and `Codebook` are stored under their names."""
+
     tokenizer: str
     settings: dict[str, Any]
     layout: Layout
@@ -38,12 +44,19 @@ class Fitted:
     projection: Projection
     codebook: Codebook
 
+    @cached_property
+    def prototypes(self) -> list[NDArray[Any]]:
+        """(ids, samples) for each channel."""
+        edges = list(accumulate(channel.patch_size for channel in self.layout.channels))
+        return np.hsplit(self.codebook.prototypes, edges[:-1])
+
     def _description(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "tokenizer": self.tokenizer,
             "settings": self.settings,
             "streams": [asdict(stream) for stream in self.layout.streams],
+            "time_step": self.layout.time_step,
             "feature_names": self.feature_names,
         }
 
@@ -94,7 +107,7 @@ class Fitted:
             is_intact = fitted.fingerprint == description["fingerprint"]
         except TokenizationError:
             raise
-        except (SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
+        except _DAMAGE as error:
             raise TokenizationError(
                 f"The tokenizer in {folder} is damaged ({type(error).__name__}: "
                 f"{first_line(error)}).",
@@ -113,11 +126,14 @@ class Fitted:
         def group(prefix: str) -> dict[str, NDArray[Any]]:
             return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
-        streams = [s | {"channels": tuple(s["channels"])} for s in description["streams"]]
+        streams = (
+            StreamLayout(**stream | {"channels": tuple(stream["channels"])})
+            for stream in description["streams"]
+        )
         return cls(
             tokenizer=description["tokenizer"],
             settings=description["settings"],
-            layout=Layout(tuple(StreamLayout(**stream) for stream in streams)),
+            layout=Layout(tuple(streams), description["time_step"]),
             feature_names=description["feature_names"],
             ranges=tensors["features.ranges"],
             learnt=group("learnt."),

@@ -3,8 +3,10 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from safetensors.torch import save as tensor_bytes
 
 from rewardcli import (
     ConfigurationError,
@@ -14,9 +16,9 @@ from rewardcli import (
     build_tokenizer,
 )
 from rewardcli.tokenization import debug
-from rewardcli.tokenization.meta import load_saved
+from rewardcli.tokenization.meta import read_meta
 from rewardcli.tokenization.registry import restore
-from rewardcli.tokenization.signal import patch
+from rewardcli.tokenization.signal import sample
 
 SMALL = {
     "conv": {"hidden_dim": 16, "conv_out_dim": 24, "T_fixed": 40, "train_steps": 60},
@@ -24,6 +26,10 @@ SMALL = {
     "phase_space": {},
 }
 SIZES = {"imu": 20, "pulse": 8}
+
+
+def load_saved(folder):
+    return restore(read_meta(folder / "meta.json").info())
 
 
 def waves(patches, samples, channels, seed=0):
@@ -165,8 +171,8 @@ def test_showing_ids_needs_neither_torch_nor_scikit_learn(saved):
     code = """
 import sys, pathlib, rewardcli.cli.app
 assert not any("signal." in name for name in sys.modules)
-from rewardcli.tokenization import debug, meta
-tokenizer = meta.load_saved(pathlib.Path(sys.argv[1]))
+from rewardcli.tokenization import debug, meta, registry
+tokenizer = registry.restore(meta.read_meta(pathlib.Path(sys.argv[1], "meta.json")).info())
 tokenizer.decode([0, 1]), debug.traces(tokenizer, [0, 1]), debug.describe(tokenizer)
 print({"torch", "sklearn"} & set(sys.modules))"""
     assert subprocess.check_output([sys.executable, "-c", code, saved], text=True) == "set()\n"
@@ -210,8 +216,48 @@ def test_a_dead_channel_keeps_one_id(name):
     assert len(set(fitted(name, rows).encode(rows)[::2].tolist())) == 1
 
 
+def test_rounding_in_the_encoder_does_not_move_a_dead_channel():
+    rows = np.random.default_rng(0).normal(size=(65 * 20, 2))  # one patch more than a batch
+    rows[:, 0] = 0.1
+    tokenizer = build_tokenizer("conv", patch_size=20, train_steps=2)
+    tokenizer.fit(rows)
+    assert set(tokenizer.encode(rows)[::2].tolist()) == {tokenizer.encode(rows[:60])[0]}
+
+
+def test_a_data_frames_columns_are_matched_by_name():
+    frame = pd.DataFrame(waves(40, 20, 2)[0], columns=["x", "y"])
+    tokenizer = fitted("processor_based", frame)
+    assert np.array_equal(tokenizer.encode(frame[["y", "x"]]), tokenizer.encode(frame.to_numpy()))
+    with pytest.raises(InputError, match="has the columns x, y, x"):
+        tokenizer.encode(frame[["x", "y", "x"]])
+
+
+def test_a_lone_stream_may_lack_its_name_but_not_have_another():
+    rows = waves(40, 20, 2)[0]
+    tokenizer = fitted("processor_based", {"acc": rows})
+    assert np.array_equal(tokenizer.encode(rows), tokenizer.encode({"acc": rows}))
+    with pytest.raises(InputError, match="'gyro', but the tokenizer reads the stream 'acc'"):
+        tokenizer.encode({"gyro": rows})
+
+
+@pytest.mark.parametrize(("codes", "vectors"), [(10, 100), (50, 200)])
+def test_fewer_long_patches_are_fitted_on_but_enough_for_the_codes(monkeypatch, codes, vectors):
+    monkeypatch.setattr(sample, "FIT_SAMPLES", 2000)
+    tokenizer = fitted("processor_based", waves(300, 20, 2)[0], codebook_size=codes)
+    assert (tokenizer.vocab_size, tokenizer.fitted.codebook.counts.sum()) == (codes, vectors)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_frozen_version_1_tokenizers_give_the_ids_that_they_gave(fixtures, name):
+    """Changing a feature or a stored name takes a new format version, not new fixtures."""
+    folder = fixtures / "signal_v1"
+    samples = np.loadtxt(folder / "walk.csv", delimiter=",", skiprows=1)[:, 1:]
+    ids = [np.fromfile(folder / name / f"{split}.bin", "<u2") for split in ("train", "val")]
+    assert np.array_equal(load_saved(folder / name).encode(samples), np.concatenate(ids))
+
+
 def test_a_large_training_split_is_sampled_from_end_to_end(monkeypatch):
-    monkeypatch.setattr(patch, "FIT_VECTORS", 200)
+    monkeypatch.setattr(sample, "FIT_VECTORS", 200)
     tokenizer = fitted("processor_based", (np.full(2000, i) for i in range(10)), codebook_size=10)
     assert tokenizer.fitted.codebook.counts.sum() == 200
     assert sorted(tokenizer.traces(range(10))["ch0"][::20]) == list(range(10))
@@ -302,6 +348,7 @@ def test_damaged_files_are_refused(saved):
     for path, content, message in [
         (tensors, data[:-1] + bytes([data[-1] ^ 1]), "has changed since it was fitted"),
         (tensors, data[:-9], "is damaged"),
+        (tensors, tensor_bytes({"a": torch.zeros(1, dtype=torch.float8_e4m3fn)}), "is damaged"),
         (description, b"[]", "is damaged"),
         (description, json.dumps(json.loads(text) | {"format_version": 2}).encode(), "version 2"),
     ]:
