@@ -4,12 +4,17 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rewardcli.errors import ModelError
 from rewardcli.models.decoder import Decoder, Rows
 from rewardcli.sampling.draw import Sampling, draw
 from rewardcli.sampling.plan import Integers, Keys, crossovers, uniforms
 from rewardcli.tokenization.base import Ids
+
+# Not cuDNN, which torch prefers on recent GPUs: it builds a plan for each shape, and every step
+# here has a new one.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def sample_blocks(
@@ -39,6 +44,7 @@ def sample_blocks(
 
 
 @torch.inference_mode()
+@sdpa_kernel(_ATTENTION)
 def _sample(
     decoder: Decoder,
     blocks: Ids,

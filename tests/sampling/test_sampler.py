@@ -164,3 +164,15 @@ def test_the_loop_never_reads_from_the_device():
     with pytest.raises(RuntimeError, match="meta"):
         sample_blocks(decoder, np.zeros((2, 8), int), keys, sampling, 9, steps.append)
     assert sum(steps) == (8 - crossovers(keys, 8)).sum()
+
+
+def test_cudnn_attention_is_off_while_sampling_and_only_then():
+    decoder, allowed = gpt_decoder(random_gpt(), Runtime(device=CPU)), set()
+
+    def note(_):
+        allowed.add(torch.backends.cuda.cudnn_sdp_enabled())
+
+    blocks = np.zeros((1, 16), np.uint16)
+    sample_blocks(decoder, blocks, keys_for(1, 16, 2), Sampling(vocab_size=65), 2, note)
+    assert allowed == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
