@@ -1,6 +1,7 @@
 """Files of a model or tokenizer, from a local folder or the Hugging Face hub."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from rewardcli.errors import InputError, first_line
@@ -46,9 +47,11 @@ def fetch(
     if cached is not None:
         return Path(cached) if isinstance(cached, str) else None
     try:
-        # The download retries a dead host for half a minute; this asks once.
+        # The download retries a dead host for half a minute; this asks once. A file that is not
+        # there still goes on to the download, which notes that in the cache.
         url = client.hf_hub_url(source, filename, revision=revision)
-        client.get_hf_file_metadata(url, timeout=_CONNECT_SECONDS)
+        with suppress(client.errors.EntryNotFoundError):
+            client.get_hf_file_metadata(url, timeout=_CONNECT_SECONDS)
         return Path(client.hf_hub_download(source, filename, revision=revision))
     except Exception as error:  # the client passes on its HTTP library's own classes
         status = getattr(getattr(error, "response", None), "status_code", None)
