@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from rewardcli.dataset.export_card import CARD, ExportedFile, card, listed_files
+from rewardcli.dataset.export_card import CARD, ExportedFile, card, earlier_export
 from rewardcli.dataset.export_layouts import LAYOUTS, Column, Decode, Layout, Record, samples
 from rewardcli.dataset.identify import Identified, identify
 from rewardcli.dataset.integrity import verified
@@ -56,7 +56,8 @@ def export(
     if format == "parquet":
         require("pyarrow.parquet", "parquet", "Writing Parquet")
     paths = {split.name: folder / f"{split.name}.{format}" for split in splits}
-    if not overwrite and (taken := [p for p in (*paths.values(), folder / CARD) if p.exists()]):
+    taken = [path for path in (*earlier_export(folder), *paths.values()) if path.exists()]
+    if taken and not overwrite:
         raise OutputError(
             f"{taken[0]} already exists.", "Add --overwrite, or choose another --output-dir."
         )
@@ -66,7 +67,6 @@ def export(
     columns = {name: c for name, c in shape.columns.items() if decode or c.kind != "text"}
     files = []
     with locked(folder):
-        earlier = listed_files(folder)
         with ExitStack() as finished:  # no file appears until all are whole
             for split in splits:
                 batches = _batches(split, shape, decode, progress)
@@ -78,7 +78,7 @@ def export(
             if not files:
                 cause = f"in every sample, {shape.left_out}" if splits else "it has no samples"
                 raise DatasetError(f"{dataset.folder} has nothing to export: {cause}.")
-            for path in (*earlier, folder / CARD):  # never a mixture of two exports
+            for path in earlier_export(folder):  # never a mixture of two exports
                 path.unlink(missing_ok=True)
         write_atomically(
             folder / CARD, card(layout, columns, files, provenance(dataset, found.info))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rewardcli.dataset.export_layouts import LAYOUTS, Column
+from rewardcli.errors import OutputError
 from rewardcli.files import read_small
 
 CARD = "README.md"
@@ -53,9 +54,16 @@ def card(
     return "\n".join(lines).encode()
 
 
-def listed_files(folder: Path) -> list[Path]:
-    """The data files of an earlier export to `folder`."""
+def earlier_export(folder: Path) -> list[Path]:
+    """The files of an export to `folder`, its card last. Refuses a README that is not a card."""
     path = folder / CARD
-    text = read_small(path).decode(errors="replace") if path.is_file() else ""
+    if not path.exists():
+        return []
+    text = read_small(path).decode("utf-8-sig", "replace")
+    if not (text.startswith("---") and _TAG in text.splitlines()):
+        raise OutputError(
+            f"{path} was not written by `export`, and the dataset card needs that name.",
+            "Choose another --output-dir; --overwrite does not replace it.",
+        )
     names = re.findall(r"^    path: ((?:train|val)\.(?:jsonl|parquet))\s*$", text, re.MULTILINE)
-    return [folder / name for name in names] if _TAG in text.splitlines() else []
+    return [*(folder / name for name in names), path]

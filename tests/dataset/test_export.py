@@ -55,7 +55,7 @@ def pairs_of(tmp_path, tokenizer, natural, samples, k):
     return result, lines(tmp_path / "out/train.jsonl")
 
 
-def test_a_pair_with_equal_sides_is_left_out_and_counted(tmp_path):
+def test_a_pair_with_equal_sides_is_left_out_and_counted(tmp_path):  # pitfall 25
     tokenizer = build_tokenizer("char", vocabulary=["a", "b", "ab", "ba"])
     same_ids, same_text, different = [0, 2, 0], [0, 0, 3], [0, 1, 1]
     result, rows = pairs_of(tmp_path, tokenizer, same_ids, [same_ids, same_text, different], 1)
@@ -150,3 +150,12 @@ def test_an_export_is_replaced_only_when_asked_and_only_once_whole(tmp_path):
     export(folder, out, format="parquet", overwrite=True)
     names = {path.name for path in out.glob("[!.]*")}
     assert names == {"README.md", "notes.txt", "train.parquet", "val.parquet"}
+
+
+def test_a_readme_of_the_users_own_is_never_replaced(tmp_path):
+    folder = write(tmp_path / "data")
+    (tmp_path / "README.md").write_text("# Tools\n\n- rewardcli\n")
+    before = snapshot(tmp_path)
+    with pytest.raises(OutputError, match="was not written by `export`"):
+        export(folder, tmp_path, overwrite=True)
+    assert snapshot(tmp_path) == before
