@@ -2,6 +2,7 @@
 
 import shlex
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 
@@ -66,7 +67,9 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 def command(*words: object) -> str:
     """A rewardcli command that is safe to paste into a shell, whatever its paths hold."""
-    return shlex.join(["rewardcli", *map(str, words)])
+    looks_like_flag = (isinstance(word, Path) and str(word).startswith("-") for word in words)
+    spelt = ("./" * dot + str(word) for dot, word in zip(looks_like_flag, words, strict=True))
+    return shlex.join(["rewardcli", *spelt])
 
 
 def first_line(error: BaseException) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from rewardcli.cli.boundary import Boundary
+from rewardcli.cli.help import Command
 from rewardcli.version import __version__
 
 _MAIN, _DATA, _REWARD, _MORE = "Reward data", "Data in and out", "Reward models", "More"
@@ -67,6 +68,7 @@ for _name, _panel, _example in _COMMANDS:
     _line = f"rewardcli {_name} {_example}".strip()
     app.command(
         _name,
+        cls=Command,
         rich_help_panel=_panel,
         short_help=f"{_summary}\n[dim]{_line}[/dim]",
         epilog=f"Example: {_line}",

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import typer
-from typer.core import TyperGroup
 
+from rewardcli.cli.help import Group
 from rewardcli.cli.output import Output
 from rewardcli.errors import ConfigurationError, RewardDataPrepError
 from rewardcli.pipeline.launch import is_follower
 
 
-class Boundary(TyperGroup):
+class Boundary(Group):
     def invoke(self, ctx: Any) -> Any:
         # Read from the raw words, because a usage error stops the parser before it sees them.
         as_json = "--json" in ctx.args and not is_follower()  # one object a run

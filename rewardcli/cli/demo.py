@@ -20,7 +20,6 @@ def demo(
 
     It needs no network. The dialogue is model-written; the model learnt from Tiny Shakespeare.
     """
-
     from rewardcli.cli.inspect import inspect
     from rewardcli.pipeline.demo import lay_out
 

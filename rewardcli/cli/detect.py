@@ -15,7 +15,7 @@ def detect(
         Path,
         typer.Argument(
             metavar="PATH",
-            help="A data folder, text or token file, meta.pkl, checkpoint or reward dataset.",
+            help="A corpus, a meta.pkl, a tokenizer, a model or a reward dataset.",
         ),
     ],
     model: o.Model = None,

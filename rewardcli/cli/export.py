@@ -49,9 +49,8 @@ def export(
             overwrite=overwrite,
             progress=bar,
         )
-    for warning in result.warnings:
-        out.warn(warning)
-    files = table("file", "rows", "left out", "size", right=["rows", "left out", "size"])
+    out.remarks(result.warnings)
+    files = table("File", "Rows", "Left out", "Size", right=["Rows", "Left out", "Size"])
     for file in result.files:
         files.add_row(plain(file.path), f"{file.rows:,}", f"{file.left_out:,}", size(file.bytes))
     rows: list[tuple[str, object]] = [("Columns", ", ".join(result.columns)), ("Card", result.card)]

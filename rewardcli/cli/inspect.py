@@ -41,7 +41,7 @@ def inspect(
     Damage fails, and exits with 1. Leakage, label noise, loops and shortcuts warn.
     """
     from rewardcli.cli.inspect_html import is_page, write_page
-    from rewardcli.cli.inspect_view import as_payload, show_report
+    from rewardcli.cli.inspect_view import show_report
     from rewardcli.quality.report import inspect_dataset
 
     out = Output(as_json)
@@ -52,6 +52,7 @@ def inspect(
             f"{html} exists, and is not a page that `inspect` wrote.",
             "Add --overwrite, or choose another file.",
         )
+    choice = o.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option)
     with Bar(out) as bar:
         report = inspect_dataset(
             dataset,
@@ -61,18 +62,17 @@ def inspect(
             strict=strict,
             model=model,
             device=device,
-            choice=o.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option),
+            choice=choice,
             seed=seed,
             progress=bar,
         )
     if html:
         write_page(html, report)
-    for note in report.notes:
-        out.note(note)
+    out.remarks((), report.notes)
     show_report(out, report, whole_samples=bool(index))
-    out.json(as_payload(report) | {"html": html})
+    out.json(vars(report) | {"html": html})
     if html:
         out.note(f"Wrote {html}")
     if not report.ok:
         raise typer.Exit(1)
-    out.next(command("migrate" if report.is_old else "train", dataset))
+    out.next(command("migrate" if report.is_old else "train", dataset, *choice.flags()))

@@ -1,30 +1,23 @@
 """The report of `inspect`, for the terminal and for JSON."""
 
-import dataclasses
-import math
 from collections.abc import Sequence
-from typing import Any
 
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from rewardcli.cli.drawing import column_chart
 from rewardcli.cli.output import Output, facts, plain, table
-from rewardcli.cli.samples import glyphs, show_previews
+from rewardcli.cli.samples import show_previews
 from rewardcli.progress import size
 from rewardcli.quality.check import Check
 from rewardcli.quality.report import Report, SplitSummary
 
-SPLIT_HEADERS = ("split", "samples", "blocks", "N", "ids", "size", "mean label")
-SIDE_HEADERS = ("under the model", "log-probability", "entropy")
+SPLIT_HEADERS = ("Split", "Samples", "Blocks", "N", "Type", "Size", "Mean label")
+SIDE_HEADERS = ("Under the model", "Log-probability", "Entropy")
 
 _STYLES = {"pass": "green", "warn": "bold yellow", "fail": "bold red", "skipped": "dim"}
-_EIGHTHS = " ▁▂▃▄▅▆▇█"
 _HISTOGRAM_LINES, _HISTOGRAM_COLUMNS = 3, 64
-
-
-def as_payload(report: Report) -> dict[str, Any]:
-    return {field.name: getattr(report, field.name) for field in dataclasses.fields(report)}
 
 
 def split_cells(split: SplitSummary) -> tuple[str, ...]:
@@ -74,12 +67,12 @@ def _show_histogram(out: Output, split: SplitSummary) -> None:
     room = max(8, min(_HISTOGRAM_COLUMNS, out.stdout.width - 4))
     counts, first, last = split.histogram(room)
     repeat = room // len(counts)
-    heights = [math.ceil(8 * _HISTOGRAM_LINES * count / counts.max()) for count in counts]
     scale = f"  {split.name}; the tallest bar is {counts.max():,.0f} samples for each K"
     out.show(Text.assemble(("Crossover K", "bold"), (scale, "dim")))
-    for line in reversed(range(_HISTOGRAM_LINES)):
-        bars = "".join(_EIGHTHS[min(max(h - 8 * line, 0), 8)] * repeat for h in heights)
-        out.show(Text("  " + glyphs(out, bars), "cyan"))
+    for line in column_chart(
+        out, (counts / counts.max()).repeat(repeat).tolist(), _HISTOGRAM_LINES
+    ):
+        out.show(Text(f"  {line}", "cyan"))
     width = repeat * len(counts)
     out.show(Text(f"  {first}{last:>{width - len(str(first))}}", "dim"), "")
 

@@ -7,6 +7,7 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from rewardcli.cli.drawing import glyphs
 from rewardcli.cli.output import Output, facts, plain
 
 if TYPE_CHECKING:
@@ -15,14 +16,6 @@ if TYPE_CHECKING:
 NATURAL, SAMPLED = "green", "magenta"
 
 _SIDE = 150  # characters on each side of the marker, unless the whole sample is asked for
-_ASCII = str.maketrans(
-    {"┃": ">>>", "↵": "\\n", "…": "...", "█": "#"} | dict(zip("▁▂▃▄▅▆▇", "_.:-=+*", strict=True))
-)
-
-
-def glyphs(out: Output, drawing: str) -> str:
-    """Our own drawing characters, or stand-ins on a console that has only ASCII."""
-    return drawing.translate(_ASCII) if out.stdout.options.ascii_only else drawing
 
 
 def show_previews(out: Output, previews: Sequence["Preview"], whole: bool = False) -> None:

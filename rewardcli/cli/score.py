@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from rewardcli.cli import options
+from rewardcli.cli import options as o
 from rewardcli.cli.bar import Bar
 from rewardcli.cli.output import Output, plain, table
 from rewardcli.errors import ConfigurationError
@@ -35,15 +35,15 @@ def score(
         bool, typer.Option("--explain", help="Colour each text token by token.")
     ] = False,
     ids: Annotated[bool, typer.Option("--ids", help="The inputs are lists of token ids.")] = False,
-    device: options.Device = "auto",
-    tokenization: options.Tokenization = "auto",
-    meta_path: options.MetaPath = None,
-    tokenizer_path: options.TokenizerPath = None,
-    tokenizer_option: options.TokenizerOptions = None,
-    encoding: options.Encoding = "utf-8",
-    text_field: options.TextField = "text",
-    allow_special: options.AllowSpecial = False,
-    as_json: options.Json = False,
+    device: o.Device = "auto",
+    tokenization: o.Tokenization = "auto",
+    meta_path: o.MetaPath = None,
+    tokenizer_path: o.TokenizerPath = None,
+    tokenizer_option: o.TokenizerOptions = None,
+    encoding: o.Encoding = "utf-8",
+    text_field: o.TextField = "text",
+    allow_special: o.AllowSpecial = False,
+    as_json: o.Json = False,
 ) -> None:
     """Say how natural each text is, from 0 to 1.
 
@@ -64,9 +64,7 @@ def score(
         results = score_texts(
             opened,
             read_texts(files or [Path("-")], sys.stdin.buffer, reading),
-            choice=options.tokenizer_choice(
-                tokenization, meta_path, tokenizer_path, tokenizer_option
-            ),
+            choice=o.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option),
             as_ids=ids,
             allow_special=allow_special,
             explain=explain,
@@ -85,7 +83,7 @@ def _style(chance: float) -> str:
 
 def _show(out: Output, results: Sequence["Scored"]) -> None:
     marks = "{}" if out.stdout.options.ascii_only else "«»"
-    scores = table("score", "tokens", "text", right=["score", "tokens"])
+    scores = table("Score", "Tokens", "Text", right=["Score", "Tokens"])
     for result in results:
         value = Text(f"{result.score:.3f}", _style(result.score))
         scores.add_row(value, f"{result.tokens:,}", plain(result.name))

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from rewardcli.cli import options
+from rewardcli.cli import options as o
 from rewardcli.cli.bar import Bar
+from rewardcli.cli.drawing import column_chart
 from rewardcli.cli.output import Output, facts, plain, table
-from rewardcli.cli.samples import glyphs
 from rewardcli.errors import command
 from rewardcli.progress import duration
 
@@ -18,21 +18,20 @@ if TYPE_CHECKING:
     from rewardcli.reward.training import TrainResult
 
 _CURVE_ROWS, _COLUMN_WIDTH = 5, 3
-_EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
 def train(
     dataset: Annotated[Path, typer.Argument(metavar="DATASET", help="A folder from `prepare`.")],
-    output_dir: options.OutputDir = Path("out-reward"),
+    output_dir: o.OutputDir = Path("out-reward"),
     recipe: Annotated[
         str,
-        options.choice(
+        o.choice(
             "--recipe",
             among=["boundary", "classic"],
             help="classic is the old fork's head on a frozen --model.",
         ),
     ] = "boundary",
-    model: options.Model = None,
+    model: o.Model = None,
     epochs: Annotated[
         int | None,
         typer.Option(metavar="N", help="At most. Default: by the data's size; 10 for classic."),
@@ -40,14 +39,14 @@ def train(
     max_tokens: Annotated[
         int, typer.Option(metavar="N", help="Of samples to read from each split.")
     ] = 6_000_000,
-    seed: options.Seed = 42,
-    device: options.Device = "auto",
-    tokenization: options.Tokenization = "auto",
-    meta_path: options.MetaPath = None,
-    tokenizer_path: options.TokenizerPath = None,
-    tokenizer_option: options.TokenizerOptions = None,
-    overwrite: options.Overwrite = False,
-    as_json: options.Json = False,
+    seed: o.Seed = 42,
+    device: o.Device = "auto",
+    tokenization: o.Tokenization = "auto",
+    meta_path: o.MetaPath = None,
+    tokenizer_path: o.TokenizerPath = None,
+    tokenizer_option: o.TokenizerOptions = None,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
 ) -> None:
     """Train a reward model on a dataset.
 
@@ -64,7 +63,7 @@ def train(
         seed=seed,
         device=device,
     )
-    choice = options.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option)
+    choice = o.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option)
     with Bar(out) as bar:
         result = train_reward(
             dataset, output_dir, settings, choice=choice, overwrite=overwrite, progress=bar
@@ -72,8 +71,7 @@ def train(
     payload = asdict(result)
     out.json(payload.pop("metrics") | payload)
     _show(out, result)
-    for warning in result.warnings:
-        out.warn(warning)
+    out.remarks(result.warnings)
     if not result.metrics.learned:
         out.warn(
             "The model learned nothing: on the validation split it is not clearly better than a "
@@ -101,7 +99,7 @@ def _show(out: Output, result: "TrainResult") -> None:
         ("Saved in", result.output_dir),
     ]
     heading = f"Validation, {metrics.val_samples:,} samples"
-    results = table(heading, "model", "constant guess", right=["model", "constant guess"])
+    results = table(heading, "Model", "Constant guess", right=["Model", "Constant guess"])
     results.add_row("Mean squared error", f"{metrics.val_mse:.4f}", f"{metrics.constant_mse:.4f}")
     errors = (metrics.boundary_error, metrics.constant_boundary_error)
     results.add_row("Boundary error, in tokens", *(f"{error:.1f}" for error in errors))
@@ -115,13 +113,12 @@ def _chart(out: Output, curve: "Curve") -> Sequence[Text]:
     """A column for each check, from zero up; the one that was kept stands out."""
     top = max(curve.held_out_mse) or 1.0
     best = curve.steps.index(curve.best_step)
-    labels = {_CURVE_ROWS - 1: f"{top:.4f}", 0: "0"}
-    bars, lines = glyphs(out, _EIGHTHS), []
-    for row in reversed(range(_CURVE_ROWS)):
-        line = Text.assemble((f"{labels.get(row, ''):>6} |", "dim"))
-        for i, error in enumerate(curve.held_out_mse):
-            eighths = min(8, max(0, round(8 * (error / top * _CURVE_ROWS - row))))
-            line.append(bars[eighths] * _COLUMN_WIDTH, "green" if i == best else "blue")
-        lines.append(line)
+    labels, lines = {0: f"{top:.4f}", _CURVE_ROWS - 1: "0"}, []
+    shares = [error / top for error in curve.held_out_mse]
+    for row, bars in enumerate(column_chart(out, shares, _CURVE_ROWS)):
+        columns = (
+            (bar * _COLUMN_WIDTH, "green" if i == best else "blue") for i, bar in enumerate(bars)
+        )
+        lines.append(Text.assemble((f"{labels.get(row, ''):>6} |", "dim"), *columns))
     last = f" {curve.steps[-1]:,}".rjust(len(curve.steps) * _COLUMN_WIDTH - 1)
     return [*lines, plain(f"{'step':>6}  0{last}", "dim")]

@@ -9,17 +9,30 @@ from rewardcli.corpus.layout import Corpus, TextCorpus, corpus_at, is_reward_dat
 from rewardcli.corpus.loader import claims_of, recorded_dtype
 from rewardcli.corpus.scan import glance, width_fault
 from rewardcli.corpus.shard import Shard
-from rewardcli.errors import InputError, TokenizationError, TokenizationMismatchError, command
+from rewardcli.errors import (
+    InputError,
+    ModelError,
+    TokenizationError,
+    TokenizationMismatchError,
+    command,
+)
 from rewardcli.files import WORK
 from rewardcli.models.base import BaseModel, open_model
 from rewardcli.tokenization import debug
-from rewardcli.tokenization.detection import Confidence, Evidence, TokenizerChoice, weigh
+from rewardcli.tokenization.detection import (
+    Confidence,
+    Evidence,
+    TokenizerChoice,
+    claim_of_folder,
+    weigh,
+)
 from rewardcli.tokenization.fit import check_fit
 from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.meta import Claim, claim_of, claim_of_rows, find_meta, read_meta
 from rewardcli.tokenization.registry import restore
 
 _MOST_FILES = 8
+_STAND_FOR_THEIR_FOLDER = ("config.json", "manifest.json", "reward.json")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +121,12 @@ def _details(info: TokenizationInfo) -> dict[str, str]:
 
 
 def _subject(path: Path, choice: TokenizerChoice, dtype: str | None) -> _Subject:
+    if path.is_file() and path.name in _STAND_FOR_THEIR_FOLDER:
+        path = path.parent
+    if (path / "reward.json").is_file():
+        return _reward_model(path)
+    if path.is_file() and path.name == "tokenizer.json":
+        return _tokenizer_files(path)
     if path.is_file() and path.suffix.lower() in (".pkl", ".json"):
         words: list[object] = ["prepare", "--data", path.parent, "--meta-path", path]
         return _Subject("metadata", Evidence(claims=[read_meta(path)]), words)
@@ -122,6 +141,8 @@ def _subject(path: Path, choice: TokenizerChoice, dtype: str | None) -> _Subject
     try:
         corpus = corpus_at(path)
     except InputError:
+        if path.is_dir() and not claims and claim_of_folder(str(path)):
+            return _tokenizer_files(path)
         if not claims:
             raise
         return _Subject("metadata", Evidence(claims=claims), ["prepare", "--meta-path", meta])
@@ -149,6 +170,11 @@ def _model_evidence(model: BaseModel) -> Evidence:
     return Evidence(claims=[claim_of_rows(model.rows)])
 
 
+def _tokenizer_files(path: Path) -> _Subject:
+    claims = list(filter(None, [claim_of_folder(str(path))]))
+    return _Subject("tokenizer", Evidence(claims=claims), ["prepare", "--tokenizer-path", path])
+
+
 def _token_files(path: Path, corpus: Corpus, claims: list[Claim], dtype: str | None) -> _Subject:
     files = [*corpus.train[:_MOST_FILES], *corpus.val[:_MOST_FILES]]
     shards = [open_shard(file, dtype or recorded_dtype(claims)) for file in files]
@@ -171,3 +197,13 @@ def _dataset(path: Path, claims: list[Claim]) -> _Subject:
     shards = [Shard(t.path, "dataset", t.dtype, 0, t.rows * t.columns) for t in tables]
     evidence = Evidence(claims=claims, ids=glance(shards) if shards else None)
     return _Subject(f"reward dataset, format {dataset.version}", evidence, ["inspect", path])
+
+
+def _reward_model(path: Path) -> _Subject:
+    from rewardcli.reward.card import CARD, Card
+
+    info = Card.read(path / CARD, ModelError).tokenization
+    if info is None:
+        raise TokenizationError(f"{path} was trained on ids alone, and records no tokenizer.")
+    evidence = Evidence(claims=[claim_of(info, f"{CARD} records {info}")])
+    return _Subject("reward model", evidence, ["score", "--reward", path, "FILE"])

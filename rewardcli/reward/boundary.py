@@ -14,13 +14,11 @@ from rewardcli.errors import ModelError, first_line
 from rewardcli.files import write_atomically
 from rewardcli.progress import Progress, silent
 from rewardcli.reward import ngrams
+from rewardcli.reward.card import BASE_MODEL, WEIGHTS
 from rewardcli.reward.likelihood import FEATURES, Likelihood
 from rewardcli.reward.network import SOURCES, EvidenceNet, Features, chance_natural
 from rewardcli.reward.ngrams import Array, CountTable
 from rewardcli.reward.scorer import batches, windows
-
-WEIGHTS = "reward.safetensors"
-BASE_MODEL = "base_model"
 
 _BATCH_TOKENS = 1 << 13
 _LEAST_CONTEXT = 1024  # tokens before a stretch in which its repeats are looked for

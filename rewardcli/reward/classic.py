@@ -17,12 +17,11 @@ from rewardcli.models.base import BaseModel
 from rewardcli.models.checkpoint import Checkpoint
 from rewardcli.models.gpt import GPT, HEAD
 from rewardcli.progress import Progress, silent
+from rewardcli.reward.card import CHECKPOINT
 from rewardcli.reward.examples import Examples
 from rewardcli.reward.fit import Curve, fit
 from rewardcli.reward.ngrams import Array
 from rewardcli.reward.scorer import batches, windows
-
-CHECKPOINT = "ckpt.pt"
 
 # The fork's own settings.
 _HIDDEN, _BATCH, _EPOCHS, _LEARNING_RATE = 256, 32, 10, 1e-4

@@ -5,11 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
 
-from pydantic import Field
-
-from rewardcli.dataset.record import VersionedRecord
 from rewardcli.errors import ModelError, OutputError, command
 from rewardcli.files import (
     StrPath,
@@ -21,8 +17,17 @@ from rewardcli.files import (
 from rewardcli.models.base import open_model
 from rewardcli.models.checkpoint import Checkpoint, read_checkpoint
 from rewardcli.models.decoder import pick_device
-from rewardcli.reward.boundary import BASE_MODEL, WEIGHTS, BoundaryModel
-from rewardcli.reward.classic import CHECKPOINT, ClassicModel
+from rewardcli.reward.boundary import BoundaryModel
+from rewardcli.reward.card import (
+    BASE_MODEL,
+    CARD,
+    CHECKPOINT,
+    TOKENIZER,
+    WEIGHTS,
+    Card,
+    weights_name,
+)
+from rewardcli.reward.classic import ClassicModel
 from rewardcli.reward.likelihood import Likelihood
 from rewardcli.reward.scorer import Scorer
 from rewardcli.reward.vocabulary import find_tokenizer
@@ -30,31 +35,8 @@ from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 from rewardcli.tokenization.info import TokenizationInfo
 
-FORMAT_VERSION = 1
-CARD = "reward.json"
-TOKENIZER = "tokenizer"
 _STAGE = ".rewardcli-reward"
 _PARTS = (WEIGHTS, CHECKPOINT, BASE_MODEL, TOKENIZER, CARD)  # in order of arrival
-
-Recipe = Literal["boundary", "classic"]
-
-
-class Card(VersionedRecord):
-    """`reward.json`."""
-
-    format_version: int = FORMAT_VERSION
-    recipe: Recipe
-    block_size: Annotated[int, Field(ge=2)]
-    tokenization: TokenizationInfo | None
-    has_tokenizer: bool
-    uses_base_model: bool
-    weights_sha256: str
-    training: dict[str, Any]
-    """The settings and results, for people. Nothing reads them back."""
-
-    def parts(self) -> set[str]:
-        optional = {BASE_MODEL: self.uses_base_model, TOKENIZER: self.has_tokenizer}
-        return {CARD, weights_name(self.recipe), *(name for name in optional if optional[name])}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,10 +58,6 @@ class Reward:
         if choice == NO_CHOICE and (self.source / TOKENIZER).is_dir():
             choice = TokenizerChoice(meta_path=self.source / TOKENIZER / "meta.json")
         return find_tokenizer(self.source, self.tokenization, choice, self.checkpoint)
-
-
-def weights_name(recipe: Recipe) -> str:
-    return CHECKPOINT if recipe == "classic" else WEIGHTS
 
 
 @contextmanager

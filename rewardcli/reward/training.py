@@ -24,6 +24,7 @@ from rewardcli.models.fit import check_author, open_generator
 from rewardcli.progress import Progress, silent
 from rewardcli.reward import store
 from rewardcli.reward.boundary_training import train_boundary
+from rewardcli.reward.card import CARD, TOKENIZER, Card, Recipe, weights_name
 from rewardcli.reward.classic import fork_trunk, train_classic
 from rewardcli.reward.examples import LEAST_BLOCKS, Examples, load_examples
 from rewardcli.reward.fit import Curve
@@ -39,7 +40,7 @@ from rewardcli.tokenization.info import TokenizationInfo
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
-    recipe: store.Recipe = "boundary"
+    recipe: Recipe = "boundary"
     model: str | None = None
     """The base model: the classic recipe's trunk, or more features for the default."""
     epochs: int | None = None
@@ -64,7 +65,7 @@ class TrainSettings:
 @dataclass(frozen=True, kw_only=True)
 class TrainResult:
     output_dir: Path
-    recipe: store.Recipe
+    recipe: Recipe
     train_samples: int
     block_size: int
     metrics: Metrics
@@ -99,24 +100,24 @@ def train_reward(
 
     with store.writing(output_dir, overwrite) as stage:
         if tokenizer:
-            (stage / store.TOKENIZER).mkdir()
-            tokenizer.save(stage / store.TOKENIZER)
+            (stage / TOKENIZER).mkdir()
+            tokenizer.save(stage / TOKENIZER)
         scorer, curve = _fit(train, settings, info, tokenizer, base, device, progress)
         natural = None if val.natural is None else score_rows(scorer, val.natural, progress)
         scores = score_rows(scorer, val.rows, progress)
         metrics = measure(val, scores, natural, guess=train.labels.mean())
         scorer.save(stage)
         record = {"dataset": str(data_dir), **asdict(settings), **asdict(metrics)}
-        card = store.Card(
+        card = Card(
             recipe=settings.recipe,
             block_size=train.block_size,
             tokenization=info,
             has_tokenizer=tokenizer is not None,
             uses_base_model=base is not None and settings.recipe == "boundary",
-            weights_sha256=sha256(stage / store.weights_name(settings.recipe)),
+            weights_sha256=sha256(stage / weights_name(settings.recipe)),
             training=record | {"curve": asdict(curve)},
         )
-        write_atomically(stage / store.CARD, card.to_bytes())
+        write_atomically(stage / CARD, card.to_bytes())
     return TrainResult(
         output_dir=output_dir,
         recipe=settings.recipe,

@@ -57,7 +57,6 @@ def files(source: str, *, optional: bool = False) -> dict[str, Path] | None:
 
 def _same_content(path: Path) -> bool:
     """`save_pretrained` and Git on Windows write the same vocabulary with other bytes."""
-
     try:
         text = path.read_text(encoding="utf-8-sig")
         if path.name == "vocab.json":

@@ -49,7 +49,9 @@ def test_help_puts_the_main_five_first_each_with_an_example(cli):
 def test_wrong_usage_is_status_2_and_one_json_object(cli, name):
     error = cli(name, "--json", "--no-such-flag", status=2).json["error"]
     assert error.keys() == {"type", "message", "hints"}
-    assert "--json" in cli(name, "--help").stdout
+    shown = cli(name, "--help").stdout
+    assert "--json" in shown
+    assert "<bool>" not in shown
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,11 @@ def test_paths_stay_text(cli, workspace):  # pitfall 26
     narrow = run(SCRIPT, "validate-bins", name, "--vocab-size", "9", PYTHONIOENCODING="ascii")
     assert (narrow.returncode, narrow.stderr) == (1, "")
     assert "\\xe9" in narrow.stdout
+
+
+def test_a_path_that_looks_like_a_flag_can_be_pasted(cli, workspace):
+    shutil.copytree(CHAR, "-x")
+    assert "prepare --data ./-x" in cli("detect", "./-x").stdout
 
 
 def test_with_no_network_and_nothing_cached(workspace, tmp_path):  # pitfall 27

@@ -1,9 +1,12 @@
 import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import save_checkpoint, write_bins
+
+from rewardcli import hub
 
 CHAR, BPE, MODEL = "data/shakespeare_char", "data/shakespeare", "out-shakespeare-char/ckpt.pt"
 
@@ -48,11 +51,24 @@ def test_every_kind_of_path(detect, path, expected):
         ("token-files/megatron", ("bpe", 50257, "inferred")),
         ("legacy/v0_bpe", ("bpe", 50257, "inferred")),
         ("legacy/v1_char", ("char", 65, "certain")),
+        ("dataset_v2/manifest.json", ("char", 65, "certain")),
         ("checkpoints/rotary.pt", ("ids", 65, "inferred")),
     ],
 )
 def test_headers_side_files_and_datasets(detect, fixtures, path, expected):
     assert conclusion(detect(fixtures / path, "--verbose")) == expected
+
+
+def test_the_files_of_a_hub_model(detect):
+    name = "distilbert/distilgpt2"
+    for folder, files in {"hf": ["tokenizer.json"], "gpt2": ["vocab.json", "merges.txt"]}.items():
+        Path(folder).mkdir()
+        for file in files:
+            shutil.copy(hub.fetch(name, file), folder)
+    for path in ("hf", "hf/tokenizer.json"):
+        assert conclusion(detect(path)) == ("hf", 50257, "certain")
+    assert conclusion(detect("gpt2")) == ("bpe", 50257, "certain")
+    assert detect(hub.fetch(name, "model.safetensors").with_name("config.json"))["kind"] == "model"
 
 
 def test_low_ids_in_a_folder_called_charts(detect):  # pitfalls 4 and 5

@@ -109,7 +109,7 @@ def test_the_model_adds_each_side_of_k(cli, workspace):
     model = next(workspace.glob("out*/ckpt.pt"))
     shown = cli("inspect", "data/reward_dataset", "--model", model, "--html", "page.html").stdout
     for text in (shown, Page(workspace / "page.html").text):
-        assert "log-probability" in text and "it should be 0" in text and "seed 42" in text
+        assert "Log-probability" in text and "it should be 0" in text and "seed 42" in text
 
 
 @pytest.fixture
