@@ -115,6 +115,12 @@ def test_new_recordings_that_look_wrong_get_a_warning(cli):
     assert "not held out" in warnings("a.csv", "test.csv")
 
 
+def test_a_small_codebook_does_not_make_its_own_data_look_wrong(cli):
+    write("a.csv", np.sin(np.arange(2000)[:, None] / [400, 300]) + noise(2000) / 50)
+    flags = ["--tokenizer-option", "codebook_size=2", "--output-dir", "out", "--json"]
+    assert not cli("tokenize", "a.csv", *FIT, *flags).json["warnings"]
+
+
 def test_a_clock_that_is_read_as_a_channel_gets_a_warning(cli):
     np.save("a.npy", np.column_stack([np.arange(900) / 50, noise(900)]))
     result = cli("tokenize", "a.npy", *FIT, "--output-dir", "out")

@@ -40,10 +40,12 @@ def doubts(fitted: Fitted, recording: Recording) -> Iterator[tuple[str, str]]:
     if outside:
         yield (
             "range",
-            f"Mostly outside the range that the tokenizer knows, in {recording.name}: "
+            f"Mostly far outside the range that the tokenizer knows, in {recording.name}: "
             f"{', '.join(outside)}. Check the units and the order of the columns.",
         )
 
 
 def _share_outside(samples: Floats, known: Floats) -> float:
-    return float(np.mean((samples < known.min()) | (samples > known.max())))
+    low, high = known.min(), known.max()
+    margin = (high - low) / 2  # a few prototypes do not reach the extremes
+    return float(np.mean((samples < low - margin) | (samples > high + margin)))
