@@ -94,6 +94,31 @@ print({"torch", "sklearn"} & set(sys.modules))"""
     assert subprocess.check_output([sys.executable, "-c", code]).split()[-1] == b"set()"
 
 
+def test_the_manuals_examples_work_with_the_public_names(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    page = (Path(__file__).parents[2] / "docs/sensor-streams.md").read_text(encoding="utf-8")
+    processor, subclass, script = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert "rewardcli." not in processor + subclass + script
+    made = {}
+    exec(processor, made)
+    assert np.array_equal(made["again"].encode(made["walk"]), made["ids"])
+
+    Path("own_levels.py").write_text(subclass)
+    installed = Path("own_levels-1.dist-info")
+    installed.mkdir()
+    (installed / "METADATA").write_text("Name: own-levels\nVersion: 1\n")
+    (installed / "entry_points.txt").write_text(
+        "[rewardcli.tokenizers]\nlevels = own_levels:Levels"
+    )
+    exec(subclass + script, {})
+    train_base_model(Path("levels"), "ckpt.pt")
+    assert cli("detect", "levels", "--json").json["method"] == "levels"
+    flags = ["--model", "ckpt.pt", "--samples-per-chunk", 2, "--device", "cpu"]
+    cli("prepare", "--data", "levels", *flags, "--output-dir", "reward")
+    assert re.search("y +[▁-█┃]{9}", cli("inspect", "reward", columns=80).stdout)
+
+
 def test_no_code_outside_tokenization_names_a_signal_tokenizer():
     package = Path(rewardcli.__file__).parent
     named = {
