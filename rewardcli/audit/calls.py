@@ -3,23 +3,14 @@
 import ast
 from dataclasses import replace
 
-from rewardcli.audit import names
+from rewardcli.audit import gaps, names
 from rewardcli.audit.expressions import store
+from rewardcli.audit.facts import Fact, Hop
 from rewardcli.audit.frame import Frame, Variables, bound_method
+from rewardcli.audit.gaps import Cut
 from rewardcli.audit.library import call_library
 from rewardcli.audit.source import Class, Function, find_method
-from rewardcli.audit.values import (
-    ENTRY,
-    NOTHING,
-    Call,
-    Fact,
-    Hop,
-    Key,
-    Target,
-    Value,
-    join,
-    tuple_of,
-)
+from rewardcli.audit.values import ENTRY, NOTHING, Call, Key, Target, Value, join, tuple_of
 
 _HARMLESS = {"len", "isinstance", "range", "any", "all", "size", "numel", "type"}
 
@@ -35,16 +26,18 @@ def follow(frame: Frame, call: Call) -> Value:
         if (result := call_library(frame, call)) is not None:
             return result
         call.callee = _guess_callee(frame, call)
-    called = [call.name]
+    called = [getattr(target.definition, "name", "") for target in call.callee.targets]
     if targets := call.callee.targets:
-        result = join(*(_enter(frame, call, target) for target in targets))
-        called += [getattr(target.definition, "name", "") for target in targets]
+        dropped = called[gaps.CALLEES :]
+        if dropped and (call.holds_facts or not frame.engine.carriers.isdisjoint(dropped)):
+            frame.gap(Cut.CALLEES)
+        result = join(*(_enter(frame, call, target) for target in targets[: gaps.CALLEES]))
     elif call.holds_facts:
         if names.only_looks(call.name):
             rules.checked(call.site, call.inputs)
         elif call.name not in _HARMLESS:
             rules.used(call.inputs)
-    if any(map(names.is_template_helper, called)):
+    if any(map(names.is_template_helper, [call.name, *called])):
         return _template_helper(frame, call, result)
     return _maybe_loaded(call, path, result or NOTHING)
 
@@ -53,13 +46,15 @@ def _maybe_loaded(call: Call, path: str, result: Value) -> Value:
     """The result as a tokenizer, if the callee's name says that it loads one."""
     if result.held or result.targets or (result.tokenizer and not result.cls):
         return result
-    if not (names.loads_tokenizer(path) or any(map(names.loads_tokenizer, call.callee.refs))):
+    loads = names.loads_tokenizer(path) or any(map(names.loads_tokenizer, call.callee.refs))
+    if not (loads or (call.name == "from_pretrained" and result is NOTHING)):  # it may hold one
         return result
     # Two loads are of one tokenizer when they name the same thing.
     source = next(iter(call.inputs), NOTHING)
     name = repr(source.const) if isinstance(source.const, str) else sorted(source.refs)
     known = name or (call.site.position if call.inputs else path)
-    return replace(result, refs=frozenset([f"load({known})"]), tokenizer=True)
+    folder = call.kwargs.get("subfolder", NOTHING).const
+    return replace(result, refs=frozenset([f"load({known}, {folder})"]), tokenizer=loads)
 
 
 def _guess_callee(frame: Frame, call: Call) -> Value:
@@ -119,16 +114,29 @@ def _construct(frame: Frame, call: Call, cls: Class) -> Value:
     engine = frame.engine
     line = engine.project.lineage(cls)
     instance = engine.blank(cls, f"{cls.node.name}@{call.site.position}")
-    if constructor := find_method(line, "__init__"):
+    constructor = find_method(line, "__init__")
+    if constructor:
         _, changed = _run(frame, call, constructor, Target(constructor, instance))
-        return changed.get("") or replace(engine.instance(cls), refs=instance.refs)
-    # A dataclass, or the like: its annotated attributes take the arguments.
+        instance = changed.get("") or replace(engine.instance(cls), refs=instance.refs)
+    else:
+        instance = replace(instance, fields=_record_fields(call, line))
+    # Python calls the first; a data loader, out of sight, calls the others.
+    hooks = ["__post_init__"] * (not constructor) + ["__getitem__", "__iter__"] * instance.has_text
+    for method in filter(None, (find_method(line, hook) for hook in hooks)):
+        result, changed = _run(frame, call.of(NOTHING, [], {}), method, Target(method, instance))
+        engine.rules.used([result])
+        instance = changed.get("", instance)
+    return instance
+
+
+def _record_fields(call: Call, line: list[Class]) -> dict[Key, Value]:
+    """For a dataclass, or the like: its annotated attributes take the arguments."""
     statements = [s for c in reversed(line) for s in c.node.body if isinstance(s, ast.AnnAssign)]
     fields = [names.last_name(statement.target) for statement in statements]
     given: dict[Key, Value] = {**dict(zip(fields, call.args, strict=False)), **call.kwargs}
-    if any(names.last_name(base) == "NamedTuple" for base in cls.node.bases):
+    if any(names.last_name(base) == "NamedTuple" for base in line[0].node.bases):
         given.update({i: given.get(name, NOTHING) for i, name in enumerate(fields)})
-    return replace(instance, fields={key: part for key, part in given.items() if part.matters})
+    return {key: part for key, part in given.items() if part.matters or part.refs}
 
 
 def _run(
@@ -152,7 +160,7 @@ def _run(
     if not (
         target.closure or engine.is_worth_running(function, target.receiver or NOTHING, call.inputs)
     ):
-        return engine.summary(function, call.inputs).result.rewrite(returned), {}
+        return engine.summary(function, call.inputs).rewrite(returned), {}
     keys, arguments = _match_arguments(function, target.receiver, call)
     for name, value in arguments.items():
         if value.has_text and keys.get(name) != "":

@@ -1,6 +1,5 @@
 """`# rewardcli: ignore[KIND]` comments."""
 
-import io
 import re
 import tokenize
 from collections.abc import Iterable
@@ -21,7 +20,9 @@ class Comments:
                 self._read(module)
 
     def _read(self, module: Module) -> None:
-        for token in tokenize.generate_tokens(io.StringIO(module.text).readline):
+        # Without indents, about which `tokenize` is stricter than the parser.
+        lines = (f"{line.lstrip()}\n" for line in module.lines)
+        for token in tokenize.generate_tokens(lines.__next__):
             if token.type == tokenize.COMMENT and (match := _IGNORE.search(token.string)):
                 line, listed = token.start[0], match[1]
                 kinds = set(KINDS if listed is None else re.findall(r"[^\s,]+", listed.lower()))

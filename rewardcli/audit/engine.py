@@ -6,30 +6,27 @@ up. What a root leaves in `self` or in a global is kept, and the readers of it r
 """
 
 import ast
-import builtins
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from rewardcli.audit import calls, names
-from rewardcli.audit.frame import Frame, Variables, identified
+from rewardcli.audit import calls, gaps, names
+from rewardcli.audit.facts import Site
+from rewardcli.audit.frame import Frame, Variables
+from rewardcli.audit.gaps import Cut
 from rewardcli.audit.project import TOO_DEEP, Project
 from rewardcli.audit.rules import Rules
-from rewardcli.audit.schedule import MAX_RUNS, Root, Schedule
+from rewardcli.audit.schedule import Root, Schedule
 from rewardcli.audit.source import Class, Function, Module, find_method
 from rewardcli.audit.statements import Walker
-from rewardcli.audit.values import NOTHING, Call, Target, Value, join
+from rewardcli.audit.toplevel import Globals
+from rewardcli.audit.values import NOTHING, Call, Value, join
 from rewardcli.progress import Progress
 
-# What one root may cost.
-_MAX_CALL_DEPTH = 12
-_MAX_STATEMENTS = 300_000
-_MAX_ATTRIBUTES = 200
-# A call that brings no text can still carry ids or show which tokenizer is which. A function is run
-# for such calls until they add up to this many lines: often if it is short, never if it is long.
+# A call that brings neither text nor ids can still set up objects that get some later. A function
+# runs for such calls until they add up to this many lines; after that, its summary stands in.
 _SPARE_LINES = 200
-
-_BUILTINS = frozenset(dir(builtins))
 
 
 class Outcome(NamedTuple):
@@ -37,23 +34,25 @@ class Outcome(NamedTuple):
     changed: Variables  # the arguments that were changed in place
 
 
+class _OutOfSteps(Exception):
+    pass
+
+
 class Engine:
     def __init__(self, project: Project) -> None:
         self.project = project
         self.rules = Rules()
         self.carriers: set[str] = set()  # the names of functions that return text
-        self._schedule = Schedule(project)
-        self._deferred: list[tuple[Function, Variables]] = []  # calls that were too far down
-        self._deferrals: Counter[Function] = Counter()
+        self.schedule = Schedule(project)
+        self.globals = Globals(self)
+        self._deferred: list[tuple[Function, Variables, Frame | None, bool]] = []
+        self._texts_deferred: set[tuple[Function, str, Site]] = set()  # by parameter and source
         self._spare_lines: Counter[Function] = Counter()
         # What is known of functions, classes and modules.
         self._outcomes: dict[Function, dict[object, Outcome]] = defaultdict(dict)  # by arguments
         self._results: dict[Function, Value] = defaultdict(Value)  # for any arguments
         self._instances: dict[Class, Value] = {}
         self._attributes: dict[Class, Value] = {}
-        self._definitions: dict[tuple[Module, str], Value] = {}
-        self._top_levels: dict[Module, Frame] = {}
-        self._globals: dict[tuple[Module, str], Value] = {}
         # The root that is running.
         self._root: Root | None = None
         self._stack: list[Function] = []
@@ -61,27 +60,46 @@ class Engine:
         self._statements = 0
 
     def trace(self, progress: Progress) -> None:
-        queue, done = self._schedule.queue, 0
+        queue, done = self.schedule.queue, 0
         while queue or self._deferred:
             self._stack, self._runs, self._statements = [], Counter(), 0
             self._root = next(iter(queue), None)
-            function, arguments = (self._root[0], {}) if self._root else self._deferred.pop()
+            function = self._root[0] if self._root else self._deferred[-1][0]
             try:
                 if self._root:
                     self._run_root(*self._root)
                 else:
-                    self.run(function, arguments, called=True)
+                    self._run_deferred(*self._deferred.pop())
+            except _OutOfSteps:
+                self.gap(function, Cut.STATEMENTS)
             except RecursionError:
                 self.project.skipped[(self._stack or [function])[-1].module.file] = TOO_DEEP
             done += 1
             progress("Tracing", done, done + len(queue), "functions")
 
+    def gap(self, function: Function, why: Cut) -> None:
+        self.rules.gaps.add((function.module, function.line, why))
+
+    def _run_deferred(
+        self, function: Function, arguments: Variables, outer: Frame | None, is_recursive: bool
+    ) -> None:
+        result, changed = self.run(function, arguments, outer, called=True)
+        # A recursion's caller has the result of its base case; any other caller is long gone.
+        given = {fact for value in arguments.values() for fact in value.held if fact.is_text}
+        handed_back = [
+            result.held,
+            *(v.held - arguments.get(n, NOTHING).held for n, v in changed.items()),
+        ]
+        if not is_recursive and any(given & facts for facts in handed_back):
+            self.gap(function, Cut.CALL_DEPTH)
+
     def _run_root(self, function: Function, cls: Class | None) -> None:
-        schedule = self._schedule
+        schedule = self.schedule
         if not schedule.start((function, cls)):
+            self.gap(function, Cut.ROOT_RUNS)
             return
         if isinstance(function.node, ast.Module):
-            self._top_level(function.module, again=function in schedule.woken)
+            self.globals.run(function.module, again=function in schedule.woken)
             return
         parameters = [*function.parameters.posonlyargs, *function.parameters.args]
         arguments, texts = {}, self.rules.texts_made
@@ -102,62 +120,66 @@ class Engine:
             name = cls.node.name if cls and by_class else function.name
             if carried.has_text:
                 self.carriers.add(name)
-            self._wake(schedule.callers(function, name, cls, carried.has_text))
+            self.wake(schedule.callers(function, name, cls, carried.has_text))
 
     def _keep_attributes(self, cls: Class, instance: Value) -> bool:
         """Remember what a method left in `self`. Returns whether any of it is new text."""
         kept = self.instance(cls)
-        if len(kept.fields) > _MAX_ATTRIBUTES:
-            return False
         news = Value(fields={k: v for k, v in instance.fields.items() if v.adds_to(kept.get(k))})
         if news.held:
             self._attributes[cls] = join(self._attributes.get(cls, news), news)
             for name in news.fields:
-                self._wake(self._schedule.methods_with(str(name), cls))
+                self.wake(self.schedule.methods_with(str(name), cls))
         return news.has_text
 
-    def _wake(self, roots: list[Root]) -> None:
-        for function in self._schedule.wake(roots):
+    def wake(self, roots: list[Root]) -> None:
+        for function in self.schedule.wake(roots):
             self._outcomes.pop(function, None)
 
     def is_worth_running(self, function: Function, receiver: Value, inputs: list[Value]) -> bool:
         """Whether to run a callee on the caller's values, rather than take its `summary`."""
-        self._schedule.calls.add((self._root, function))
-        if any(value.has_text for value in inputs):
+        self.schedule.calls.add((self._root, function))
+        if any(value.held for value in inputs):
             return True
-        if function.relevant or function in self._schedule.woken or any(v.matters for v in inputs):
+        if function.relevant or function in self.schedule.woken or any(v.matters for v in inputs):
             self._spare_lines[function] += function.length
             if self._spare_lines[function] <= _SPARE_LINES:
                 return True
         # A method's own run as a root has covered the instance that any root starts from.
         owner = function.owner
-        usual = self.instance(owner) if owner and self.scope(owner) in receiver.refs else NOTHING
+        usual = self.instance(owner) if owner and owner.ref in receiver.refs else NOTHING
         attributes = receiver.fields.items() if receiver.held - usual.held else ()
         if any(part.has_text and key in function.words for key, part in attributes):
             return True
         if (
-            (function, owner) in self._schedule.queue
+            (function, owner) in self.schedule.queue
             and function not in self._stack
-            and len(self._stack) < _MAX_CALL_DEPTH
+            and len(self._stack) < gaps.CALL_DEPTH
         ):
             self._run_root(function, owner)
-        if usual is not NOTHING and not any(value.tokenizer for value in inputs):
+        # The caller decides which tokenizer converts, and which callback or object gets the text.
+        has_tokenizer = any(value.tokenizer for value in inputs)
+        has_callback = any(value.targets or value.cls for value in inputs)
+        if (has_tokenizer or has_callback) and function.words & names.DECODERS:
+            return True
+        if has_callback and function.words & self.carriers:
+            return True
+        if usual is not NOTHING and not has_tokenizer:
             return False
-        # Which tokenizer decoded a text depends on the caller.
-        return any(fact.action == "decode" for fact in self._results[function].held)
+        return any(fact.tokenizer for fact in self._results[function].held)
 
-    def summary(self, function: Function, inputs: list[Value]) -> Outcome:
+    def summary(self, function: Function, inputs: Iterable[Value]) -> Value:
         """What a function returns for any caller."""
         self.rules.used(inputs)
-        return Outcome(self._results[function], {})
+        return self._results[function]
 
     def call(self, frame: Frame, call: Call) -> Value:
         return calls.follow(frame, call)
 
     def spend(self) -> None:
         self._statements += 1
-        if self._statements > _MAX_STATEMENTS:
-            raise RecursionError
+        if self._statements > gaps.STATEMENTS:
+            raise _OutOfSteps
 
     def run(
         self,
@@ -170,35 +192,45 @@ class Engine:
         key, known = (called, *arguments.items()), self._outcomes[function]
         if not outer and key in known:
             return known[key]
-        self._runs[function] += 1
-        if (
-            function in self._stack
-            or self._runs[function] > MAX_RUNS
-            or function.module.file in self.project.skipped
-        ):
+        if function.module.file in self.project.skipped:
             return Outcome(NOTHING, {})
-        if len(self._stack) >= _MAX_CALL_DEPTH:  # go on later, on an empty stack
-            self._deferrals[function] += 1
-            if self._deferrals[function] <= MAX_RUNS and any(
-                v.has_text for v in arguments.values()
-            ):
-                self._deferred.append((function, arguments))
-            self._schedule.woken.add(function)
-            return self.summary(function, list(arguments.values()))
+        if function in self._stack or len(self._stack) >= gaps.CALL_DEPTH:
+            self._defer(function, arguments, outer)
+            return Outcome(self.summary(function, arguments.values()), {})
+        self._runs[function] += 1
+        if self._runs[function] > gaps.CALLS:
+            if (outer and function.relevant) or any(value.held for value in arguments.values()):
+                self.gap(function, Cut.CALLS)
+            return Outcome(self.summary(function, arguments.values()), {})
         frame = Frame(self, function, outer)
         self._bind_parameters(frame, arguments, called)
-        self._walk(frame)
+        self.walk(frame)
         changed = {
             name: frame.variables[name]
             for name, value in frame.arguments.items()
             if frame.variables[name] is not value and frame.variables[name] != value
         }
-        outcome = Outcome(join(*frame.returned), changed)
+        outcome = Outcome(frame.bounded(join(*frame.returned)), changed)
         if not outer:  # a closure also depends on the variables around it
             known[key] = outcome
         return outcome
 
-    def _walk(self, frame: Frame) -> None:
+    def _defer(self, function: Function, arguments: Variables, outer: Frame | None) -> None:
+        """Run a call later, on an empty stack, if it brings new text."""
+        is_recursive = function in self._stack
+        if not is_recursive:
+            self.schedule.woken.add(function)
+        texts = {
+            (function, name, fact.site)
+            for name, value in arguments.items()
+            for fact in value.held
+            if fact.is_text
+        }
+        if not texts <= self._texts_deferred:
+            self._texts_deferred |= texts
+            self._deferred.append((function, arguments, outer, is_recursive))
+
+    def walk(self, frame: Frame) -> None:
         self._stack.append(frame.function)  # an overflow leaves the culprit on top
         Walker(frame).run()
         for nested in list(frame.nested.values()):
@@ -222,23 +254,16 @@ class Engine:
         """A value with what its annotation adds."""
         if annotation is None or value.matters:
             return value
-        line = module.lines[annotation.lineno - 1]
-        if names.is_tokenizer_class(line) and names.is_tokenizer_type(annotation):
+        if names.is_tokenizer_type(module.code(annotation)):
             return replace(value, tokenizer=True)
         cls = self.project.class_named(module, annotation)
         return replace(value, cls=cls) if cls else value
-
-    def scope(self, definition: Function | Class) -> str:
-        """A prefix for the names of unknown objects."""
-        if isinstance(definition, Function):
-            return f"{definition.module.file}:{definition.name}"
-        return f"{definition.module.file}:{definition.node.name}"
 
     def blank(self, cls: Class, ref: str = "") -> Value:
         line = self.project.lineage(cls)
         titles = (names.last_name(base) for ancestor in line for base in ancestor.node.bases)
         tokenizer = any(map(names.is_tokenizer_class, [cls.node.name, *titles]))
-        return Value(refs=frozenset([ref or self.scope(cls)]), cls=cls, tokenizer=tokenizer)
+        return Value(refs=frozenset([ref or cls.ref]), cls=cls, tokenizer=tokenizer)
 
     def instance(self, cls: Class) -> Value:
         """Any instance of a class: as its constructor leaves it, plus what its methods store."""
@@ -251,40 +276,3 @@ class Engine:
                 self._instances[cls] = changed.get(own[0], blank) if own else blank
         instance = self._instances[cls]
         return join(instance, self._attributes.get(cls, instance))
-
-    def _top_level(self, module: Module, again: bool = False) -> Frame:
-        if again or module not in self._top_levels:
-            frame = self._top_levels[module] = Frame(self, module.symbols.top)
-            self._walk(frame)
-        return self._top_levels[module]
-
-    def read_global(self, module: Module, name: str) -> Value:
-        if known := self._definitions.get((module, name)):
-            return known
-        place = module, name
-        home, name = self.project.home(module, name)
-        if definition := self.project.definition(home, name):
-            return self._definitions.setdefault(place, Value(targets=(Target(definition),)))
-        is_builtin = name in _BUILTINS and f"\n{name} =" not in home.text
-        if imported := home.symbols.imports.get(name, name if is_builtin else ""):
-            value = identified(Value(refs=frozenset([imported])), name, home.file, home)
-            return self._definitions.setdefault(place, value)
-        value = NOTHING
-        if home.relevant or home.symbols.top in self._schedule.woken:
-            value = self._top_level(home).variables.get(name, NOTHING)
-        value = join(value, self._globals.get((home, name), value))
-        return identified(value, name, home.file, home)
-
-    def read_member(self, module: Module, name: str) -> Value:
-        """`module.name`, which may be a submodule."""
-        submodule = self.project.module(f"{module.name.removesuffix('.__init__')}.{name}", module)
-        if submodule and name not in module.symbols.imports:
-            return Value(targets=(Target(submodule),))
-        return self.read_global(module, name)
-
-    def write_global(self, module: Module, name: str, value: Value) -> None:
-        place = self.project.home(module, name)
-        kept = self._globals.get(place, NOTHING)
-        if value.adds_to(kept):
-            self._globals[place] = join(kept, value)
-            self._wake(self._schedule.functions_with(name))

@@ -6,6 +6,7 @@ from typing import Any
 
 from rewardcli.audit import names
 from rewardcli.audit.frame import Frame, identified, narrowed
+from rewardcli.audit.rules import Operand
 from rewardcli.audit.values import (
     ENTRY,
     ITEM,
@@ -50,6 +51,28 @@ def assign(frame: Frame, target: ast.expr, value: Value) -> None:
             store(frame, target, value)
 
 
+def destructure(frame: Frame, pattern: ast.pattern, value: Value) -> None:
+    """Bind the names in a pattern of a `match`."""
+    parts: list[tuple[ast.pattern, Value]] = []
+    match pattern:
+        case ast.MatchAs(inner):
+            parts = [(inner, value)] if inner else []
+        case ast.MatchOr(patterns):
+            parts = [(inner, value) for inner in patterns]
+        case ast.MatchSequence(patterns):
+            starred = any(isinstance(inner, ast.MatchStar) for inner in patterns)
+            parts = [(p, value.item() if starred else value.get(i)) for i, p in enumerate(patterns)]
+        case ast.MatchMapping(keys, patterns):
+            parts = [(p, _lookup(frame, value, k)) for k, p in zip(keys, patterns, strict=True)]
+        case ast.MatchClass(_, patterns, attributes, by_attribute):
+            parts = [(inner, value.any() if value.cls else value) for inner in patterns]
+            parts += zip(by_attribute, map(value.get, attributes), strict=True)
+    for inner, part in parts:
+        destructure(frame, inner, part)
+    if name := getattr(pattern, "name", None) or getattr(pattern, "rest", None):
+        frame.bind(name, list_of(value) if isinstance(pattern, ast.MatchStar) else value)
+
+
 def store(frame: Frame, place: ast.expr, value: Value) -> None:
     """Make `place` hold `value`, by changing the variable that `place` is a part of."""
     if isinstance(place, ast.Name):
@@ -69,7 +92,7 @@ def store(frame: Frame, place: ast.expr, value: Value) -> None:
             store(frame, ast.Subscript(method.value, key_node, ast.Store()), value)
 
 
-def add(frame: Frame, node: ast.expr | ast.stmt, parts: Sequence[tuple[ast.AST, Value]]) -> Value:
+def add(frame: Frame, node: ast.expr | ast.stmt, parts: Sequence[Operand]) -> Value:
     """Strings or lists, one after the other."""
     values = [value for _, value in parts]
     if not any(value.matters for value in values):
@@ -92,18 +115,28 @@ def _attribute(frame: Frame, node: ast.Attribute) -> Value:
 
 
 def _subscript(frame: Frame, node: ast.Subscript) -> Value:
-    value, key = evaluate(frame, node.value), evaluate(frame, node.slice).const
-    index = (
-        node.slice.elts[-1] if isinstance(node.slice, ast.Tuple) and node.slice.elts else node.slice
-    )
-    if isinstance(index, ast.Slice):
-        value = frame.engine.rules.sliced(frame.site(node), node.value, value, index)
-        return Value(value.facts, list_of(value.item()).fields) if value.fields else value.flat()
+    value, index = evaluate(frame, node.value), node.slice
+    if isinstance(index, ast.Tuple) and index.elts:
+        index = index.elts[-1]
+    if not isinstance(index, ast.Slice):
+        return _lookup(frame, value, node.slice)
+    evaluate(frame, node.slice)
+    value = frame.engine.rules.sliced(frame.site(node), node.value, value, index)
+    return Value(value.facts, list_of(value.item()).fields) if value.fields else value.flat()
+
+
+def _lookup(frame: Frame, value: Value, index: ast.expr) -> Value:
+    key = evaluate(frame, index).const
     if isinstance(key, str):
         if key in _SPLITS and key not in value.fields and ITEM in value.fields:
             return value  # one split of a dataset has the columns of all
         return identified(value.get(key), key, frame.scope, frame.module)
-    return value.get(key) if isinstance(key, int) else value.any()
+    if isinstance(key, int):
+        return value.get(key)
+    if value.tokenizer and not value.fields:  # `tokenizers[i]` need not be `tokenizers[j]`
+        refs = frozenset(f"{ref}[{frame.module.code(index)}]" for ref in value.refs)
+        return Value(refs=refs, tokenizer=True)
+    return value.any()
 
 
 def _binary(frame: Frame, node: ast.BinOp) -> Value:
@@ -124,11 +157,9 @@ def _binary(frame: Frame, node: ast.BinOp) -> Value:
 
 def _unary(frame: Frame, node: ast.UnaryOp) -> Value:
     number = evaluate(frame, node.operand).const
-    return (
-        Value(const=-number)
-        if isinstance(node.op, ast.USub) and isinstance(number, int)
-        else NOTHING
-    )
+    if isinstance(node.op, ast.USub) and isinstance(number, int):
+        return constant(-number)
+    return NOTHING
 
 
 def _compare(frame: Frame, node: ast.Compare) -> Value:
@@ -229,10 +260,8 @@ def _call(frame: Frame, node: ast.Call) -> Value:
     # The receiver comes last, since evaluating the arguments may have changed it.
     match function:
         case ast.Attribute(value=ast.Call(func=ast.Name(id="super"))):
-            call.callee, call.nodes[""] = (
-                frame.parent_method(call.name),
-                ast.Name("self", ast.Load()),
-            )
+            call.callee = frame.parent_method(call.name)
+            call.nodes[""] = ast.Name("self", ast.Load())
         case ast.Attribute(value=owner):
             call.receiver, call.nodes[""] = evaluate(frame, owner), owner
             call.callee = frame.attribute(call.receiver, call.name, site)

@@ -5,8 +5,10 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from rewardcli.audit import names
-from rewardcli.audit.source import Class, Function, Module, find_method
-from rewardcli.audit.values import NOTHING, Call, Site, Target, Value, join
+from rewardcli.audit.facts import Site
+from rewardcli.audit.gaps import Cut
+from rewardcli.audit.source import Class, Function, FunctionNode, Module, find_method
+from rewardcli.audit.values import NOTHING, Call, Target, Value, join
 
 if TYPE_CHECKING:
     from rewardcli.audit.engine import Engine
@@ -20,7 +22,8 @@ class Frame:
         self.function = function
         self.module = function.module
         self.outer = outer
-        self.scope: str = outer.scope if outer else engine.scope(function.owner or function)
+        self.line = function.line  # of the statement that is running
+        self.scope = f"{self.module.file}:{self.line}"  # a prefix for the names of unknown objects
         self.variables: Variables = {}
         self.arguments: Variables = {}  # the parameters that have not been bound again
         self.shared: set[str] = set()  # declared `global` or `nonlocal`
@@ -37,17 +40,35 @@ class Frame:
         self.missed.add(name)
         if self.outer:
             return self.outer.read(name)
-        return self.engine.read_global(self.module, name)
+        return self.engine.globals.read(self.module, name)
+
+    def gap(self, why: Cut) -> None:
+        self.engine.rules.gaps.add((self.module, self.line, why))
+
+    def bounded(self, value: Value) -> Value:
+        """The value at a size that is safe to keep."""
+        if value.depth < 2:
+            return value
+        trimmed = value.trimmed()
+        if trimmed is not value and any(fact.is_text for fact in value.held - trimmed.held):
+            self.gap(Cut.NESTING)
+        return trimmed
 
     def bind(self, name: str, value: Value) -> None:
         """`name = value`."""
         self.arguments.pop(name, None)
-        self.variables[name] = identified(value, name, self.scope, self.module)
+        value, scope = self.bounded(value), self.scope
+        if value is NOTHING and self.variables.get(name, NOTHING).tokenizer:
+            scope = f"{self.module.file}:{self.line}"  # it may be another one now
+        self.variables[name] = identified(value, name, scope, self.module)
         if name in self.shared:
             self._share(name, value)
+            if self.variables[name].tokenizer:  # the one that other functions know by this name
+                del self.variables[name]
 
     def update(self, name: str, value: Value) -> None:
         """The object called `name` has changed in place."""
+        value = self.bounded(value)
         if name not in self.variables or name in self.shared:
             self.shared.add(name)
             self._share(name, value)
@@ -60,9 +81,9 @@ class Frame:
         if outer:
             outer.update(name, join(outer.variables[name], value))
         else:
-            self.engine.write_global(self.module, name, value)
+            self.engine.globals.write(self.module, name, value)
 
-    def close_over(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Value:
+    def close_over(self, node: FunctionNode) -> Value:
         if node not in self.nested:
             self.nested[node] = Function(self.module, node, getattr(node, "name", "<lambda>"))
         return Value(targets=(Target(self.nested[node], closure=self),))
@@ -87,7 +108,7 @@ class Frame:
                 )
             for target in owner.targets:
                 if isinstance(target.definition, Module):
-                    return self.engine.read_member(target.definition, name)
+                    return self.engine.globals.member(target.definition, name)
                 if isinstance(target.definition, Class):
                     method = find_method(project.lineage(target.definition), name)
                     if method:

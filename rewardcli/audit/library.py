@@ -6,58 +6,53 @@ from operator import attrgetter
 
 from rewardcli.audit import names
 from rewardcli.audit.expressions import add, store
+from rewardcli.audit.facts import Fact, ordered
 from rewardcli.audit.frame import Frame
+from rewardcli.audit.names import word_set
 from rewardcli.audit.values import (
     ENTRY,
     ITEM,
     NOTHING,
     Call,
-    Fact,
     Key,
     Target,
     Value,
     join,
     list_of,
-    ordered,
     text_of,
     tuple_of,
 )
 
-
-def _set(words: str) -> frozenset[str]:
-    return frozenset(words.split())
-
-
 # Methods that return their receiver, near enough.
-_SAME_RECEIVER = _set(
+_SAME_RECEIVER = word_set(
     """copy clone to cpu cuda detach tolist numpy long int astype contiguous squeeze unsqueeze view
     reshape flatten repeat repeat_interleave expand result filter shuffle select with_format
-    remove_columns train_test_split to_list to_dict model_dump _asdict"""
+    remove_columns train_test_split to_list to_dict model_dump _asdict eval half bfloat16"""
 )
 # Methods that return text made of their receiver and arguments.
-_TEXT_METHODS = _set(
+_TEXT_METHODS = word_set(
     """strip lstrip rstrip lower upper title capitalize casefold swapcase replace removeprefix
     removesuffix split rsplit splitlines partition rpartition join format format_map center ljust
     rjust zfill expandtabs translate encode decode group groups groupdict render substitute
     safe_substitute"""
 )
 # Functions that return their first argument, near enough.
-_SAME_ARGUMENT = _set(
+_SAME_ARGUMENT = word_set(
     """list tuple set sorted reversed iter copy deepcopy tqdm track islice asdict array asarray
     tensor as_tensor LongTensor from_numpy stack pad pad_sequence repeat repeat_interleave
     gather_object broadcast_object_list gather_for_metrics from_list from_dict DataLoader DataFrame
-    deque sample create_task ensure_future wait_for as_completed run run_until_complete"""
+    deque sample choices create_task ensure_future wait_for as_completed run run_until_complete"""
 )
-_ONE_ELEMENT = _set("next min max choice")
-_TEXT_FUNCTIONS = _set("str repr dumps dedent indent fill shorten unescape")
+_ONE_ELEMENT = word_set("next min max choice")
+_TEXT_FUNCTIONS = word_set("str repr dumps loads dedent indent fill shorten unescape")
 _STRING_FUNCTIONS = {"str", *(f"str.{method}" for method in _TEXT_METHODS)}
-_REGEX_SEARCHES = _set("search match fullmatch findall finditer")
-_CONCATENATIONS = _set("cat concat concatenate hstack chain")
+_REGEX_SEARCHES = word_set("search match fullmatch findall finditer")
+_CONCATENATIONS = word_set("cat concat concatenate hstack chain")
 # Functions that call one of their arguments, by its position, with those that follow.
 _RUNNERS = {"submit": 0, "to_thread": 0, "run_in_executor": 1}
 # These matter even when nothing is known of their arguments but names and constants.
-_STRUCTURAL = _set("dict update zip enumerate getattr SimpleNamespace")
-_MAPS = _set("map imap imap_unordered apply")
+_STRUCTURAL = word_set("dict update zip enumerate getattr SimpleNamespace")
+_MAPS = word_set("map imap imap_unordered apply")
 
 
 def call_library(frame: Frame, call: Call) -> Value | None:
@@ -82,6 +77,15 @@ def _higher_order(frame: Frame, call: Call) -> Value | None:
         return engine.call(frame, call.of(call.arg(at), call.args[at + 1 :], call.kwargs))
     if name == "remote" and call.receiver and call.receiver.targets:  # Ray
         return engine.call(frame, call.of(call.receiver, call.args, call.kwargs))
+    if name in ("Thread", "Process") and "target" in call.kwargs:
+        given = call.kwargs.get("args", NOTHING)
+        spread = [given.get(position) for position in range(given.length)]
+        options = _named(call.kwargs.get("kwargs", NOTHING))
+        engine.call(frame, call.of(call.kwargs["target"], spread, options))
+        return NOTHING
+    if name in ("max", "min", "sorted", "sort") and "key" in call.kwargs:  # the best of n
+        ranked = call.arg(0) if call.args else call.receiver or NOTHING
+        engine.call(frame, call.of(call.kwargs["key"], [ranked.item()], {}))
     if name not in _MAPS:
         return None
     if len(call.args) > 1 or not call.receiver:
@@ -126,6 +130,8 @@ def _container_method(frame: Frame, call: Call) -> Value | None:
         return None
     elif name in ("get", "pop", "popleft", "setdefault", "get_nowait"):
         return join(owner.get(key) if isinstance(key, str | int) else owner.any(), *call.args[1:])
+    elif name == "rename_column" and isinstance(key, str):
+        return owner.put(str(call.arg(1).const), owner.get(key))
     elif name in ("values", "items"):
         return list_of(owner.any() if name == "values" else tuple_of([NOTHING, owner.any()]))
     else:
@@ -157,7 +163,7 @@ def _function(frame: Frame, call: Call) -> Value | None:
     if name in ("cast", "filter"):
         return call.arg(1)
     if name in _ONE_ELEMENT:
-        return first.item()
+        return join(first.item(), *call.args[1:])
     if name == "gather":
         return list_of(*call.args)
     if name in ("sum", "from_iterable"):
@@ -201,7 +207,9 @@ def _text(frame: Frame, call: Call) -> Value | None:
     elif name in _REGEX_SEARCHES or (name == "split" and module):
         result = text_of(call.arg(module, "string"))
     elif name in _TEXT_METHODS and call.receiver:
-        written = call.inputs if name.startswith(("join", "format", "render")) else []
+        written = (
+            call.inputs if name.startswith(("join", "format", "render", "subst", "safe")) else []
+        )
         written = call.args[1:] if name == "replace" else written
         result = text_of(owner, *written, *call.kwargs.values())
     elif name in _TEXT_FUNCTIONS or names.tidies_text(name):
@@ -211,5 +219,5 @@ def _text(frame: Frame, call: Call) -> Value | None:
     else:
         return None
     if name.startswith(("sub", "replace", "remove", "lstrip")) and 0 in call.nodes:
-        return frame.engine.rules.edited(result, [call.nodes[0]])
+        return frame.engine.rules.edited(result, call.nodes[0])
     return result

@@ -5,37 +5,30 @@ import re
 from encodings.aliases import aliases
 from functools import lru_cache
 
-DECODERS = {"decode", "batch_decode", "decode_batch", "decode_ids", "DecodeIds", "detokenize"}
+
+def word_set(listed: str) -> frozenset[str]:
+    return frozenset(listed.split())
+
+
+DECODERS = word_set(
+    """decode batch_decode decode_batch decode_ids Decode DecodeIds detokenize
+    convert_tokens_to_string"""
+)
 # Encoders that add special tokens unless told not to, and those that never do.
-ADDING_ENCODERS = {"__call__", "encode", "encode_plus", "batch_encode_plus", "encode_batch"}
-PLAIN_ENCODERS = {
-    "tokenize",
-    "batch_encode",
-    "encode_ordinary",
-    "encode_ordinary_batch",
-    "encode_as_ids",
-    "EncodeAsIds",
-}
+ADDING_ENCODERS = word_set("__call__ encode encode_plus batch_encode_plus encode_batch")
+PLAIN_ENCODERS = word_set(
+    "tokenize batch_encode encode_ordinary encode_ordinary_batch encode_as_ids Encode EncodeAsIds"
+)
 TEMPLATE = "apply_chat_template"
 METHODS = DECODERS | ADDING_ENCODERS | PLAIN_ENCODERS | {TEMPLATE}
 # Other things than tokenizers have these too, so they prove nothing.
-SHARED_METHODS = {
-    "__call__",
-    "encode",
-    "decode",
-    "encode_batch",
-    "decode_batch",
-    "batch_encode",
-    "tokenize",
-    "detokenize",
-}
-TOKENIZER_KEYWORDS = {
-    "add_special_tokens",
-    "skip_special_tokens",
-    "clean_up_tokenization_spaces",
-    "allowed_special",
-    "disallowed_special",
-}
+SHARED_METHODS = word_set(
+    "encode decode Encode Decode encode_batch decode_batch batch_encode tokenize detokenize"
+)
+TOKENIZER_KEYWORDS = word_set(
+    """add_special_tokens skip_special_tokens clean_up_tokenization_spaces allowed_special
+    disallowed_special"""
+)
 TEXT_KEYWORDS = ("text", "texts", "text_pair", "text_target", "conversation", "messages", "input")
 IDS_KEYWORDS = ("token_ids", "sequences", "ids", "tokens")
 
@@ -147,8 +140,7 @@ def is_tokenizer_class(name: str) -> bool:
     return bool(_TOKENIZER_CLASS.search(name))
 
 
-def is_tokenizer_type(annotation: ast.expr) -> bool:
-    code = ast.unparse(annotation)
+def is_tokenizer_type(code: str) -> bool:
     return is_tokenizer_class(code) and not re.search(r"\b(Callable|type|Type|tuple|Tuple)\[", code)
 
 
@@ -209,7 +201,7 @@ def tests_for_bos(test: ast.expr) -> bool:
 def is_maximum(bound: str, of_ids: bool) -> bool:
     """Whether a slice's bound is a maximum length. `of_ids`: what is sliced is surely ids."""
     spelled = words(bound)
-    if bound.lstrip("-").isdigit():
+    if re.fullmatch(r"-?\d(_?\d)*", bound):
         return abs(int(bound)) >= 64  # smaller ones peek at a few tokens
     if _WINDOW.search(spelled):
         return True

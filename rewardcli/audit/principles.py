@@ -10,7 +10,7 @@ DEFAULT_NAME = "CONSIDERATIONS.md"
 
 _TOPICS = {
     "tokenization": re.compile(
-        r"tokeni[sz]|\b(re-?|de|en)?(en|de)cod(e|ing)|special.tokens?|token.ids|chat.template", re.I
+        r"tokeni[sz]|\b(re-?)?(en|de)cod(e|ing)|special.tokens?|token.ids|chat.template", re.I
     ),
     "truncation": re.compile(r"truncat|max(imum)?.(\w+.)?len|\bcut.?off", re.I),
 }

@@ -27,6 +27,7 @@ class Project:
         self._by_suffix: dict[str, list[Module]] = defaultdict(list)
         self._lineages: dict[Class, list[Class]] = {}
         self._mentions: dict[str, list[Module]] = defaultdict(list)
+        self._users: dict[str, list[Function]] = {}
         # The folders above the root give relative imports and absolute ones a common spelling.
         self._prefix = self.root.resolve().parts[1:]
         files = self._python_files(path)
@@ -37,6 +38,11 @@ class Project:
     def _python_files(self, path: Path) -> list[Path]:
         if not path.exists():
             raise InputError(f"{path} does not exist.", "Give a Python file or a folder of them.")
+        if path.suffix.lower() == ".ipynb":  # its JSON would parse, as a dict with no findings
+            raise InputError(
+                f"{path} is a notebook, and only Python source is read.",
+                "Export it with `jupyter nbconvert --to script`, and audit the script.",
+            )
         if not path.is_dir():
             return [path]
         found = []
@@ -85,7 +91,11 @@ class Project:
                 self._by_suffix[".".join(parts[start:])].append(module)
 
     def mentioning(self, word: str) -> list[Function]:
-        return [f for module in self._mentions[word] for f in module.users.get(word, ())]
+        if word not in self._users:
+            symbols = (module.symbols for module in self._mentions[word])
+            functions = (f for found in symbols for f in (found.top, *found.functions))
+            self._users[word] = [f for f in functions if word in f.text and word in f.words]
+        return self._users[word]
 
     def module(self, dotted: str, importer: Module) -> Module | None:
         """The module that an import names; of several, the nearest."""
@@ -142,7 +152,7 @@ class Project:
 
     def methods_named(self, name: str) -> list[Function]:
         definers = (module for module in self._mentions[name] if f"def {name}(" in module.text)
-        return [f for m in definers for f in m.users.get(name, ()) if f.owner and f.name == name]
+        return [f for m in definers for f in m.symbols.functions if f.name == name and f.owner]
 
 
 def _holds_source(folder: Path) -> bool:

@@ -97,6 +97,13 @@ class Entry(Place):
 
 
 @dataclass(frozen=True)
+class Gap(Place):
+    """A place past which a flow could not be followed."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Flow:
     """A step of the flow map, the findings that end at it, and the steps that follow."""
 
@@ -126,7 +133,9 @@ class Review:
     flows: tuple[Flow, ...]
     findings: tuple[Finding, ...]  # the gravest first
     ignored: int  # findings silenced by a comment
-    warnings: tuple[str, ...]
+    skipped: tuple[str, ...]  # files and folders that could not be audited
+    gaps: tuple[Gap, ...]
+    warnings: tuple[str, ...]  # on those two, and on misspelt comments
 
     def entries(self, role: str) -> list[Entry]:
         return [entry for entry in self.inventory if entry.role == role]
@@ -143,9 +152,14 @@ class Review:
 
     def summary(self) -> str:
         counts = ", ".join(_counted(self.count(level), level) for level in LEVELS)
-        ignored = f"; {self.ignored} ignored" if self.ignored else ""
-        found = counts if self.findings else "No findings"
-        return f"{found} in {_counted(self.files, 'file')}{ignored}"
+        parts = [f"{counts if self.findings else 'No findings'} in {_counted(self.files, 'file')}"]
+        if self.ignored:
+            parts.append(f"{self.ignored:,} ignored")
+        if self.skipped:
+            parts.append(f"{_counted(len(self.skipped), 'file')} skipped")
+        if self.gaps:
+            parts.append(f"{_counted(len(self.gaps), 'place')} not fully traced")
+        return "; ".join(parts)
 
 
 def _counted(number: int, noun: str) -> str:

@@ -7,9 +7,13 @@ from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
-from rewardcli.audit import names
+from rewardcli.audit import gaps, names
+from rewardcli.audit.facts import Fact, Hop, Site, ordered
+from rewardcli.audit.gaps import Cut
 from rewardcli.audit.source import Module
-from rewardcli.audit.values import NOTHING, Call, Fact, Hop, Key, Site, Value, join, ordered
+from rewardcli.audit.values import NOTHING, Call, Key, Value, join
+
+Operand = tuple[ast.expr | ast.stmt, Value]  # with its code
 
 
 class Fault(NamedTuple):
@@ -22,14 +26,13 @@ class Rules:
     def __init__(self) -> None:
         self.inventory: dict[Site, str] = {}
         self.trails: dict[tuple[Site, Site], tuple[Hop, ...]] = {}  # by their last two conversions
+        self.gaps: set[tuple[Module, int, Cut]] = set()  # with the line
         self.texts_made = 0
         self._faults: dict[Fault, tuple[Hop, ...]] = {}
         self._proven: set[frozenset[str]] = set()  # tokenizers known by their use alone
         self._looked_at: set[Site] = set()  # second encodings whose ids are compared or logged
         self._used: set[Site] = set()  # and those whose ids go anywhere else
-        self._checks: dict[tuple[Module, int], set[Site]] = defaultdict(
-            set
-        )  # by each of their lines
+        self._checks: dict[tuple[Module, int], set[Site]] = defaultdict(set)  # by each line
 
     def faults(self) -> Iterator[tuple[Fault, tuple[Hop, ...]]]:
         """Each fault with the way from its source to its sink."""
@@ -86,7 +89,8 @@ class Rules:
     def _is_tokenizer(
         self, owner: Value, method: str, call: Call, node: ast.expr | None, given: Value
     ) -> bool:
-        if method in ("encode", "decode") and (owner.facts or (node and names.is_codec(node))):
+        is_codec = node and not given.held and names.is_codec(node)
+        if method in ("encode", "decode") and (owner.facts or is_codec):
             return False
         if owner.tokenizer or owner.refs in self._proven:
             return True
@@ -145,23 +149,21 @@ class Rules:
         special = 0 in call.nodes and names.is_special_id(call.nodes[0])
         return NOTHING if special or names.is_marker(text.const) else ids
 
-    def edited(self, text: Value, operands: Iterable[ast.AST]) -> Value:
+    def edited(self, text: Value, removed: ast.expr) -> Value:
         """Text after something is cut from it. Without its BOS, a chat is safe to encode."""
-        if ordered(text.held, "render") and any(map(names.mentions_bos, operands)):
+        if ordered(text.held, "render") and names.mentions_bos(removed):
             return text.rewrite(lambda fact: None if fact.action == "render" else fact)
         return text
 
-    def joined(
-        self, site: Site, parts: Sequence[tuple[ast.AST, Value]], along_rows: bool = False
-    ) -> None:
+    def joined(self, site: Site, parts: Sequence[Operand], along_rows: bool = False) -> None:
         """Sequences are put end to end. `along_rows`: this may be stacking a batch."""
         encoded = [(node, value.held) for node, value in parts if value.held]
-        for (left, a), (right, b) in combinations(encoded[:16], 2):
+        for (left, a), (right, b) in combinations(encoded[: gaps.OPERANDS], 2):
             firsts, seconds = _wholes(a - b), _wholes(b - a)
             if not (firsts and seconds) or firsts[0].tokenizer != seconds[0].tokenizer:
                 continue
             first, second = firsts[0], seconds[0]
-            roles = _role(left, first), _role(right, second)
+            roles = _role(site.module.code(left), first), _role(site.module.code(right), second)
             if roles[0] == roles[1] != "" or (along_rows and roles.count("prompt") != 1):
                 continue  # two of a kind make a batch, not a sample
             trail = (Hop("encode", first.site), Hop("encode", second.site), Hop("join", site))
@@ -169,6 +171,8 @@ class Rules:
             for fact in (first, second):
                 self.trails.setdefault((fact.site, site), fact.then("join", site))
             return
+        if any(_wholes(facts) for _, facts in encoded[gaps.OPERANDS :]):
+            self.gaps.add((site.module, site.node.lineno, Cut.OPERANDS))
 
     def sliced(self, site: Site, node: ast.expr, value: Value, index: ast.Slice) -> Value:
         """What is left of the facts of `value` in `value[index]`."""
@@ -176,7 +180,7 @@ class Rules:
             self._cut(site)
         elif not index.upper and isinstance(index.lower, ast.Name | ast.Call | ast.Subscript):
             value = value.rewrite(lambda f: f if f.is_text else replace(f, tail=True))
-        return self.edited(value, [index])
+        return self.edited(value, index)
 
     def _truncates(self, site: Site, node: ast.expr, value: Value, index: ast.Slice) -> bool:
         """`ids[:limit]` and `ids[-limit:]` truncate; a slice with two ends takes a window."""
@@ -189,7 +193,7 @@ class Rules:
         known = bool(value.held)
         if not (known or (names.is_token_ids(node) and site.module.on_topic)):
             return False
-        code = ast.unparse(bound)
+        code = site.module.code(bound)
         return (bound is not lower or "-" in code) and names.is_maximum(code, known)
 
     def _cut(self, site: Site) -> None:
@@ -209,9 +213,8 @@ def _wholes(facts: Iterable[Fact]) -> list[Fact]:
     return [fact for fact in ordered(facts, "encode") if not fact.tail]
 
 
-def _role(operand: ast.AST, ids: Fact) -> str:
+def _role(operand: str, ids: Fact) -> str:
     """Which part of a sample some ids are, by their own name or by that of their text."""
-    call = (ids.caller or ids.site).node
-    texts = [*call.args[:1], *call.keywords[:1]] if isinstance(call, ast.Call) else []
-    codes = (ast.unparse(node) for node in (operand, *texts[:1]))
-    return next(filter(None, map(names.role, codes)), "")
+    module, call = ids.caller or ids.site
+    given = (call.args or call.keywords) if isinstance(call, ast.Call) else []
+    return names.role(operand) or (names.role(module.code(given[0])) if given else "")

@@ -3,10 +3,9 @@
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
+from rewardcli.audit import gaps
 from rewardcli.audit.project import Project
 from rewardcli.audit.source import Class, Function, find_method
-
-MAX_RUNS = 24  # of one function; keeps vast class families and generated code from running away
 
 Root = tuple[Function, Class | None]  # a method runs once for each class that it matters to
 
@@ -19,7 +18,6 @@ class Schedule:
         self.calls: set[tuple[Root | None, Function]] = set()  # who has been through whom
         self._finished: set[Root] = set()
         self._runs: Counter[Function] = Counter()
-        self._wakes: Counter[str] = Counter()
         for module in project.modules:
             if module.relevant:
                 functions = (module.symbols.top, *module.symbols.functions)
@@ -30,7 +28,7 @@ class Schedule:
         self.queue.pop(root, None)
         self._finished.add(root)
         self._runs[root[0]] += 1
-        return self._runs[root[0]] <= MAX_RUNS
+        return self._runs[root[0]] <= gaps.ROOT_RUNS
 
     def add_heirs(self, method: Function, cls: Class, hooks: set[str] | None) -> None:
         """Queue a method for each subclass that defines one of `hooks` (`None`: for all)."""
@@ -48,9 +46,6 @@ class Schedule:
 
     def callers(self, callee: Function, name: str, cls: Class | None, of_text: bool) -> list[Root]:
         """The roots that have yet to see what `callee`, called by `name`, returns."""
-        self._wakes[name] += 1
-        if self._wakes[name] > MAX_RUNS:
-            return []
 
         def missed(root: Root) -> bool:
             if root not in self._finished:

@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import platform
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,12 +11,14 @@ from pathlib import Path
 from rewardcli.audit import names
 from rewardcli.audit.comments import Comments
 from rewardcli.audit.engine import Engine
+from rewardcli.audit.facts import Hop, Site
 from rewardcli.audit.principles import find_principles, read_principles
 from rewardcli.audit.project import Project
-from rewardcli.audit.review import KINDS, Entry, Finding, Flow, Place, Review, Step
+from rewardcli.audit.review import KINDS, Entry, Finding, Flow, Gap, Place, Review, Step
 from rewardcli.audit.rules import Fault
+from rewardcli.audit.source import Module
 from rewardcli.audit.suggestions import suggest
-from rewardcli.audit.values import Hop, Site
+from rewardcli.errors import InputError
 from rewardcli.progress import Progress, silent
 
 _MAX_CODE = 160  # characters quoted of a line
@@ -38,18 +41,31 @@ def _review(engine: Engine, citations: Mapping[str, tuple[Place, ...]]) -> Revie
         return not any(site.module.file in project.skipped for site in sites)
 
     modules = [module for module in project.modules if module.file not in project.skipped]
+    skips = [f"Skipped {file}: {why}." for file, why in sorted(project.skipped.items())]
+    if not modules:
+        raise InputError(
+            f"No file could be audited. {skips[0]}",
+            f"Give source that Python {platform.python_version()} can parse.",
+        )
     comments = Comments(modules)
     faults = {f: trail for f, trail in engine.rules.faults() if was_read(f.source, f.sink)}
-    heard = [(fault, trail) for fault, trail in faults.items() if not comments.silence(fault)]
+    # By line, since two calls on one line are one finding to the reader.
+    by_line = {fault: (fault.kind, _place(fault.source), _place(fault.sink)) for fault in faults}
     findings = {
-        # Two calls on one line are one finding to the reader.
-        (fault.kind, _place(fault.source), _place(fault.sink)): _finding(fault, trail, citations)
-        for fault, trail in heard
+        by_line[fault]: _finding(fault, trail, citations)
+        for fault, trail in faults.items()
+        if not comments.silence(fault)
     }
     inventory = {**dict.fromkeys(_reward_definitions(project), "reward"), **engine.rules.inventory}
-    entries = {Entry(*_quote(site), role) for site, role in inventory.items() if was_read(site)}
+    entries = {
+        Entry(*_quote(s.module, s.node.lineno), role)
+        for s, role in inventory.items()
+        if was_read(s)
+    }
     trails = [t for t in engine.rules.trails.values() if was_read(*(hop.site for hop in t))]
-    skips = [f"Skipped {file}: {why}." for file, why in sorted(project.skipped.items())]
+    cuts = sorted({(*_quote(module, line), why.value) for module, line, why in engine.rules.gaps})
+    gaps = tuple(Gap(*cut) for cut in cuts)
+    missed = [f"Flows may be missed at {gap}: {gap.reason}." for gap in gaps]
     rank = list(KINDS).index
     return Review(
         root=str(project.root),
@@ -57,14 +73,16 @@ def _review(engine: Engine, citations: Mapping[str, tuple[Place, ...]]) -> Revie
         inventory=tuple(sorted(entries, key=lambda entry: (entry.file, entry.line, entry.role))),
         flows=_flows([[_step(hop) for hop in trail] for trail in trails], findings.values()),
         findings=tuple(sorted(findings.values(), key=lambda f: (rank(f.kind), f.sink, f.source))),
-        ignored=len(faults) - len(heard),
-        warnings=(*skips, *comments.warnings),
+        ignored=len(set(by_line.values())) - len(findings),
+        skipped=tuple(sorted(project.skipped)),
+        gaps=gaps,
+        warnings=(*skips, *missed, *comments.warnings),
     )
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Syntax trees hold no cycles, and scanning them again and again would double the time."""
+    """Little becomes garbage, and scanning the trees again and again would double the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -77,8 +95,8 @@ def _collector_paused() -> Iterator[None]:
 def _reward_definitions(project: Project) -> Iterator[Site]:
     for module in project.modules:
         if module.relevant:
-            symbols = module.symbols
-            for node in (*symbols.classes, *(function.node for function in symbols.functions)):
+            classes = (cls.node for cls in module.symbols.classes.values())
+            for node in (*classes, *(function.node for function in module.symbols.functions)):
                 if isinstance(node, ast.stmt) and names.defines_reward(getattr(node, "name", "")):
                     yield Site(module, node)
 
@@ -124,15 +142,14 @@ def _flows(trails: list[list[Step]], findings: Iterable[Finding]) -> tuple[Flow,
     return grow(trails, None)
 
 
-def _quote(site: Site) -> tuple[str, int, str]:
-    code = site.module.lines[site.node.lineno - 1].strip()
-    shown = code if len(code) <= _MAX_CODE else f"{code[: _MAX_CODE - 3]}..."
-    return site.module.file, site.node.lineno, shown
+def _quote(module: Module, line: int) -> tuple[str, int, str]:
+    code = module.lines[line - 1].strip()
+    return module.file, line, code if len(code) <= _MAX_CODE else f"{code[: _MAX_CODE - 3]}..."
 
 
 def _place(site: Site) -> Place:
-    return Place(*_quote(site))
+    return Place(*_quote(site.module, site.node.lineno))
 
 
 def _step(hop: Hop) -> Step:
-    return Step(*_quote(hop.site), hop.action)
+    return Step(*_quote(hop.site.module, hop.site.node.lineno), hop.action)

@@ -2,8 +2,8 @@
 
 import ast
 import string
+import sys
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,11 +11,12 @@ from typing import Any, cast
 
 from rewardcli.audit import names
 
-FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_Def = ast.FunctionDef | ast.AsyncFunctionDef
+FunctionNode = _Def | ast.Lambda
 
 _PUNCTUATION = bytes.maketrans(string.punctuation.replace("_", "").encode(), b" " * 31)
 _BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
-_NO_PARAMETERS = ast.parse("lambda: 0", mode="eval").body.args  # type: ignore[attr-defined]
+_NO_PARAMETERS = ast.arguments([], [], None, [], [], None, [])
 
 
 @dataclass(eq=False)
@@ -38,8 +39,10 @@ class Function:
 
     def hollow(self) -> None:
         """Free the syntax tree, which is 30 times the size of the text and may never be needed."""
-        if isinstance(self.node, ast.FunctionDef | ast.AsyncFunctionDef):
-            self.node.args, self.node.body, self.node.returns = _NO_PARAMETERS, [], None
+        node = self.node
+        # A form feed counts as a column, but not as an indent.
+        if isinstance(node, _Def) and "\f" not in self.module.lines[node.lineno - 1]:
+            node.args, node.body, node.returns = _NO_PARAMETERS, [], None
 
     @cached_property
     def _whole(self) -> FunctionNode | ast.Module:
@@ -47,9 +50,9 @@ class Function:
         if node.body or isinstance(node, ast.Module):
             return node
         # Parse it again, at its own line and column.
-        above = (
-            "\n" * (node.lineno - 2) + "if 1:\n" if node.col_offset else "\n" * (node.lineno - 1)
-        )
+        above = "\n" * (node.lineno - 1)
+        if node.col_offset:
+            above = above[1:] + "if 1:\n"
         lines = self.module.lines[node.lineno - 1 : node.end_lineno]
         found: Any = parse(above + "\n".join([*lines, "\n"])).body[0]
         return cast(FunctionNode, found.body[0] if node.col_offset else found)
@@ -73,13 +76,17 @@ class Function:
     def decorators(self) -> set[str]:
         return {names.last_name(node) for node in getattr(self.node, "decorator_list", ())}
 
+    @property
+    def line(self) -> int:
+        return getattr(self.node, "lineno", 1)
+
     @cached_property
     def length(self) -> int:
         return self.text.count("\n") + 1
 
     @cached_property
     def words(self) -> set[str]:
-        return identifiers(self.text)
+        return set(map(sys.intern, identifiers(self.text)))
 
 
 @dataclass(eq=False)
@@ -87,6 +94,11 @@ class Class:
     module: "Module"
     node: ast.ClassDef
     methods: dict[str, Function] = field(default_factory=dict)
+
+    @property
+    def ref(self) -> str:
+        """The name for an instance about which nothing else is known."""
+        return f"{self.module.file}:{self.node.name}"
 
 
 @dataclass
@@ -110,18 +122,15 @@ class Module:
     def lines(self) -> list[str]:
         return self.text.split("\n")
 
+    def code(self, node: ast.expr | ast.stmt | ast.keyword) -> str:
+        """A node as it is written. Columns count bytes."""
+        *lines, last = (line.encode() for line in self.lines[node.lineno - 1 : node.end_lineno])
+        code = b"\n".join([*lines, last[: node.end_col_offset]])[node.col_offset :]
+        return code.decode(errors="replace")  # Python 3.11 misplaces some nodes in f-strings
+
     @cached_property
     def on_topic(self) -> bool:
         return names.is_on_topic(self.text)
-
-    @cached_property
-    def users(self) -> dict[str, list[Function]]:
-        """For each word, the functions that have it."""
-        found = defaultdict(list)
-        for function in (self.symbols.top, *self.symbols.functions):
-            for word in function.words:
-                found[word].append(function)
-        return found
 
     @cached_property
     def symbols(self) -> Symbols:
@@ -140,11 +149,12 @@ class Module:
         for function in found.functions:
             if not function.relevant:
                 function.hollow()
+        vars(self).pop("lines", None)  # twice the size of the text, and most are not needed again
         return found
 
     def _declare(self, node: ast.AST, parent: Function | Class, found: Symbols) -> Function | Class:
         """Note what a statement defines, and return the parent of the statements in it."""
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        if isinstance(node, _Def):
             function = Function(self, node, node.name, docstring=_docstring(node))
             if isinstance(parent, Class):
                 function.owner = parent
@@ -183,7 +193,7 @@ def find_method(classes: Iterable[Class], name: str) -> Function | None:
     return next((cls.methods[name] for cls in classes if name in cls.methods), None)
 
 
-def _docstring(node: ast.FunctionDef | ast.AsyncFunctionDef) -> range:
+def _docstring(node: _Def) -> range:
     """The lines, from 0, that lie wholly inside the docstring."""
     match node.body[0]:
         case ast.Expr(ast.Constant(), lineno=first, end_lineno=int(last)) if last - first > 1:

@@ -2,12 +2,11 @@
 
 import ast
 
-from rewardcli.audit import names
-from rewardcli.audit.expressions import add, assign, evaluate, store
+from rewardcli.audit import gaps, names
+from rewardcli.audit.expressions import add, assign, destructure, evaluate, store
 from rewardcli.audit.frame import Frame, Variables, merge, narrowed
+from rewardcli.audit.gaps import Cut
 from rewardcli.audit.values import NOTHING, Target, Value, join, list_of
-
-_MAX_ROUNDS = 6  # how many loop turns a value may take to reach its sink
 
 
 class Walker:
@@ -19,6 +18,7 @@ class Walker:
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
         self.exits: list[Variables | None] = []
+        self.raises: list[Variables | None] = []
         self.breaks: list[Variables | None] = []
         self.continues: list[Variables | None] = []
 
@@ -37,7 +37,7 @@ class Walker:
         state = dict(state)
         for statement in body:
             self.frame.engine.spend()
-            self.frame.variables = state
+            self.frame.variables, self.frame.line = state, statement.lineno
             state = self._statement(statement, state)
             if state is None:
                 break
@@ -78,6 +78,7 @@ class Walker:
             case ast.Assert():
                 frame.engine.rules.checked(frame.site(node), [evaluate(frame, node.test)])
             case ast.Raise():
+                self.raises.append(state)
                 return None
             case ast.Break() | ast.Continue():
                 (self.breaks if isinstance(node, ast.Break) else self.continues).append(state)
@@ -98,11 +99,8 @@ class Walker:
         if isinstance(node.op, ast.Add):
             value = add(self.frame, node, parts)
         else:
-            value = (
-                join(*(value for _, value in parts))
-                if isinstance(node.op, ast.BitOr)
-                else parts[0][1]
-            )
+            (_, old), (_, operand) = parts
+            value = join(old, operand) if isinstance(node.op, ast.BitOr) else old
         if isinstance(node.target, ast.Name) and not value.fields:
             self.frame.bind(node.target.id, value.flat())
         else:  # lists and dicts change in place
@@ -137,7 +135,7 @@ class Walker:
         frame, outer = self.frame, (self.breaks, self.continues)
         items = None if isinstance(node, ast.While) else evaluate(frame, node.iter)
         self.breaks = []
-        for _ in range(_MAX_ROUNDS):
+        for _ in range(gaps.LOOP_TURNS):
             self.continues = []
             frame.variables = turn = dict(state)
             if isinstance(node, ast.While):
@@ -151,6 +149,9 @@ class Walker:
             carried = (name for name in state if name in before or name in frame.missed)
             if not any(state[name].adds_to(before.get(name, NOTHING)) for name in carried):
                 break  # the next turn would start with nothing new
+        else:
+            frame.line = node.lineno
+            frame.gap(Cut.LOOP_TURNS)
         breaks = self.breaks
         self.breaks, self.continues = outer
         endless = isinstance(node, ast.While) and getattr(node.test, "value", None) is True
@@ -178,9 +179,10 @@ class Walker:
 
     def _try(self, node: ast.Try | ast.TryStar, state: Variables) -> Variables | None:
         passed: list[Variables | None] = [state]  # an exception can come after any statement
+        earlier = len(self.raises)
         for statement in node.body:
             passed.append(self._block([statement], passed[-1]))
-        failed = merge(passed)
+        failed = merge([*passed, *self.raises[earlier:]])
         ends = [self._block(node.orelse, passed[-1])]
         ends += [self._block(handler.body, failed) for handler in node.handlers]
         end = merge(ends)
@@ -188,13 +190,11 @@ class Walker:
         return None if end is None else after
 
     def _match(self, node: ast.Match, state: Variables) -> Variables | None:
-        subject = evaluate(self.frame, node.subject).flat()
+        subject = evaluate(self.frame, node.subject)
         ends = []
         for case in node.cases:
             self.frame.variables = entered = dict(state)
-            for pattern in ast.walk(case.pattern):
-                if isinstance(pattern, ast.MatchAs | ast.MatchStar) and pattern.name:
-                    self.frame.bind(pattern.name, subject)
+            destructure(self.frame, case.pattern, subject)
             evaluate(self.frame, case.guard)
             ends.append(self._block(case.body, entered))
         last = node.cases[-1]

@@ -3,9 +3,9 @@
 import ast
 
 from rewardcli.audit import names
+from rewardcli.audit.facts import Hop, Site
 from rewardcli.audit.review import KINDS
 from rewardcli.audit.rules import Fault
-from rewardcli.audit.values import Hop, Site
 
 
 def suggest(fault: Fault, trail: tuple[Hop, ...]) -> str:
@@ -66,8 +66,5 @@ def _tokenizer(site: Site) -> str:
 
 def _quoted(site: Site, node: ast.expr | ast.stmt, otherwise: str) -> str:
     """The node's code, if it is short and fits in a Markdown span."""
-    if node.end_lineno != node.lineno:
-        return otherwise
-    line = site.module.lines[node.lineno - 1].encode()  # columns count bytes
-    code = line[node.col_offset : node.end_col_offset].decode()
-    return f"`{code}`" if len(code) <= 60 and "`" not in code else otherwise
+    code = site.module.code(node)
+    return f"`{code}`" if len(code) <= 60 and "`" not in code and "\n" not in code else otherwise

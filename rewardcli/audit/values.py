@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import attrgetter
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING
 
-from rewardcli.audit import names
-from rewardcli.audit.review import Action
-from rewardcli.audit.source import Class, Definition, Module
+from rewardcli.audit import gaps, names
+from rewardcli.audit.facts import Fact, Site, ordered, rank
+from rewardcli.audit.source import Class, Definition
 
 if TYPE_CHECKING:
     from rewardcli.audit.frame import Frame
@@ -19,57 +19,8 @@ Key = int | str
 ITEM = "<item>"  # the elements of a list, at unknown positions
 ENTRY = "<entry>"  # the values of a dict, under unknown keys
 
-# These bounds keep values small, and make every loop reach a fixed point.
-_MAX_DEPTH, _MAX_SIZE, _MAX_TRAIL = 6, 120, 12
-_MAX_REFS, _MAX_IDS, _MAX_ALTERNATIVES = 4, 6, 6
-
-
-class Site(NamedTuple):
-    module: Module
-    node: ast.expr | ast.stmt
-
-    @property
-    def position(self) -> tuple[str, int, int]:
-        return self.module.file, self.node.lineno, self.node.col_offset
-
-    @property
-    def lines(self) -> range:
-        return range(self.node.lineno, (self.node.end_lineno or 0) + 1)
-
-    def encloses(self, other: "Site") -> bool:
-        a, b = self.node, other.node
-        starts = (a.lineno, a.col_offset) <= (b.lineno, b.col_offset)
-        ends = (b.end_lineno or 0, b.end_col_offset or 0) <= (
-            a.end_lineno or 0,
-            a.end_col_offset or 0,
-        )
-        return self.module is other.module and starts and ends
-
-
-class Hop(NamedTuple):
-    action: Action
-    site: Site
-
-
-@dataclass(frozen=True, slots=True)
-class Fact:
-    """Where text or ids in a value came from."""
-
-    action: Literal["decode", "render", "encode", "generate"]
-    site: Site
-    tokenizer: frozenset[str] = frozenset()  # its `refs`
-    again: bool = False  # ids that were encoded from decoded text
-    tail: bool = False  # `ids[len(prompt):]`: the end of a text that was encoded whole
-    caller: Site | None = None  # tells apart the ids from two calls of one helper
-    # One way that it got here. Not compared: a second way is nothing new.
-    trail: tuple[Hop, ...] = field(default=(), compare=False)
-
-    @property
-    def is_text(self) -> bool:
-        return self.action in ("decode", "render")
-
-    def then(self, action: Action, site: Site) -> tuple[Hop, ...]:
-        return (*self.trail[-_MAX_TRAIL:], Hop(action, site))
+# Past these sizes a value is known less exactly, but holds the same text.
+_MAX_SIZE, _MAX_REFS, _MAX_IDS, _MAX_ALTERNATIVES = 120, 4, 6, 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,8 +52,8 @@ class Value:
 
     def __post_init__(self) -> None:
         self.matters = bool(self.fields or self.facts or self.targets or self.cls or self.tokenizer)
-        if len(self.facts) > _MAX_IDS:  # any few origins of ids will do; every text counts
-            ids = ordered(self.facts, "encode", "generate")
+        if len(self.facts) > _MAX_IDS:  # a few origins show that these are ids; every text counts
+            ids = [fact for fact in ordered(self.facts, "encode", "generate") if not fact.again]
             self.facts = self.facts.difference(ids[_MAX_IDS:])
         self.held, self.depth, self.size = self.facts, 0, 1
         for part in self.fields.values():
@@ -111,9 +62,6 @@ class Value:
             if part.depth >= self.depth:
                 self.depth = part.depth + 1
             self.size += part.size
-        if self.depth > _MAX_DEPTH or (self.depth > 1 and self.size > _MAX_SIZE):
-            self.fields = {key: part._cut(self.depth - 2) for key, part in self.fields.items()}
-            self.__post_init__()
 
     def __hash__(self) -> int:
         return hash((self.held, self.refs, self.cls, len(self.fields)))
@@ -133,13 +81,27 @@ class Value:
             return bool(self.held)
         return bool({f.site for f in self.held if f.is_text} - {f.site for f in known.held})
 
-    def _cut(self, depth: int) -> "Value":
-        """The value without its parts below `depth`."""
+    def trimmed(self) -> "Value":
+        """The value at a bounded size. Parts without text or ids are the first to go."""
+        value, depth = self, min(self.depth, gaps.NESTING)
+        while value.depth > gaps.NESTING or (depth > 1 and value.size > _MAX_SIZE):
+            depth -= 1
+            value = self._cut(depth, gaps.NESTING if depth > 1 else 3)
+        return value
+
+    def _cut(self, depth: int, limit: int) -> "Value":
+        """Without its parts below `depth`, though objects keep their text down to `limit`."""
         if self.depth <= depth:
             return self
-        if depth == 0:  # a container takes over its parts' facts; an object is not its attributes
+        if depth > 0:
+            parts = self.fields
+        elif self.cls and limit > 0:  # an object is not its attributes
+            parts = {key: part for key, part in self.fields.items() if part.has_text}
+        else:  # a container takes over its parts' facts
             return self._holding(self.facts if self.cls else self.held, {})
-        return self._holding(self.facts, {k: v._cut(depth - 1) for k, v in self.fields.items()})
+        return self._holding(
+            self.facts, {k: v._cut(depth - 1, limit - 1) for k, v in parts.items()}
+        )
 
     def flat(self) -> "Value":
         """What remains when the value is turned into a string or a tensor."""
@@ -165,10 +127,9 @@ class Value:
 
     def any(self) -> "Value":
         """`value[key]` for a key that is not known."""
-        if (
-            len(self.fields) > _MAX_ALTERNATIVES
-        ):  # merging the shapes of many parts costs much, says little
-            return self.flat()
+        if len(self.fields) > _MAX_ALTERNATIVES:  # merging many shapes costs much, and says little
+            targets = (target for part in self.fields.values() for target in part.targets)
+            return Value(self.held, targets=tuple(targets))
         return self._part(0, self.fields)
 
     def _part(self, key: Key, among: Iterable[Key]) -> "Value":
@@ -206,6 +167,10 @@ class Value:
         if self.held.isdisjoint(changes):
             return self
         facts = frozenset(filter(None, (changes.get(fact, fact) for fact in self.facts)))
+        if 0 < len(facts) < len(self.facts):  # two became one: let it have the same trail each run
+            facts = frozenset(
+                filter(None, (changes.get(f, f) for f in sorted(self.facts, key=rank)))
+            )
         return self._holding(facts, {k: v._rewritten(changes) for k, v in self.fields.items()})
 
 
@@ -235,7 +200,7 @@ def _join(a: Value, b: Value) -> Value:
         a.facts | b.facts,
         fields,
         refs if len(refs) <= _MAX_REFS else frozenset(sorted(refs)[:_MAX_REFS]),
-        (*a.targets, *(target for target in b.targets if target not in a.targets))[:_MAX_REFS],
+        (*a.targets, *(target for target in b.targets if target not in a.targets)),
         a.cls or b.cls,
         a.tokenizer or b.tokenizer,
         a.const if a.const == b.const else ...,
@@ -260,21 +225,6 @@ def text_of(*values: Value) -> Value:
     """A string built from these. Ids that are written into it are no longer ids."""
     facts = frozenset(fact for value in values for fact in value.held if fact.is_text)
     return Value(facts) if facts else NOTHING
-
-
-def ordered(facts: Iterable[Fact], *actions: str) -> list[Fact]:
-    """The facts of some kinds, in an order that is the same on every run."""
-    chosen = [fact for fact in facts if fact.action in actions]
-    return sorted(
-        chosen,
-        key=lambda f: (
-            f.site.position,
-            (f.caller or f.site).position,
-            f.tail,
-            f.again,
-            sorted(f.tokenizer),
-        ),
-    )
 
 
 @dataclass(slots=True)

@@ -52,8 +52,7 @@ def audit(
     out = Output(as_json)
     with Bar(out) as bar:
         review = audit_path(path, principles, bar)
-    for warning in review.warnings:
-        out.warn(warning)
+    out.remarks(review.warnings)
 
     failed = fail_on != "never" and review.reaches(fail_on)
     extra: dict[str, object] = {"ok": not failed}

@@ -108,6 +108,7 @@ def test_principles_are_cited_by_topic(review_of, tmp_path):
         ROUND_TRIP.encode("utf-8-sig"),
         ROUND_TRIP.replace("\n", "\r\n").encode(),
         ROUND_TRIP.replace("    ", "\t").encode(),
+        ROUND_TRIP.replace("\n", "\r").encode(),
         ROUND_TRIP.replace("):", "):  # coding-free \f \u2028").encode(),
     ],
 )
@@ -137,7 +138,25 @@ def test_a_bad_file_is_skipped_and_the_rest_audited(tmp_path, content, why):
     review = audit_path(tmp_path)
     (warning,) = review.warnings
     assert "bad.py" in warning and why in warning
-    assert (review.files, kinds(review)[0]) == (1, "retokenization")
+    assert (review.skipped, kinds(review)[0]) == (("bad.py",), "retokenization")
+    assert review.summary().endswith("in 1 file; 1 file skipped")
+
+
+@pytest.mark.parametrize(
+    "oddity",
+    [
+        "if x:\n    a = 1\n  \\\n\n    b = 2  # rewardcli: ignore\n",
+        "def pack(tok, a):\n    return tok(f\"{a['\x1b']}\") + tok(a)\n",
+        "\fdef same(x):\n    return x\nsame(tokenizer.decode(ids))\n",
+        pytest.param(
+            "type Text = str\ndef same[T](x: T) -> T:\n    return x\nsame(tokenizer.decode(ids))\n",
+            marks=pytest.mark.skipif(sys.version_info < (3, 12), reason="syntax of Python 3.12"),
+        ),
+    ],
+)
+def test_odd_but_valid_python(review_of, oddity):
+    review = review_of(ROUND_TRIP + oddity)
+    assert (kinds(review)[0], review.warnings) == ("retokenization", ())
 
 
 def test_what_is_not_source_is_left_alone(tmp_path):
@@ -157,6 +176,12 @@ def test_nothing_to_audit_is_an_error(tmp_path):
         audit_path(tmp_path)
     with pytest.raises(InputError, match="does not exist"):
         audit_path(tmp_path / "missing")
+    (tmp_path / "a.ipynb").write_text('{"cells": []}')
+    with pytest.raises(InputError, match="is a notebook"):
+        audit_path(tmp_path / "a.ipynb")
+    (tmp_path / "a.py").write_text("def (")
+    with pytest.raises(InputError, match=r"No file could be audited. Skipped a\.py"):
+        audit_path(tmp_path)
     assert gc.isenabled()
 
 
@@ -187,6 +212,11 @@ def test_flows_through_forty_calls(review_of):
         "def down40(text):\n    use(reward_tokenizer(text))\n"
     )
     assert (kinds(review), review.warnings) == (["cross-tokenizer"], ())
+    (finding,) = review.findings
+    assert (finding.steps[0].line, finding.steps[-1].line) == (
+        finding.source.line,
+        finding.sink.line,
+    )
 
 
 def test_markdown_keeps_the_programs_text_in_code_spans(review_of):

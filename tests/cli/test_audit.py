@@ -33,6 +33,24 @@ def test_json(cli, tree):
     assert "warning: Skipped broken.py" in result.stderr
 
 
+def test_json_keys_are_the_documented_ones(cli, tree):
+    review = cli("audit", tree, "--json", status=1).json
+    promised = "ok root files inventory flows findings ignored skipped gaps warnings"
+    assert review.keys() >= set(promised.split())
+    keys = " ".join(review["findings"][0])
+    assert keys == "kind level source sink steps risk suggestion principle citations"
+
+
+def test_a_gap_is_told_in_every_form(cli, tmp_path):
+    (tmp_path / "a.py").write_text(f"a = tok.encode(x)\nb = {' + '.join('a' * 100)}\n")
+    shown = cli("audit", tmp_path)
+    assert "warning: Flows may be missed at a.py:2: more than" in shown.stderr
+    assert "1 place not fully traced" in shown.stdout
+    assert "missed at a.py:2" in cli("audit", tmp_path, "--markdown").stdout
+    (gap,) = cli("audit", tmp_path, "--json").json["gaps"]
+    assert (gap["file"], gap["line"], list(gap)) == ("a.py", 2, ["file", "line", "code", "reason"])
+
+
 @pytest.mark.parametrize(
     ("flags", "status"),
     [([], 0), (["--fail-on", "warning"], 0), (["--fail_on", "NOTE"], 1), (["--fail-on", "x"], 2)],
