@@ -50,7 +50,8 @@ class BoundaryModel:
         for evidence in self._evidence(texts, starts, progress):
             result.append(np.empty(len(evidence)))
             for start, stop in windows(0, len(evidence), self.block_size):
-                result[-1][start:stop] = chance_natural(torch.from_numpy(evidence[start:stop]))
+                window = torch.from_numpy(evidence[start:stop])
+                result[-1][start:stop] = chance_natural(window).numpy()
         return result
 
     @torch.no_grad()
