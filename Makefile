@@ -6,6 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 demo: .venv/.core
 	$(BIN)/rewardcli demo
+	@echo; echo "First put rewardcli on your PATH: source $(BIN)/activate"
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2

@@ -111,7 +111,7 @@ def main():
         r = rewardcli(args.nanogpt, "train", data, "--output-dir", folder, "--overwrite", *flags)
         r["wall"] = time.monotonic() - started
         print(
-            f"{name}: {r['train_samples']:,} samples, MSE {r['val_mse']:.4f} "
+            f"{name}: {r['samples']['train']:,} samples, MSE {r['val_mse']:.4f} "
             f"(constant {r['constant_mse']:.4f}), boundary error {r['boundary_error']:.1f} "
             f"(constant {r['constant_boundary_error']:.1f}), win rate {r['win_rate']:.1%}, "
             f"{r['wall']:.0f} s",

@@ -18,9 +18,10 @@ INTRODUCTION = """# Commands
 
 Generated from `--help` by `make docs`.
 
-Results go to stdout; progress, warnings and errors to stderr. With `--json`, stdout is one JSON
-object, also on failure: `{"error": {"type", "message", "hints"}}`. Flags may be spelt with
-underscores, and choices in any letter case. `--debug` works after any command.
+Results go to stdout; progress, warnings and errors to stderr. Every command takes
+[`--json`](json.md) and `--debug`. Flags may be spelt with underscores, and choices in any letter
+case. Piped output is not wrapped unless `COLUMNS` is set, and a reader that leaves early, such as
+`head`, does not stop the work.
 """
 
 

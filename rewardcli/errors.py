@@ -54,6 +54,11 @@ class MissingExtraError(RewardDataPrepError, ImportError):
     """An optional dependency is not installed."""
 
 
+def public_type(error: RewardDataPrepError) -> str:
+    """The nearest of the classes above; other modules' subclasses are internal."""
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == __name__)
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

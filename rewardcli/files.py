@@ -98,6 +98,8 @@ def locked(folder: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     created = [path for path in (folder, *folder.parents) if not path.exists()]
+    if not (existing := created[-1].parent if created else folder).is_dir():
+        raise OutputError(f"{existing} is a file.", "Give a folder, new or existing, to write to.")
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK)
     try:

@@ -1,6 +1,7 @@
 """The `rewardcli` program: its commands, their panels and their examples."""
 
 import os
+import re
 from importlib import import_module
 from typing import Annotated
 
@@ -69,6 +70,7 @@ for _name, _panel, _example in _COMMANDS:
     app.command(
         _name,
         cls=Command,
+        help=re.sub(r"(?<=\S)\n *(?=\S)", " ", _function.__doc__),  # Typer keeps line breaks
         rich_help_panel=_panel,
         short_help=f"{_summary}\n[dim]{_line}[/dim]",
         epilog=f"Example: {_line}",

@@ -53,7 +53,7 @@ class Bar:
         rate = (done - self._done_at_start) / elapsed
         parts = [f"{done / total:4.0%}"]
         if rate > 0 and (rate * elapsed >= total / 100 or elapsed >= _SETTLING_SECONDS):
-            speed = f"{size(rate)}/s" if unit == "bytes" else f"{rate:,.0f} {unit}/s"
+            speed = f"{size(rate)}/s" if unit == "bytes" else f"{rate:,.{int(rate < 10)}f} {unit}/s"
             parts += [speed] * bool(unit) + [f"{duration((total - done) / rate)} left"]
         status = "  ".join(parts)
         if self._console.is_interactive:

@@ -1,72 +1,85 @@
 """The one place where failures become messages and exit statuses."""
 
 import io
-import signal
+import re
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import typer
 
 from rewardcli.cli.help import Group
+from rewardcli.cli.interrupts import dependable_interrupts
 from rewardcli.cli.output import Output
-from rewardcli.errors import ConfigurationError, RewardDataPrepError
+from rewardcli.errors import ConfigurationError, RewardDataPrepError, public_type
 from rewardcli.pipeline.launch import is_follower
+
+_PATH_FAULTS = {
+    FileNotFoundError: "does not exist",
+    IsADirectoryError: "is a folder, not a file",
+    NotADirectoryError: "is a file, or under one, where a folder is needed",
+}
 
 
 class Boundary(Group):
-    def invoke(self, ctx: Any) -> Any:
+    def parse_args(self, ctx: Any, args: list[str]) -> Any:
+        if not args:  # Typer shows the help by raising
+            return super().parse_args(ctx, args)
         # Read from the raw words, because a usage error stops the parser before it sees them.
-        as_json = "--json" in ctx.args and not is_follower()  # one object a run
-        debug = "--debug" in ctx.args or ctx.params.get("debug")
-        ctx.args = [word for word in ctx.args if word != "--debug"]  # valid after any command
+        ctx.meta["json"] = "--json" in args and not is_follower()  # one object a run
+        ctx.meta["debug"] = "--debug" in args
+        words = [_at_home(word) for word in args if word != "--debug"] or args
+        if words[0] == "--json" and len(words) > 1:
+            words[:2] = words[1::-1]
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
-        try:
-            with _terminate_as_interrupt():
-                return super().invoke(ctx)
-        except (typer.Exit, BrokenPipeError):
-            raise
-        except (Exception, KeyboardInterrupt) as error:
-            status, message, hints = _explain(error)
-            out = Output(as_json)
-            if debug or status is None:
-                out.stderr.print_exception()
-            out.error(type(error).__name__, message, hints)
-            raise typer.Exit(status or 1) from error
+        with _reported(ctx):
+            return super().parse_args(ctx, words)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _reported(ctx), dependable_interrupts():
+            return super().invoke(ctx)
 
 
-def _explain(error: BaseException) -> tuple[int | None, str, tuple[str, ...]]:
-    """Exit status, message and hints. No status means a bug."""
-    notes = tuple(getattr(error, "__notes__", ()))
-    if isinstance(error, KeyboardInterrupt):
-        return 130, "Interrupted.", notes
-    if isinstance(error, RewardDataPrepError):
-        status = 2 if isinstance(error, ConfigurationError) else 1
-        return status, error.message, error.hints + notes
-    if isinstance(error, typer.TyperException):
-        context = getattr(error, "ctx", None)
-        path = context.command_path if context else "rewardcli"
-        return 2, error.format_message(), (f"See: {path} --help",)
-    if isinstance(error, OSError):
-        where = f"{error.filename}: " if error.filename else ""
-        return 1, f"{where}{error.strerror or error}", notes
-    if isinstance(error, MemoryError):
-        return 1, "Out of memory.", notes
-    return None, f"{type(error).__name__}: {error}", ("This is a bug in rewardcli.",)
+def _at_home(word: str) -> str:
+    """Shells leave the tilde in --flag=~/path, which is how nanoGPT's flags are written."""
+    return re.sub(r"^(--[\w-]+=)~(?=/)", lambda m: m[1] + str(Path.home()), word)
 
 
 @contextmanager
-def _terminate_as_interrupt() -> Iterator[None]:
-    """Schedulers send SIGTERM: leave as tidily as on Ctrl-C."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+def _reported(ctx: Any) -> Iterator[None]:
     try:
         yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    except (typer.Exit, BrokenPipeError):
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        kind, message, hints = _explain(error)
+        out = Output(ctx.meta["json"])
+        if ctx.meta["debug"] or kind == "Bug":
+            out.stderr.print_exception()
+        out.error(kind, message, [*hints, *getattr(error, "__notes__", ())])
+        status = {"KeyboardInterrupt": 130, ConfigurationError.__name__: 2}.get(kind, 1)
+        raise typer.Exit(status) from error
+
+
+def _explain(error: BaseException) -> tuple[str, str, tuple[str, ...]]:
+    """Type, message and hints. Programs read the type, so it is never another library's name."""
+    if isinstance(error, KeyboardInterrupt):
+        return "KeyboardInterrupt", "Interrupted.", ()
+    if isinstance(error, RewardDataPrepError):
+        return public_type(error), error.message, error.hints
+    if isinstance(error, typer.TyperException):
+        context = getattr(error, "ctx", None)
+        path = context.command_path if context else "rewardcli"
+        return ConfigurationError.__name__, error.format_message(), (f"See: {path} --help",)
+    if isinstance(error, OSError):
+        if error.filename and (fault := _PATH_FAULTS.get(type(error))):
+            return "OSError", f"{error.filename} {fault}.", ()
+        where = f"{error.filename}: " if error.filename else ""
+        return "OSError", f"{where}{error.strerror or error}", ()
+    if isinstance(error, MemoryError):
+        return "MemoryError", "Out of memory.", ()
+    return "Bug", f"{type(error).__name__}: {error}", ("This is a bug in rewardcli.",)

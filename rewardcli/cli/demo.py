@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.constrain import Constrain
 from rich.rule import Rule
 
 from rewardcli.cli import options as o
@@ -12,7 +13,7 @@ from rewardcli.cli.prepare import run_and_show
 
 def demo(
     folder: Annotated[
-        Path, typer.Argument(metavar="[DIR]", help="A new folder, or an earlier demo.")
+        Path, typer.Argument(metavar="DIR", help="A new folder, or an earlier demo.")
     ] = Path("demo"),
     as_json: o.Json = False,
 ) -> None:
@@ -25,14 +26,16 @@ def demo(
 
     out = Output(as_json)
     config = lay_out(folder)
-    out.show(Rule(plain("prepare", "bold"), align="left", style="dim"))
+    _heading(out, "prepare")
     report = run_and_show(config, out)
-    out.json(report)
+    out.json(vars(report) | {"workspace": folder})
     if as_json:
         return
-    out.show("", Rule(plain("inspect", "bold"), align="left", style="dim"))
+    out.show("")
+    _heading(out, "inspect")
     inspect(report.output_dir)
-    out.show("", Rule(plain("your turn", "bold"), align="left", style="dim"))
+    out.show("")
+    _heading(out, "your turn")
     for line in (
         shlex.join(["cd", str(folder)]),
         "rewardcli detect data/shakespeare_char",
@@ -40,3 +43,7 @@ def demo(
         "rewardcli migrate old_dataset/",
     ):
         out.stdout.print(plain(line, "cyan"), soft_wrap=True)
+
+
+def _heading(out: Output, title: str) -> None:
+    out.show(Constrain(Rule(plain(title, "bold"), align="left", style="dim"), out.chart_width))

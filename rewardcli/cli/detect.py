@@ -57,6 +57,6 @@ def detect(
     rows += [(label.capitalize(), value) for label, value in verdict.details.items()]
     out.show(facts(rows))
     out.json(verdict)
-    if verdict.fits is False:
+    if verdict.next_command is None:  # the model does not fit
         raise typer.Exit(1)
     out.next(verdict.next_command)

@@ -56,6 +56,6 @@ def export(
     rows: list[tuple[str, object]] = [("Columns", ", ".join(result.columns)), ("Card", result.card)]
     if any(file.left_out for file in result.files):
         rows.append(("Left out", f"samples where {LAYOUTS[layout].left_out}"))
-    rows.append(("Open with", f"datasets.load_dataset({str(result.output_dir)!r})"))
     out.show(files, "", facts(rows))
     out.json(result)
+    out.next(f"datasets.load_dataset({str(result.output_dir)!r})", "Open with")

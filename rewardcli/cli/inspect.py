@@ -70,9 +70,9 @@ def inspect(
         write_page(html, report)
     out.remarks((), report.notes)
     show_report(out, report, whole_samples=bool(index))
-    out.json(vars(report) | {"html": html})
     if html:
         out.note(f"Wrote {html}")
+    out.json(vars(report) | {"html": html})
     if not report.ok:
         raise typer.Exit(1)
     out.next(command("migrate" if report.is_old else "train", dataset, *choice.flags()))

@@ -59,9 +59,9 @@ def _body(report: Report) -> Iterator[Html]:
     if sides := side_cells(report):
         yield tag("h2", "Each side of K, in nats a token")
         yield _numbers(SIDE_HEADERS, sides)
-    if report.samples:
+    if report.previews:
         yield tag("h2", "Samples: ", *_two_parts("natural ", " sampled"))
-        for sample in report.samples:
+        for sample in report.previews:
             yield from _sample(sample)
 
 

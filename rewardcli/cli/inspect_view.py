@@ -45,8 +45,8 @@ def show_report(out: Output, report: Report, whole_samples: bool) -> None:
     out.show(_table(SPLIT_HEADERS, [split_cells(split) for split in report.splits]), "")
     if report.charted:
         _show_histogram(out, report.charted[0])
-    if report.samples:
-        show_previews(out, report.samples, whole_samples)
+    if report.previews:
+        show_previews(out, report.previews, whole_samples)
         out.show("")
     if sides := side_cells(report):
         out.show(_table(SIDE_HEADERS, sides), "")
@@ -64,7 +64,7 @@ def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
 
 
 def _show_histogram(out: Output, split: SplitSummary) -> None:
-    room = max(8, min(_HISTOGRAM_COLUMNS, out.stdout.width - 4))
+    room = max(8, min(_HISTOGRAM_COLUMNS, out.chart_width - 4))
     counts, first, last = split.histogram(room)
     repeat = room // len(counts)
     scale = f"  {split.name}; the tallest bar is {counts.max():,.0f} samples for each K"

@@ -8,7 +8,7 @@ from rich.text import Text
 from rewardcli.cli import options as o
 from rewardcli.cli.bar import Bar
 from rewardcli.cli.output import Output, facts, plain
-from rewardcli.errors import ConfigurationError, RewardDataPrepError, command
+from rewardcli.errors import ConfigurationError, RewardDataPrepError, command, public_type
 
 if TYPE_CHECKING:
     from rewardcli.dataset.migrate import Migration
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def migrate(
     datasets: Annotated[
-        list[Path], typer.Argument(metavar="DATASET...", help="Folders of reward datasets.")
+        list[Path], typer.Argument(metavar="DATASET", help="Folders of reward datasets.")
     ],
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check and show the changes; write nothing.")
@@ -63,7 +63,7 @@ def migrate(
             if len(datasets) == 1 or isinstance(error, ConfigurationError):
                 raise
             # One bad dataset does not hold up the others.
-            kind, message, hints = type(error).__name__, error.message, error.hints
+            kind, message, hints = public_type(error), error.message, error.hints
             Output().error(kind, message, hints)
             failures.append({"dataset": dataset, "type": kind, "message": message, "hints": hints})
         else:
@@ -91,27 +91,27 @@ def _targets(datasets: list[Path], output_dir: Path | None) -> list[tuple[Path, 
 
 
 def _show(out: Output, result: "Migration") -> None:
-    if not result.files:
+    if not result.changes:
         outcome = f"is up to date (version {result.to_version})"
     elif result.from_version == result.to_version:
         outcome = f"stays at version {result.to_version}"
     else:
-        outcome = f"version {result.from_version} -> {result.to_version}"
+        outcome = f"goes from version {result.from_version} to {result.to_version}"
     headline = Text.assemble(plain(result.output_dir, "bold"), " ", (outcome, "green"))
     if result.output_dir != result.dataset:
         headline += plain(f", as a copy of {result.dataset}")
-    if result.dry_run and result.files:
+    if result.dry_run and result.changes:
         headline.append(" (dry run: nothing was written)", "yellow")
     out.show(headline)
 
     rows: list[tuple[str, object]] = [
         (f"{step.from_version} -> {step.to_version}", step.change) for step in result.steps
     ]
-    for file in result.files:
+    for file in result.changes:
         rows.append((file.action, file.name))
         rows += [("", plain(f"- {line}", "red")) for line in file.removed]
         rows += [("", plain(f"+ {line}", "green")) for line in file.added]
     if rows:
         out.show(Padding(facts(rows), (0, 0, 0, 2), expand=False))
-    if result.missing:
-        out.warn(f"{result.output_dir}: {result.missing} A later run with the flag fills that in.")
+    for missing in result.warnings:
+        out.warn(f"{result.output_dir}: {missing} A later run with the flag fills that in.")

@@ -17,6 +17,7 @@ from rich.text import Text
 _UNSAFE = re.compile(
     "[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+_PIPED_WIDTH = 10_000
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -44,33 +45,70 @@ def table(*headers: str, right: Iterable[str] = ()) -> Table:
     return result
 
 
+class _Console(Console):
+    def __init__(self, stderr: bool = False) -> None:
+        super().__init__(markup=False, emoji=False, highlight=False, stderr=stderr)
+        if not (self.is_terminal or "COLUMNS" in os.environ):
+            self.width = _PIPED_WIDTH  # a row stays one line, for grep and sort
+
+    def on_broken_pipe(self) -> None:
+        """`| head` has seen enough, which is no reason to stop the work or change its status."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Output:
     def __init__(self, as_json: bool = False) -> None:
         self.as_json = as_json
-        self.stdout = Console(markup=False, emoji=False, highlight=False)
-        self.stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
+        self.stdout: Console = _Console()
+        self.stderr: Console = _Console(stderr=True)
+        self._remarks: dict[str, list[str]] = {"warnings": [], "notes": []}
+
+    @property
+    def chart_width(self) -> int:
+        """For drawings, which would otherwise fill any width."""
+        return 80 if self.stdout.width == _PIPED_WIDTH else self.stdout.width
 
     def show(self, *renderables: RenderableType) -> None:
         """Part of the result, for people. Silent under --json."""
-        if not self.as_json:
-            for renderable in renderables:
+        for renderable in () if self.as_json else renderables:
+            if self.stdout.is_terminal:
                 self.stdout.print(renderable)
+                continue
+            with self.stdout.capture() as captured:
+                self.stdout.print(renderable)
+            self.write("\n".join(line.rstrip(" ") for line in captured.get().split("\n")))
+
+    def write(self, text: str) -> None:
+        """To stdout as it is. Bypasses Rich, which would wrap it."""
+        try:
+            sys.stdout.write(text)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            self.stdout.on_broken_pipe()
 
     def json(self, payload: object) -> None:
-        """The result, for programs. Bypasses Rich, which would wrap it."""
+        """The result, for programs, with the warnings and notes given so far."""
         if self.as_json:
-            sys.stdout.write(json.dumps(_jsonable(payload), indent=2) + "\n")
+            content = _jsonable(payload)
+            if content.keys() != {"error"}:
+                content |= {
+                    key: said or content.get(key, []) for key, said in self._remarks.items()
+                }
+            self.write(json.dumps(content, indent=2) + "\n")
 
-    def next(self, command: str) -> None:
-        """The command to try next, unwrapped so that it can be copied."""
+    def next(self, command: str, label: str = "Next") -> None:
+        """What to try next, unwrapped so that it can be copied."""
         if not self.as_json:
             self.stdout.print()
-            self.stdout.print(Text("Next: ", "dim") + plain(command, "cyan"), soft_wrap=True)
+            self.stdout.print(Text(f"{label}: ", "dim") + plain(command, "cyan"), soft_wrap=True)
 
     def note(self, message: str) -> None:
+        self._remarks["notes"].append(message)
         _labelled(self.stderr, "note", "blue", message)
 
     def warn(self, message: str) -> None:
+        self._remarks["warnings"].append(message)
         _labelled(self.stderr, "warning", "yellow", message)
 
     def remarks(self, warnings: Iterable[str], notes: Iterable[str] = ()) -> None:
@@ -97,7 +135,7 @@ class Output:
 def _labelled(console: Console, label: str, colour: str, message: str) -> None:
     tag, text = Text(f"{label}: ", f"bold {colour}"), plain(message)
     # Logs are searched by the line, and a command must survive being copied.
-    if not console.is_terminal or ": rewardcli " in message:
+    if not console.is_terminal or re.search("(:|&&) rewardcli ", message):
         console.print(Text.assemble(tag, text), soft_wrap=True)
     else:
         indent = Text("\n" + " " * len(tag))

@@ -178,14 +178,14 @@ def _show_plan(out: Output, config: "RewardDataConfig", plan: "Report") -> None:
         return " + ".join(f"{count:,} {split}" for split, count in counts.items())
 
     limits = {"temperature": config.temperature, "top-k": config.top_k, "top-p": config.top_p}
-    sampling = [f"{name} {value:g}" for name, value in limits.items() if value is not None]
+    sampling = [f"{name} {value:.7g}" for name, value in limits.items() if value is not None]
     machine = [plan.device, plan.precision, f"{plan.kernel} kernel"]
     unused = sum(plan.corpus_tokens.values()) - sum(plan.blocks.values()) * plan.block_size
     left_out = f" ({unused:,} tokens left out)" if unused else ""
     rows = {
         "Model": f"{plan.model} ({plan.model_summary})",
-        "Corpus": f"{plan.corpus} ({plan.mode} mode)",
-        "Tokenizer": f"{plan.tokenization}, {plan.vocab_size:,} ids ({plan.evidence})",
+        "Corpus": f"{plan.corpus_summary} ({plan.mode} mode)",
+        "Tokenizer": f"{plan.tokenization}, {plan.vocab_size:,} ids: {plan.evidence[0]}",
         "Blocks": f"{by_split(plan.blocks)}, of {plan.block_size:,} tokens{left_out}",
         "Samples": f"{by_split(plan.samples)}, {size(plan.bytes)}",
         "Sampling": ", ".join([*sampling, f"seed {config.seed}"]),

@@ -50,7 +50,7 @@ def _text(out: Output, sample: "Preview", whole: bool) -> Text:
 def _sparklines(out: Output, traces: Sequence["Trace"]) -> RenderableType:
     from rewardcli.tokenization.debug import sparkline
 
-    room = max(8, out.stdout.width - 10 - max(len(trace.label) for trace in traces))
+    room = max(8, out.chart_width - 10 - max(len(trace.label) for trace in traces))
     rows = []
     for trace in traces:
         values = [*trace.natural, *trace.sampled]

@@ -28,7 +28,7 @@ def score(
     files: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[FILE]...", help="One text each, or one a JSONL line. Default: standard input."
+            metavar="FILE", help="One text each, or one a JSONL line. Default: standard input."
         ),
     ] = None,
     explain: Annotated[
@@ -71,10 +71,11 @@ def score(
             progress=bar,
         )
     size = opened.scorer.block_size
-    out.json({"scores": [r.score for r in results], "block_size": size, "texts": results})
     if not as_json:
         _show(out, results)
-        _note_lengths(out, results, size)
+    out.remarks(opened.warnings)
+    _note_lengths(out, results, size)
+    out.json({"scores": [r.score for r in results], "block_size": size, "texts": results})
 
 
 def _style(chance: float) -> str:
@@ -91,7 +92,8 @@ def _show(out: Output, results: Sequence["Scored"]) -> None:
             text = _coloured(result.pieces, result.chances, marks)
             out.show(plain(result.name, "bold"), text, "")
     if results[0].pieces:
-        bands = [Text(f"{least:.0%}+", style) for least, style in _BANDS]
+        has_colour = out.stdout.color_system and not out.stdout.no_color
+        bands = [Text(f"{least:.0%}+", style) for least, style in _BANDS if has_colour]
         marked = Text(f"{marks[0]}under 50%{marks[1]}", "dim")
         out.show(Text("  ").join([Text("Chance of being natural:", "dim"), *bands, marked]), "")
     out.show(scores)

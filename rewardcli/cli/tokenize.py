@@ -14,7 +14,7 @@ _RECORDINGS = "Reading recordings"
 def tokenize(
     inputs: Annotated[
         list[Path],
-        typer.Argument(metavar="INPUT...", help="Text, JSONL or recordings, or folders of them."),
+        typer.Argument(metavar="INPUT", help="Text, JSONL or recordings, or folders of them."),
     ],
     output_dir: o.OutputDir,
     train_split: o.TrainSplit = 0.9,
@@ -80,10 +80,10 @@ def tokenize(
     out.remarks(result.warnings, result.notes)
     counts = " + ".join(f"{count:,} {split}" for split, count in result.tokens.items())
     rows = {
-        "Tokenizer": f"{result.method}, {result.vocab_size:,} ids ({result.evidence})",
+        "Tokenizer": f"{result.tokenization}, {result.vocab_size:,} ids: {result.evidence[0]}",
         "Read": result.recordings,
         "Tokens": f"{counts}, as {result.dtype}",
-        "Wrote": f"{output_dir}: {', '.join(result.files)}",
+        "Wrote": f"{output_dir}: {', '.join(result.written)}",
     }
     out.show(facts((label, value) for label, value in rows.items() if value))
     out.json(result)

@@ -68,8 +68,6 @@ def train(
         result = train_reward(
             dataset, output_dir, settings, choice=choice, overwrite=overwrite, progress=bar
         )
-    payload = asdict(result)
-    out.json(payload.pop("metrics") | payload)
     _show(out, result)
     out.remarks(result.warnings)
     if not result.metrics.learned:
@@ -77,8 +75,10 @@ def train(
             "The model learned nothing: on the validation split it is not clearly better than a "
             f"constant guess. Do not use it as a reward. {_advice(settings.recipe, model)}"
         )
-    else:
-        how = "--explain" if result.scores_text else "--ids"
+    payload = asdict(result)
+    out.json(payload.pop("metrics") | payload)
+    if result.metrics.learned:
+        how = "--explain" if result.reads_text else "--ids"
         out.next(command("score", "--reward", output_dir, how, "FILE"))
 
 
@@ -93,12 +93,12 @@ def _show(out: Output, result: "TrainResult") -> None:
     stopped = f"{curve.steps[-1]:,} of {curve.planned_steps:,}"
     rows = [
         ("Recipe", result.recipe),
-        ("Samples", f"{result.train_samples:,} of {result.block_size:,} tokens"),
+        ("Samples", f"{result.samples['train']:,} of {result.block_size:,} tokens"),
         ("Steps", f"{stopped}; the weights kept are from step {curve.best_step:,}"),
         ("Time", duration(result.seconds)),
         ("Saved in", result.output_dir),
     ]
-    heading = f"Validation, {metrics.val_samples:,} samples"
+    heading = f"Validation, {result.samples['val']:,} samples"
     results = table(heading, "Model", "Constant guess", right=["Model", "Constant guess"])
     results.add_row("Mean squared error", f"{metrics.val_mse:.4f}", f"{metrics.constant_mse:.4f}")
     errors = (metrics.boundary_error, metrics.constant_boundary_error)

@@ -17,7 +17,7 @@ _MOST_PREVIEWS = 4
 
 def validate_bins(
     paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="Token files, folders or globs.")
+        list[Path], typer.Argument(metavar="PATH", help="Token files, folders or globs.")
     ],
     model: o.Model = None,
     vocab_size: Annotated[
@@ -61,8 +61,6 @@ def validate_bins(
             "ok": not count,
             "problems": [" ".join([p.message, *p.hints]) for p in found.problems],
             "files": found.files,
-            "warnings": found.warnings,
-            "notes": found.notes,
         }
     )
     if count:
@@ -75,14 +73,14 @@ def validate_bins(
 def _show_files(out: Output, files: list["FileReport"]) -> None:
     folder = Path(commonpath([file.path.absolute().parent for file in files]))
     names = [file.path.absolute().relative_to(folder) for file in files]
-    numbers = ("Tokens", "Ids", "Vocabulary used")
+    numbers = ("Tokens", "Range", "Ids used")
     grid = table("File", "Format", "Type", *numbers, right=numbers)
     for name, file in zip(names, files, strict=True):
         if file.tokens is None:
             grid.add_row(plain(name, "red"), "unreadable")
             continue
         used = f"{file.distinct_ids:,}{'' if file.distinct_is_exact else '+'}"
-        used += f" of {file.vocab_size:,}" if file.vocab_size else ""
+        used += f"/{file.vocab_size:,}" if file.vocab_size else ""
         span = f"{file.min_id}-{file.max_id}"
         grid.add_row(plain(name), file.format, file.dtype, f"{file.tokens:,}", span, used)
     previews = [

@@ -177,7 +177,7 @@ def _headerless(path: Path, head: bytes, given: str | None) -> Shard:
     if dtype.itemsize > 1 and looks_like_text(head):
         raise BinaryFileError(
             f"{path} is text, not tokens: it begins {head[:30].decode(errors='replace')!r}.",
-            "Read it with --mode text, or turn it into tokens with `rewardcli tokenize`.",
+            "`prepare --mode text` reads it as it is, and `tokenize` turns it into tokens.",
             "If each byte is an id, add --dtype uint8.",
         )
     size = path.stat().st_size

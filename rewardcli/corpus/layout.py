@@ -65,7 +65,9 @@ def expand(pattern: StrPath) -> list[Path]:
     """The path itself if it exists, else what it matches as a glob, less side files."""
     if Path(pattern).exists():
         return [Path(pattern)]
-    matches = map(Path, glob.glob(str(pattern)))  # noqa: PTH207 (may be absolute)
+    root = next(folder for folder in Path(pattern).parents if folder.exists())  # may hold brackets
+    names = glob.glob(str(Path(pattern).relative_to(root)), root_dir=root)  # noqa: PTH207
+    matches = (root / name for name in names)
     return natural_order(p for p in matches if p.suffix not in {".idx", ".index", ".metadata"})
 
 
@@ -107,8 +109,9 @@ def by_split(files: Sequence[Path]) -> tuple[tuple[Path, ...], tuple[Path, ...]]
         return tuple(p for p in files if words & set(re.findall("[a-z]+", p.name.lower())))
 
     val = called("val")
-    others = tuple(path for path in files if path not in val)
-    train = tuple(path for path in called("train") if val and path not in val) or others
+    is_val = set(val)
+    others = tuple(path for path in files if path not in is_val)
+    train = tuple(path for path in called("train") if val and path not in is_val) or others
     if not val and len(train) > 1:
         train = tuple(path for path in train if path.stem.lower() != "test")
     return (train, val) if train else (val, ())

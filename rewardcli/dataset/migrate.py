@@ -48,10 +48,11 @@ class Migration:
     to_version: int = FORMAT_VERSION
     dry_run: bool
     steps: tuple[Step, ...]
-    files: tuple[FileChange, ...]
+    changes: tuple[FileChange, ...]
     """Empty when the dataset was up to date."""
     tokenization: str | None
-    missing: str | None
+    vocab_size: int | None
+    warnings: tuple[str, ...]
     """What is still not known about the tokenizer, and which flag supplies it."""
 
 
@@ -94,9 +95,10 @@ def migrate(
         from_version=dataset.version,
         dry_run=dry_run,
         steps=tuple(steps if files else ()),
-        files=tuple(files),
-        tokenization=str(found.info) if found.info else None,
-        missing=found.missing,
+        changes=tuple(files),
+        tokenization=found.info.method if found.info else None,
+        vocab_size=found.info.vocab_size if found.info else None,
+        warnings=(found.missing,) if found.missing else (),
     )
 
 

@@ -8,11 +8,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rewardcli.dataset import staging
-from rewardcli.dataset.manifest import MANIFEST, SPLITS, Manifest, SplitRecord
+from rewardcli.dataset.manifest import MANIFEST, SPLITS, Manifest, SplitRecord, read_manifest
 from rewardcli.dataset.metadata import metadata_name
 from rewardcli.dataset.reader import open_dataset
 from rewardcli.dataset.writer import SplitWriter, publish_dataset
-from rewardcli.errors import ConfigurationError, DatasetError, TokenizationMismatchError
+from rewardcli.errors import (
+    ConfigurationError,
+    DatasetError,
+    OutputError,
+    TokenizationMismatchError,
+)
 from rewardcli.files import StrPath, locked
 from rewardcli.tokenization.base import Ids
 from rewardcli.tokenization.info import TokenizationInfo
@@ -40,6 +45,12 @@ def save_reward_dataset(
         if (folder / staging.WORK / staging.RUN).exists():
             raise DatasetError(
                 f"{folder} holds an unfinished `prepare` run.", "Finish it, or use another folder."
+            )
+        if (made := read_manifest(folder)) and made.model:
+            raise OutputError(
+                f"{folder} holds a dataset from `prepare`, whose natural blocks and record of how "
+                "it was made would be lost.",
+                "Write to another folder.",
             )
         others, info = _other_split(folder, split_name, info)
         limit = info.vocab_size if info else 1 << 32

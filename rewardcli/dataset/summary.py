@@ -46,7 +46,7 @@ def provenance(dataset: Dataset, info: TokenizationInfo | None) -> dict[str, str
         named = (f"{name} {value}" for name, value in chosen.items() if value is not None)
         facts["sampling"] = ", ".join([f"{settings.samples_per_chunk} a block", *named])
     if manifest and (run := manifest.run):
-        facts["run"] = f"{run.device}, {run.precision}, {run.kernel}"
+        facts["machine"] = f"{run.device}, {run.precision}, {run.kernel}"
     return facts
 
 

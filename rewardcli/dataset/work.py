@@ -4,6 +4,7 @@ A unit first lands as a file of its own, which any rank may write. One process t
 units, in order, into the staged split files, so the disk never holds the samples twice.
 """
 
+import shlex
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,10 @@ class WorkRecord(VersionedRecord):
     blocks: dict[Split, int]
     command: str
     """That continues it."""
+    started_in: str
+    """The folder that the command's paths are relative to."""
+    output_dir: str
+    """Absolute, so that a move can be noticed."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,17 @@ class Work:
         except DatasetError as error:
             hint = "To discard the unfinished work, add --overwrite."
             raise DatasetError(error.message, *error.hints, hint) from error
+
+    def resume_command(self) -> str:
+        """One that works from here, and on the folder where the work is now."""
+        record, now = self.record, self.path.parent.resolve()
+        move = (
+            [] if record.started_in == str(Path.cwd()) else [shlex.join(["cd", record.started_in])]
+        )
+        moved = (
+            "" if record.output_dir == str(now) else " " + shlex.join(["--output-dir", str(now)])
+        )
+        return " && ".join([*move, record.command + moved])
 
     def create(self) -> None:
         self.path.mkdir()
@@ -114,4 +130,4 @@ def progress_of(folder: Path) -> tuple[int, int, str] | None:
         return None
     total = sum(map(work.samples, work.units()))
     done = total if staging.is_publishing(folder) else work.samples_done()
-    return done, total, work.record.command
+    return done, total, work.resume_command()

@@ -75,7 +75,10 @@ def _old_dataset(target: Path, workspace: Path) -> None:
         max_blocks=24,
         samples_per_chunk=2,
     )
-    report = prepare(config)
+    try:
+        report = prepare(config)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt from None  # less its hint to continue in a folder that is removed
     info = TokenizationInfo("char", len(ALPHABET), (DATA / "meta.pkl").as_posix())
     for split, samples in report.samples.items():
         for name in (f"{split}_x.bin", f"{split}_y.bin"):

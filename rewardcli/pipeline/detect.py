@@ -50,7 +50,7 @@ class Verdict:
     """With the model that was given, if one was."""
     fit_detail: str | None
     details: dict[str, str]
-    next_command: str
+    next_command: str | None
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def detect(
         fits=fits,
         fit_detail=fit_detail,
         details=_details(info) if verbose else {},
-        next_command=command(*words),
+        next_command=None if fits is False else command(*words),
     )
 
 

@@ -16,11 +16,13 @@ class Report:
     output_dir: Path
     model: str
     model_summary: str
-    corpus: str
+    corpus_summary: str
+    sources: tuple[Path, ...]
+    """The corpus's files."""
     mode: str
     tokenization: str
     vocab_size: int
-    evidence: str
+    evidence: tuple[str, ...]
     """Why that tokenizer."""
     block_size: int
     corpus_tokens: dict[str, int]
@@ -35,6 +37,7 @@ class Report:
     """Only rank 0 knows the outcome."""
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
+    dry_run: bool
     up_to_date: bool = False
     resumed_samples: int = 0
     """Found already done."""
@@ -51,11 +54,12 @@ def report_of(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
         output_dir=Path(job.config.output_dir),
         model=job.model.name,
         model_summary=job.model.summary,
-        corpus=str(job.corpus),
+        corpus_summary=str(job.corpus),
+        sources=job.corpus.files,
         mode="text" if isinstance(job.corpus, TextCorpus) else "binary",
         tokenization=job.detection.info.method,
         vocab_size=job.detection.info.vocab_size,
-        evidence=job.detection.evidence[0],
+        evidence=job.detection.evidence,
         block_size=job.block_size,
         corpus_tokens={split: plan.tokens for split, plan in job.plans.items()},
         blocks={split: plan.blocks for split, plan in job.plans.items()},
@@ -68,4 +72,5 @@ def report_of(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
         rank=team.rank,
         warnings=job.warnings,
         notes=job.notes,
+        dry_run=job.config.dry_run,
     )

@@ -52,7 +52,7 @@ def examine(config: RewardDataConfig, identity: Identity) -> Found:
     if changes and not config.overwrite:
         raise OutputError(
             f"{folder} holds an unfinished run, and this one differs: {'; '.join(changes)}.",
-            f"Continue that run with: {record.command}",
+            f"Continue that run with: {work.resume_command()}",
             "Add --overwrite to discard it.",
             _ELSEWHERE,
         )

@@ -81,7 +81,8 @@ def _lead(
         report = replace(report_of(job, runtime, team), resumed_samples=done)
         on_plan(report)
         check_space(folder, job.dataset_bytes * (total - done) // total)
-        progress("Loading the model", 0, 0)
+        compiling = ", and compiling if this is the first time" * (runtime.kernel == "compiled")
+        progress(f"Loading the model{compiling}", 0, 0)
         engine = Engine(job, runtime)
 
         if not is_locked:
@@ -141,6 +142,8 @@ def _begin(job: Job, identity: Identity, engine: Engine) -> Work:
         run=engine.plan_units(),
         blocks={split: plan.blocks for split, plan in job.plans.items()},
         command=command_of(job.config),
+        started_in=str(Path.cwd()),
+        output_dir=str(folder.resolve()),
     )
     work = Work(folder, record)
     with _write_errors(folder):
@@ -170,7 +173,7 @@ def _resumable(folder: Path, work: Work) -> Iterator[None]:
         with _write_errors(folder):
             yield
     except KeyboardInterrupt as interrupt:
-        interrupt.add_note(f"Finished work is kept. Continue with: {work.record.command}")
+        interrupt.add_note(f"Finished work is kept. Continue with: {work.resume_command()}")
         raise
     except ModelError:
         if not work.samples_done():  # nothing to keep, so let a corrected command start afresh

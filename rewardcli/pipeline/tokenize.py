@@ -29,14 +29,15 @@ _FOR_RECORDINGS = "For sensor streams, add --tokenization processor_based, phase
 @dataclass(frozen=True, kw_only=True)
 class Tokenized:
     output_dir: Path
-    method: str
+    tokenization: str
     vocab_size: int
-    evidence: str
+    evidence: tuple[str, ...]
     dtype: str
     tokens: dict[str, int]
     recordings: str | None
     """What was read, where the input is sensor streams."""
-    files: tuple[str, ...]
+    written: tuple[str, ...]
+    """File names."""
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
 
@@ -56,7 +57,11 @@ def tokenize(
             f"--train-split is {train_split}.", "Give a share between 0 and 1."
         )
     if not overwrite and (old := [n for n in _BINS.values() if (output_dir / n).exists()]):
-        raise OutputError(f"{output_dir / old[0]} exists.", "Add --overwrite to replace it.")
+        metadata = [name for name in META_NAMES if is_meta(output_dir / name)]
+        raise OutputError(
+            f"{output_dir} already holds {', '.join(old + metadata)}.",
+            "Add --overwrite to replace them, or choose another --output-dir.",
+        )
     tokenizer, evidence = _tokenizer(choice, inputs[0])
 
     summary, warnings = None, []
@@ -82,7 +87,10 @@ def tokenize(
                 if tables := [path for path in corpus.files if path.suffix.lower() in SUFFIXES]:
                     warnings.append(f"{tables[0]} was read as text. {_FOR_RECORDINGS}")
         _describe(tokenizer, stage)
-        written = _move_in(stage, output_dir, overwrite)
+        written, removed = _move_in(stage, output_dir, overwrite)
+    warnings += [
+        f"Removed {output_dir / name}, which described another tokenizer." for name in removed
+    ]
 
     dtype = id_dtype(tokenizer.vocab_size).name
     warnings += [f"The {split} split is empty." for split, n in tokens.items() if not n]
@@ -93,13 +101,13 @@ def tokenize(
         )
     return Tokenized(
         output_dir=output_dir,
-        method=tokenizer.name,
+        tokenization=tokenizer.name,
         vocab_size=tokenizer.vocab_size,
-        evidence=evidence,
+        evidence=(evidence,),
         dtype=dtype,
         tokens=tokens,
         recordings=summary,
-        files=written,
+        written=written,
         warnings=tuple(warnings),
         notes=notes,
     )
@@ -129,7 +137,8 @@ def _text_corpus(inputs: Sequence[StrPath]) -> TextCorpus:
         unused += corpus.unused
     _, val = by_split(files)
     # Whatever was named is used: what is not called val goes to train.
-    return TextCorpus(tuple(f for f in files if f not in val), val, tuple(unused))
+    is_val = set(val)
+    return TextCorpus(tuple(f for f in files if f not in is_val), val, tuple(unused))
 
 
 def _only_recordings(path: Path) -> bool:
@@ -150,8 +159,11 @@ def _describe(tokenizer: BaseTokenizer, folder: Path) -> None:
         path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def _move_in(stage: Path, output_dir: Path, overwrite: bool) -> tuple[str, ...]:
-    """Old ids leave first and new ids arrive last, so ids never stand by the wrong vocabulary."""
+def _move_in(stage: Path, output_dir: Path, overwrite: bool) -> tuple[tuple[str, ...], list[str]]:
+    """Old ids leave first and new ids arrive last, so ids never stand by the wrong vocabulary.
+
+    Returns the names of the new files, and of the stale metadata that was removed.
+    """
     names = sorted((p.name for p in stage.iterdir()), key=lambda n: (n in _BINS.values(), n))
     stale = [name for name in META_NAMES if name not in names and is_meta(output_dir / name)]
     for name in [] if overwrite else [*names, *stale]:
@@ -169,7 +181,7 @@ def _move_in(stage: Path, output_dir: Path, overwrite: bool) -> tuple[str, ...]:
         (stage / name).replace(output_dir / name)
     stage.rmdir()
     sync_folder(output_dir)
-    return tuple(sorted(names))
+    return tuple(sorted(names)), stale
 
 
 def _same(old: Path, new: Path) -> bool:

@@ -81,7 +81,7 @@ def given_corpus(config: RewardDataConfig) -> Corpus | None:
 
 def _bad_values(config: RewardDataConfig) -> Iterator[Problem]:
     def problem(name: str, fix: str) -> Problem:
-        return Problem(f"{flag_of(name)} is {getattr(config, name)}.", fix)
+        return Problem(f"{flag_of(name)} cannot be {getattr(config, name)!r}.", fix)
 
     def within(value: object, low: float, high: float) -> bool:
         return isinstance(value, Real) and low <= float(value) <= high and math.isfinite(value)

@@ -32,6 +32,7 @@ from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 from rewardcli.tokenization.info import TokenizationInfo
 
 _EXCERPT_TOKENS = 1 << 20
+_FEW_BLOCKS = 100
 _STATISTICS = (
     *("leakage", "label_noise", "loops", "duplicates"),
     *("shortcuts", "crossovers", "drift", "signal"),
@@ -74,7 +75,7 @@ class Report:
     provenance: dict[str, str]
     splits: tuple[SplitSummary, ...]
     checks: tuple[Check, ...]
-    samples: tuple[Preview, ...]
+    previews: tuple[Preview, ...]
     notes: tuple[str, ...]
 
     @property
@@ -157,8 +158,8 @@ def inspect_dataset(
         provenance=facts,
         splits=tuple(_summary(data, scanned) for data in dataset.splits.values()),
         checks=tuple(checks),
-        samples=tuple(previews),
-        notes=(note,) if note else (),
+        previews=tuple(previews),
+        notes=tuple(filter(None, [note, _too_small(train)])),
     )
 
 
@@ -207,6 +208,13 @@ def _model(
 
     check_author(model, info, scanned.ids.largest, sample.block_size)
     return likelihood(sample, model, info, dataset.manifest, pick_device(device), rng, progress)
+
+
+def _too_small(train: SplitData | None) -> str | None:
+    blocks = train.samples // (train.per_block or 1) if train else 0
+    if not 0 < blocks < _FEW_BLOCKS:
+        return None
+    return f"Train has at most {blocks} blocks: enough for a trial, but a model needs hundreds."
 
 
 def _verdict(checks: list[Check], strict: bool) -> tuple[bool, str]:

@@ -23,6 +23,8 @@ class Card(VersionedRecord):
     tokenization: TokenizationInfo | None
     has_tokenizer: bool
     uses_base_model: bool
+    learned: bool
+    """Whether it beat a constant guess."""
     weights_sha256: str
     training: dict[str, Any]
     """The settings and results, for people. Nothing reads them back."""

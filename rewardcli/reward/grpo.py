@@ -15,6 +15,7 @@ from rewardcli.reward.store import Reward, open_reward
 from rewardcli.tokenization.base import BaseTokenizer, IdsLike
 from rewardcli.tokenization.fit import rows_fit
 from rewardcli.tokenization.hf import HfTokenizer
+from rewardcli.tokenization.manager import TokenizationManager
 
 
 def reward_function(
@@ -26,6 +27,8 @@ def reward_function(
     model's, and may add tokens of its own after those: such a token ends a completion.
     """
     reward = open_reward(reward_dir, device)
+    for warning in reward.warnings:
+        warnings.warn(warning, stacklevel=2)
     if tokenizer is not None:
         _check_tokenizer(reward, tokenizer)
     return RewardFunction(reward, is_checked=tokenizer is not None)
@@ -74,6 +77,8 @@ class RewardFunction:
     def _known(self, ids: IdsLike, part: str) -> Array:
         """`ids` up to the first token that the policy added to the vocabulary."""
         array = np.asarray(ids, np.int64)
+        if array.ndim != 1:
+            raise ConfigurationError(f"{part}_ids takes a list of ids for each {part}.")
         size = self._reward.vocab_size or 1 << 32
         outside = np.flatnonzero((array < 0) | (array >= size))
         if not len(outside):
@@ -102,7 +107,9 @@ class _Leading(HfTokenizer):
 
 def _check_tokenizer(reward: Reward, tokenizer: Any) -> None:
     recorded = reward.tokenization
-    if isinstance(tokenizer, BaseTokenizer):
+    if isinstance(tokenizer, TokenizationManager):
+        given = tokenizer.tokenizer.info()
+    elif isinstance(tokenizer, BaseTokenizer):
         given = tokenizer.info()
     elif hasattr(tokenizer, "backend_tokenizer"):
         with tempfile.TemporaryDirectory() as folder:

@@ -24,7 +24,6 @@ class Metrics:
     natural blocks."""
     learned: bool
     """Whether the gain over the constant guess is too large to be chance, and worth having."""
-    val_samples: int
 
 
 def measure(val: Examples, scores: Array, natural_scores: Array | None, guess: float) -> Metrics:
@@ -44,5 +43,4 @@ def measure(val: Examples, scores: Array, natural_scores: Array | None, guess: f
         constant_boundary_error=float(np.mean(np.abs(constant_miss))) * val.block_size,
         win_rate=win_rate,
         learned=bool(val.blocks > 1 and gain.mean() > needed),
-        val_samples=len(scores),
     )

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from rewardcli.errors import ModelError, OutputError, command
@@ -47,6 +48,7 @@ class Reward:
     scorer: Scorer
     tokenization: TokenizationInfo | None
     checkpoint: Checkpoint | None = None
+    warnings: tuple[str, ...] = ()
 
     @property
     def vocab_size(self) -> int | None:
@@ -127,16 +129,19 @@ def open_reward(source: StrPath, device: str = "auto") -> Reward:
             f"{weights} is {'not the file that was trained' if weights.exists() else 'missing'}.",
             "Copy the whole folder again, or train again.",
         )
+    useless = f"{path} learned nothing in training, so its scores say nothing about a text."
+    opened = partial(
+        Reward, source=path, tokenization=info, warnings=() if card.learned else (useless,)
+    )
     if card.recipe == "classic":
         checkpoint = _reward_checkpoint(weights, path)
         scorer = ClassicModel.of(checkpoint, card.block_size, where)
-        return Reward(source=path, scorer=scorer, tokenization=info, checkpoint=checkpoint)
+        return opened(scorer=scorer, checkpoint=checkpoint)
     likelihood = None
     if card.uses_base_model:
         base = open_model((path / BASE_MODEL).absolute())  # a relative path may be a hub name
         likelihood = Likelihood(base, info.vocab_size if info else None, card.block_size, where)
-    model = BoundaryModel.load(path, card.block_size, likelihood)
-    return Reward(source=path, scorer=model, tokenization=info)
+    return opened(scorer=BoundaryModel.load(path, card.block_size, likelihood))
 
 
 def _reward_checkpoint(path: Path, source: Path) -> Checkpoint:

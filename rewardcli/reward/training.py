@@ -66,12 +66,13 @@ class TrainSettings:
 class TrainResult:
     output_dir: Path
     recipe: Recipe
-    train_samples: int
+    samples: dict[str, int]
+    """That were used, by split."""
     block_size: int
     metrics: Metrics
     curve: Curve
     seconds: float
-    scores_text: bool
+    reads_text: bool
     """Whether the folder holds a tokenizer that reads text."""
     warnings: tuple[str, ...]
 
@@ -100,20 +101,25 @@ def train_reward(
 
     with store.writing(output_dir, overwrite) as stage:
         if tokenizer:
-            (stage / TOKENIZER).mkdir()
             tokenizer.save(stage / TOKENIZER)
         scorer, curve = _fit(train, settings, info, tokenizer, base, device, progress)
         natural = None if val.natural is None else score_rows(scorer, val.natural, progress)
         scores = score_rows(scorer, val.rows, progress)
         metrics = measure(val, scores, natural, guess=train.labels.mean())
         scorer.save(stage)
-        record = {"dataset": str(data_dir), **asdict(settings), **asdict(metrics)}
+        record = {
+            "dataset": str(data_dir),
+            "samples": len(train.rows),
+            **asdict(settings),
+            **asdict(metrics),
+        }
         card = Card(
             recipe=settings.recipe,
             block_size=train.block_size,
             tokenization=info,
             has_tokenizer=tokenizer is not None,
             uses_base_model=base is not None and settings.recipe == "boundary",
+            learned=metrics.learned,
             weights_sha256=sha256(stage / weights_name(settings.recipe)),
             training=record | {"curve": asdict(curve)},
         )
@@ -121,12 +127,12 @@ def train_reward(
     return TrainResult(
         output_dir=output_dir,
         recipe=settings.recipe,
-        train_samples=len(train.rows),
+        samples={"train": len(train.rows), "val": len(val.rows)},
         block_size=train.block_size,
         metrics=metrics,
         curve=curve,
         seconds=time.monotonic() - started,
-        scores_text=tokenizer is not None and tokenizer.input_kind == "text",
+        reads_text=tokenizer is not None and tokenizer.input_kind == "text",
         warnings=tuple(warnings),
     )
 

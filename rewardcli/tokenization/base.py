@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rewardcli.errors import TokenizationError
+from rewardcli.files import StrPath
 from rewardcli.tokenization.info import TokenizationInfo
 
 Ids = NDArray[np.integer[Any]]
@@ -127,9 +128,10 @@ class BaseTokenizer(ABC):
             options=self.options(),
         )
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: StrPath) -> None:
         """Write what lets `folder` alone name this tokenizer and build it, with no download."""
-        options = self.options()
+        folder, options = Path(folder), self.options()
+        folder.mkdir(parents=True, exist_ok=True)
         if self.save_files(folder):
             options["path"] = "."  # read as relative to the metadata file
         meta = {"tokenizer": self.name, "vocab_size": self.vocab_size}

@@ -51,7 +51,8 @@ class HfTokenizer(BaseTokenizer):
             tokenizer = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
         except Exception as error:  # the library raises the bare class
             raise TokenizationError(
-                f"{self._file} is not a tokenizer: {first_line(error)}"
+                f"{self._file} is not a Hugging Face tokenizer: {first_line(error)}",
+                "For a tokenizer that `tokenize` saved, give its folder.",
             ) from error
         tokenizer.no_truncation()
         tokenizer.no_padding()

@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 from rewardcli.errors import TokenizationError, TokenizationMismatchError, first_line
 from rewardcli.files import read_small
 from rewardcli.tokenization import gpt2
-from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.info import IDS_ONLY, TokenizationInfo
-from rewardcli.tokenization.registry import build_tokenizer, restore, tokenizer_names
+from rewardcli.tokenization.registry import build_tokenizer, tokenizer_names
 
 META_NAMES = ("meta.json", "meta.pkl")  # where both exist, the first unless it is only a size
 
@@ -137,11 +136,6 @@ def read_vocabulary(path: Path) -> list[str]:
     if not vocabulary:
         raise TokenizationError(f"{path} holds no character vocabulary (itos or stoi).")
     return vocabulary
-
-
-def load_saved(folder: Path) -> BaseTokenizer:
-    """The tokenizer that `BaseTokenizer.save` wrote into `folder`."""
-    return restore(read_meta(folder / "meta.json").info())
 
 
 def _vocabulary(meta: dict[Any, Any], path: Path) -> list[str] | None:

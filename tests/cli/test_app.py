@@ -1,11 +1,14 @@
 """What holds for every command: start-up, completion, errors, and users' text."""
 
+import ctypes
 import io
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -100,6 +103,47 @@ def test_paths_stay_text(cli, workspace):  # pitfall 26
 def test_a_path_that_looks_like_a_flag_can_be_pasted(cli, workspace):
     shutil.copytree(CHAR, "-x")
     assert "prepare --data ./-x" in cli("detect", "./-x").stdout
+
+
+def test_a_tilde_after_an_equals_sign_is_the_home_folder(cli, workspace, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cli("tokenize", CHAR, "--output_dir=~/tokens")
+    assert (tmp_path / "tokens/train.bin").exists()
+
+
+def test_a_glob_under_a_folder_with_brackets(cli, workspace):
+    shutil.copytree(CHAR, "d [1]")
+    assert len(cli("validate-bins", "d [1]/*.bin", "--json").json["files"]) == 2
+
+
+def test_piped_rows_are_whole_and_unpadded(workspace, monkeypatch):
+    monkeypatch.delenv("COLUMNS", raising=False)
+    folder = shutil.copytree(CHAR, "long" * 30)
+    lines = run(SCRIPT, "detect", folder).stdout.splitlines()
+    assert lines[0].split() == ["Path", folder, "(token", "files)"]
+    assert lines == [line.rstrip() for line in lines]
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_reader_that_leaves_stops_no_work(workspace, fixtures, flags):
+    folders = [shutil.copytree(fixtures / "legacy/v1_char", name) for name in "ab"]
+    reading, writing = os.pipe()
+    os.close(reading)
+    words = [SCRIPT, "migrate", *folders, *flags]
+    result = subprocess.run(words, stdout=writing, stderr=subprocess.PIPE, text=True, check=False)
+    os.close(writing)
+    assert (result.returncode, "Broken" in result.stderr) == (0, False)
+    assert Path("b/manifest.json").exists()
+
+
+def test_an_interrupt_inside_a_c_callback_is_not_lost(cli, workspace, monkeypatch):
+    def compile_kernels(*_):
+        ctypes.CFUNCTYPE(None)(lambda: signal.raise_signal(signal.SIGTERM))()
+        for _ in range(1000):
+            time.sleep(0.01)
+
+    monkeypatch.setattr("rewardcli.pipeline.detect.detect", compile_kernels)
+    assert cli("detect", CHAR, status=130).stderr == "error: Interrupted.\n"
 
 
 def test_with_no_network_and_nothing_cached(workspace, tmp_path):  # pitfall 27

@@ -86,9 +86,9 @@ def test_an_unknown_tokenizer_shows_numbers_until_a_flag_names_it(cli, tmp_path)
     write_meta(tmp_path / "words.pkl", ALPHABET)
     bare = cli("inspect", folder, "--json")
     assert "--meta-path" in bare.stderr
-    ids = map(int, bare.json["samples"][0]["natural"].split())
+    ids = map(int, bare.json["previews"][0]["natural"].split())
     named = cli("inspect", folder, "--json", "--meta-path", tmp_path / "words.pkl").json
-    assert named["samples"][0]["natural"] == "".join(ALPHABET[i] for i in ids)
+    assert named["previews"][0]["natural"] == "".join(ALPHABET[i] for i in ids)
     assert "Next: rewardcli migrate" in cli("inspect", folder).stdout
 
 
@@ -179,7 +179,7 @@ def test_any_signal_tokenizer_is_drawn_and_not_printed(cli, tmp_path, monkeypatc
     assert left.index("┃") + right.index("┃") == splits["train"].k[0]
     tags = Page(tmp_path / "page.html").tags
     assert (tags.count("polyline"), tags.count("pre")) == (4, 0)
-    assert len(cli("inspect", tmp_path, "--json").json["samples"][0]["traces"]) == 2
+    assert len(cli("inspect", tmp_path, "--json").json["previews"][0]["traces"]) == 2
 
 
 def test_a_tokenizer_on_record_by_a_relative_path_is_found_from_any_folder(
@@ -195,7 +195,7 @@ def test_a_tokenizer_on_record_by_a_relative_path_is_found_from_any_folder(
 
     def first_word(*flags):
         report = cli("inspect", "home/data/reward", "--json", *flags).json
-        return report["samples"][0]["natural"].split()[0]
+        return report["previews"][0]["natural"].split()[0]
 
     word = first_word()
     assert word.startswith("w")

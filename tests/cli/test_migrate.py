@@ -17,7 +17,7 @@ def test_it_shows_what_changed_and_then_that_nothing_does(cli, old):
     planned = cli("migrate", "old/", "--meta_path", "words.pkl", "--dry-run", columns=80).stdout
     assert "nothing was written" in planned and snapshot(old) == before
     shown = cli("migrate", "old/", "--meta-path", "words.pkl", columns=80).stdout
-    for words in ("version 0 -> 2", "0 -> 1", "1 -> 2", "manifest.json", "+ vocab_size: 28"):
+    for words in ("from version 0 to 2", "0 -> 1", "1 -> 2", "manifest.json", "+ vocab_size: 28"):
         assert words in shown and words in planned
     assert max(map(len, shown.splitlines())) <= 80
     assert "old is up to date" in cli("migrate", "old").stdout

@@ -193,7 +193,7 @@ def test_the_meta_beside_a_file_is_found(prepare, monkeypatch):  # pitfall 6
 
 def test_new_text_takes_the_checkpoints_alphabet(prepare, refused):  # and pitfall 7
     Path("new.txt").write_text("To be, or not to be.\n" * 40)
-    assert "was trained on" in prepare("--data new.txt --json").json["evidence"]
+    assert "was trained on" in prepare("--data new.txt --json").json["evidence"][0]
     Path("new.txt").write_text("To be,\nor not 2 be.\n" * 40)
     assert "'2' (U+0032), 40 times, first in new.txt, line 2" in refused("--data new.txt")
 
@@ -232,7 +232,7 @@ def test_a_copied_split_is_a_warning(prepare):  # pitfall 17
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
-        ("--temperature nan", 2, "--temperature is nan"),  # pitfall 20
+        ("--temperature nan", 2, "--temperature cannot be nan"),  # pitfall 20
         ("--block-size 65", 2, "over the context"),  # pitfall 24
         ("--mode words", 2, "not one of text, binary"),
         ("--no-such-flag", 2, "--help"),

@@ -60,7 +60,7 @@ def test_the_folder_names_its_tokenizer(cli, fixtures, tmp_path, flags):
         "tokenize", fixtures / "text/speeches.jsonl", "--output-dir", tmp_path, *flags, "--json"
     ).json
     verdict = cli("detect", tmp_path, "--json").json
-    assert (verdict["method"], verdict["confidence"]) == (made["method"], "certain")
+    assert (verdict["method"], verdict["confidence"]) == (made["tokenization"], "certain")
     assert not (tmp_path / "meta.pkl").exists()
     assert "hill?<|" in cli("validate-bins", tmp_path).stdout
 
@@ -84,7 +84,7 @@ def test_nothing_is_replaced_without_the_flag(cli, workspace, fixtures):
     cli("tokenize", f"{CHAR}/train.bin", "--output-dir", "new", status=1)
     assert snapshot(workspace) == before
 
-    cli("tokenize", BPE, "--output-dir", CHAR, "--overwrite")
+    assert "Removed" in cli("tokenize", BPE, "--output-dir", CHAR, "--overwrite").stderr
     assert bins(CHAR) == bins(BPE)
     assert not Path(CHAR, "meta.pkl").exists()  # it would make nanoGPT read BPE ids as characters
 

@@ -72,7 +72,7 @@ def test_an_old_char_dataset_finds_its_meta_pkl_or_does_without(cli, train, tmp_
     assert "--meta-path" in cli("score", "--reward", "out-reward", input="a", status=1).stderr
     (tmp_path / "meta.pkl").write_bytes(pickle.dumps(world.TOKENIZER.nanogpt_meta()))
     cli("score", "--reward", "out-reward", "--meta-path", "meta.pkl", input="a")
-    assert train("--overwrite", "--json").json["scores_text"]
+    assert train("--overwrite", "--json").json["reads_text"]
 
 
 def test_the_old_scripts_datasets(cli, reference, tmp_path):

@@ -12,8 +12,8 @@ def test_a_healthy_folder(cli, workspace):
     ids = np.fromfile(f"{CHAR}/train.bin", "<u2")
     for fact in (
         f"{len(ids):,}",
-        f"{len(set(ids))} of 65",
-        "of 50,257",
+        f"{len(set(ids))}/65",
+        "/50,257",
         "First Boatman:\\n",
         "No problems",
     ):

@@ -43,7 +43,7 @@ def migrates_whole(source, tmp_path):
         x, y, _ = old_loader(folder, name)
         assert np.array_equal(x, split.x.map()) and np.array_equal(y, split.y.map())
     after = snapshot(folder)
-    assert migrate(folder).files == ()
+    assert migrate(folder).changes == ()
     assert snapshot(folder) == after
     return open_dataset(folder)
 
@@ -79,7 +79,7 @@ def test_the_old_datasets_in_fixtures(fixtures, tmp_path):
 )
 def test_a_meta_path_from_another_folder_or_machine_is_found(meta, recorded):
     folder = write_old(meta.parent.parent / "reward", info=old_info(recorded))
-    assert migrate(folder).missing is None
+    assert migrate(folder).warnings == ()
     meta.unlink()  # the vocabulary is now in the manifest
     assert open_dataset(folder).tokenization.options == INFO.options
 
@@ -87,7 +87,7 @@ def test_a_meta_path_from_another_folder_or_machine_is_found(meta, recorded):
 def test_a_meta_file_of_another_size_is_passed_over(meta):
     write_meta(meta, ALPHABET + "!")
     folder = write_old(meta.parent.parent / "reward", info=old_info("data/words/meta.pkl"))
-    assert "no data/words/meta.pkl that fits" in migrate(folder).missing
+    assert "no data/words/meta.pkl that fits" in migrate(folder).warnings[0]
     assert open_dataset(folder).tokenization == old_info("data/words/meta.pkl")
 
 
@@ -105,22 +105,22 @@ def test_a_neighbouring_corpus_is_evidence_only_if_it_holds_the_natural_text(met
 def test_an_unknown_tokenizer_is_left_so_and_filled_in_later(tmp_path, meta, info):
     folder = write_old(tmp_path / "old", info=info)
     original = (folder / "train_metadata.txt").read_bytes()
-    assert "--meta-path" in migrate(folder).missing
+    assert "--meta-path" in migrate(folder).warnings[0]
     assert open_dataset(folder).tokenization == info
     assert ("vocab_size" in old_loader(folder, "train")[2]) == bool(info)
 
     result = migrate(folder, meta_path=meta)
-    assert (result.missing, [step.to_version for step in result.steps]) == (None, [2])
+    assert (result.warnings, [step.to_version for step in result.steps]) == ((), [2])
     assert open_dataset(folder).tokenization.fingerprint == INFO.fingerprint
     assert old_loader(folder, "train")[2]["vocab_size"] == 28
     assert (folder / "train_metadata.txt.bak").read_bytes() == original
-    assert migrate(folder, meta_path=meta).files == migrate(folder).files == ()
+    assert migrate(folder, meta_path=meta).changes == migrate(folder).changes == ()
 
 
 def test_tokenization_names_gpt2_for_ids_that_do_not_show_it(tmp_path):
     folder = write_old(tmp_path / "old")
-    assert migrate(folder, tokenization="bpe").tokenization == "bpe, 50,257 ids"
-    assert migrate(folder, tokenization="bpe").files == ()
+    assert migrate(folder, tokenization="bpe").tokenization == "bpe"
+    assert migrate(folder, tokenization="bpe").changes == ()
 
 
 def test_flags_that_contradict_the_data_or_the_record_change_nothing(tmp_path):
@@ -145,9 +145,9 @@ def test_damaged_data_and_dry_runs_leave_no_trace(tmp_path):
     with pytest.raises(DatasetError, match="id 28"):
         migrate(damaged)
     planned = migrate(sound, dry_run=True)
-    assert migrate(sound, dry_run=True, output_dir=tmp_path / "copy").files
+    assert migrate(sound, dry_run=True, output_dir=tmp_path / "copy").changes
     assert snapshot(tmp_path) == before
-    assert migrate(sound).files == planned.files
+    assert migrate(sound).changes == planned.changes
 
 
 def test_metadata_that_the_old_loader_cannot_read_is_repaired(tmp_path):
@@ -164,7 +164,7 @@ def test_a_current_dataset_keeps_keys_from_a_later_release(tmp_path, meta):
     migrate(folder := write_old(tmp_path / "old"))
     path = folder / "manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"later": 1}))
-    assert migrate(folder).files == ()
+    assert migrate(folder).changes == ()
     migrate(folder, meta_path=meta)
     assert json.loads(path.read_text())["later"] == 1
 
@@ -207,7 +207,7 @@ def test_a_copy_leaves_the_original_alone_and_replaces_nothing_unasked(tmp_path,
     before = snapshot(folder)
     migrate(folder, output_dir=copy)
     assert (open_dataset(copy).version, bins(copy)) == (2, bins(folder))
-    assert migrate(folder, output_dir=copy).files == ()
+    assert migrate(folder, output_dir=copy).changes == ()
     migrate(folder, output_dir=copy, meta_path=meta)
     assert open_dataset(copy).tokenization.fingerprint == INFO.fingerprint
     assert snapshot(folder) == before

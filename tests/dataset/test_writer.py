@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from helpers import old_loader, snapshot
 from rewardcli import (
     ConfigurationError,
     DatasetError,
+    OutputError,
     TokenizationInfo,
     TokenizationMismatchError,
     build_tokenizer,
@@ -73,3 +75,11 @@ def test_ids_must_fit_the_other_splits_vocabulary(tmp_path):  # pitfall 12
     save_reward_dataset(X, Y, tmp_path, "train", TokenizationInfo("char", 4))
     with pytest.raises(DatasetError, match="outside 0 to 3"):
         save_reward_dataset([[70_000, 1]], Y[:1], tmp_path, "val")
+
+
+def test_a_dataset_from_prepare_is_not_written_over(fixtures, tmp_path):
+    folder = shutil.copytree(fixtures / "dataset_v2", tmp_path / "prepared")
+    before = snapshot(folder)
+    with pytest.raises(OutputError, match="natural blocks"):
+        save_reward_dataset(X, Y, folder, "train")
+    assert snapshot(folder) == before

@@ -1,5 +1,6 @@
 import random
 import resource
+import shlex
 import shutil
 import signal
 import subprocess
@@ -106,6 +107,19 @@ def test_torn_files_are_mended(config, whole):
     (work / "val-0.unit").write_bytes(b"cut")
     assert prepare(config).resumed_samples == 12
     assert bins(config.output_dir) == whole
+
+
+def test_the_way_to_continue_holds_from_elsewhere_and_after_a_move(
+    cli, config, whole, tmp_path, monkeypatch
+):
+    interrupt(replace(config, data_path="data/shakespeare_char", output_dir="first"))
+    Path("first").rename(tmp_path / "moved here")
+    monkeypatch.chdir(tmp_path)
+    hint = cli("inspect", "moved here", "--json", status=1).json["error"]["hints"][0]
+    move, resume = map(shlex.split, hint.partition("continue with: ")[2].split(" && "))
+    monkeypatch.chdir(move[1])
+    assert cli(*resume[1:], "--json").json["resumed_samples"] == 8
+    assert bins(tmp_path / "moved here") == whole
 
 
 def test_an_unfinished_folder_says_how_to_continue(cli, config, whole):

@@ -75,6 +75,16 @@ def test_another_alphabet_is_refused(trained, make, alphabet):
         rewardcli.reward_function(trained.output_dir, make(alphabet))
 
 
+def test_a_manager_stands_for_its_tokenizer(trained, fixtures):
+    rewardcli.reward_function(
+        trained.output_dir, rewardcli.TokenizationManager(trained.output_dir / "tokenizer")
+    )
+    other = rewardcli.TokenizationManager(fixtures / "nanogpt/data/shakespeare_char")
+    with pytest.raises(TokenizationMismatchError, match="different tokenizers"):
+        rewardcli.reward_function(trained.output_dir, other)
+
+
+@pytest.mark.filterwarnings("ignore:.*learned nothing")
 def test_without_a_fingerprint_only_sizes_are_compared(tmp_path):
     info = build_tokenizer("ids", vocab_size=END).info()
     world.train(world.write_dataset(tmp_path / "data", info=info), tmp_path / "reward")
@@ -89,6 +99,8 @@ def test_wrong_arguments_are_explained(trained, function):
         assert function(completion_ids=[encode(TEXT)]) == rewards(function, "", TEXT)
     with pytest.raises(ConfigurationError, match="1 prompt_ids for 2"):
         function(prompt_ids=[[1]], completion_ids=[[1], [2]])
+    with pytest.raises(ConfigurationError, match="a list of ids for each prompt"):
+        function(prompt_ids=[1], completion_ids=[2])
     with pytest.raises(ConfigurationError, match="is a str"):
         rewardcli.reward_function(trained.output_dir, "gpt2")
 

@@ -99,7 +99,7 @@ def test_ids_that_are_not_text_and_pass_16_bits_are_learned(tmp_path):
     data = world.write_dataset(tmp_path / "data", blocks=150, info=info, relabel=relabel)
     result = world.train(data, tmp_path / "reward", epochs=10)
     assert result.metrics.val_mse < result.metrics.constant_mse / 2
-    assert not result.scores_text
+    assert not result.reads_text
 
 
 def test_a_dataset_without_natural_blocks_is_learned_from_its_prefixes(tmp_path):

@@ -16,7 +16,7 @@ from rewardcli import (
     build_tokenizer,
 )
 from rewardcli.tokenization import bpe, debug, gpt2
-from rewardcli.tokenization.meta import load_saved
+from rewardcli.tokenization.meta import read_meta
 from rewardcli.tokenization.registry import restore
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -135,9 +135,10 @@ def test_no_bos_or_eos_is_added_and_nothing_is_cut(tmp_path):  # pitfall 23
 )
 def test_a_saved_tokenizer_stands_alone(tmp_path, name, options):
     tokenizer = build_tokenizer(name, **options)
-    (tmp_path / "first").mkdir()
-    tokenizer.save(tmp_path / "first")
-    loaded = load_saved((tmp_path / "first").rename(tmp_path / "moved"))
+    tokenizer.save(str(tmp_path / "first"))
+    loaded = restore(
+        read_meta((tmp_path / "first").rename(tmp_path / "moved") / "meta.json").info()
+    )
     assert np.array_equal(loaded.encode("hi hi"), tokenizer.encode("hi hi"))
     assert loaded.end_of_text == tokenizer.end_of_text
     assert loaded.options().get("path", str(tmp_path / "moved")) == str(tmp_path / "moved")

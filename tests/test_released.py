@@ -1,0 +1,50 @@
+"""What a release offered keeps working. The fixtures are frozen, and so are these figures."""
+
+import inspect
+import json
+import shutil
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+import typer
+from quality.synthetic import checks
+
+import rewardcli
+from rewardcli.cli.app import app
+
+INTERFACE = json.loads((Path(__file__).parents[1] / "fixtures/interface.json").read_text())
+
+
+@pytest.mark.parametrize("name", INTERFACE["flags"])
+def test_no_flag_is_lost(name):
+    command = typer.main.get_command(app).commands[name]
+    assert set(INTERFACE["flags"][name]) <= {flag for p in command.params for flag in p.opts}
+
+
+@pytest.mark.parametrize("name", INTERFACE["python"])
+def test_every_old_call_still_binds(name):
+    was, signature = INTERFACE["python"][name], inspect.signature(attrgetter(name)(rewardcli))
+    assert list(signature.parameters)[: len(was["positional"])] == was["positional"]
+    signature.bind(*was["positional"], **dict.fromkeys(was["keyword"]))
+    signature.bind(*was["positional"][: was["required"]])
+
+
+def test_a_stored_reward_model_gives_the_same_scores(cli, fixtures):
+    texts = {
+        "the old king loves gold. my poor fool seeks wine.": 0.9832,
+        "the old king loveeksery wilds gole. fo": 0.4571,
+    }
+    for text, expected in texts.items():
+        scored = cli("score", "--reward", fixtures / "reward_v1", "--json", input=text)
+        assert scored.json["scores"] == pytest.approx([expected], abs=2e-3)
+    assert cli("detect", fixtures / "reward_v1", "--json").json["vocab_size"] == 29
+
+
+def test_an_unfinished_run_is_continued(cli, fixtures, workspace):
+    folder = shutil.copytree(fixtures / "unfinished_v1", workspace / "data/reward_dataset")
+    done = (folder / ".rewardcli-work/train_x.bin").read_bytes()
+    report = cli("prepare", "--max-blocks", 4, "--samples-per-chunk", 2, "--json").json
+    assert report["resumed_samples"] == 8
+    assert done and (folder / "train_x.bin").read_bytes().startswith(done)
+    assert checks(folder)["prefixes"].status == "pass"
