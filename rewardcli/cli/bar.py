@@ -4,7 +4,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Self
 
 from rewardcli.cli.output import Output, plain
-from rewardcli.progress import duration, size
+from rewardcli.units import duration, size
 
 if TYPE_CHECKING:
     from rich.progress import Progress

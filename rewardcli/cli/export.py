@@ -6,7 +6,7 @@ import typer
 from rewardcli.cli import options as o
 from rewardcli.cli.bar import Bar
 from rewardcli.cli.output import Output, facts, plain, table
-from rewardcli.progress import size
+from rewardcli.units import size
 
 
 def export(

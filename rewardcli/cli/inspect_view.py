@@ -9,9 +9,9 @@ from rich.text import Text
 from rewardcli.cli.drawing import column_chart
 from rewardcli.cli.output import Output, facts, plain, table
 from rewardcli.cli.samples import show_previews
-from rewardcli.progress import size
 from rewardcli.quality.check import Check
 from rewardcli.quality.report import Report, SplitSummary
+from rewardcli.units import size
 
 SPLIT_HEADERS = ("Split", "Samples", "Blocks", "N", "Type", "Size", "Mean label")
 SIDE_HEADERS = ("Under the model", "Log-probability", "Entropy")

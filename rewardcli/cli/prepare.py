@@ -10,7 +10,7 @@ from rewardcli.cli.bar import Bar
 from rewardcli.cli.output import Output, facts, plain
 from rewardcli.errors import command
 from rewardcli.pipeline.launch import is_one_of_several
-from rewardcli.progress import duration, size
+from rewardcli.units import duration, size
 
 if TYPE_CHECKING:
     from rewardcli.pipeline.config import RewardDataConfig

@@ -11,7 +11,7 @@ from rewardcli.cli.bar import Bar
 from rewardcli.cli.drawing import column_chart
 from rewardcli.cli.output import Output, facts, plain, table
 from rewardcli.errors import command
-from rewardcli.progress import duration
+from rewardcli.units import duration
 
 if TYPE_CHECKING:
     from rewardcli.reward.fit import Curve

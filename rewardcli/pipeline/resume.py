@@ -11,7 +11,7 @@ from rewardcli.dataset.work import Identity, Work
 from rewardcli.errors import DatasetError, OutputError, RewardDataPrepError
 from rewardcli.files import sha256
 from rewardcli.pipeline.config import RewardDataConfig, flag_of
-from rewardcli.progress import size
+from rewardcli.units import size
 
 _ELSEWHERE = "Or keep it, and choose another --output-dir."
 

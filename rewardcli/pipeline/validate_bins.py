@@ -15,7 +15,7 @@ from rewardcli.models.base import open_model
 from rewardcli.models.fit import evidence_of
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.debug import for_display
-from rewardcli.tokenization.detection import Detection, Evidence, TokenizerChoice, weigh
+from rewardcli.tokenization.detection import IDS_REACH, Detection, Evidence, TokenizerChoice, weigh
 from rewardcli.tokenization.fit import check_fit
 from rewardcli.tokenization.info import IDS_ONLY
 from rewardcli.tokenization.meta import find_meta, read_meta
@@ -149,9 +149,7 @@ def _detect(expected: Expectations, evidence: Evidence, found: Findings) -> Dete
     detection = None
     try:
         detection = weigh(expected.choice, evidence)
-        found.warnings += [
-            f"{c}." for c in detection.contradictions if not c.startswith("ids reach")
-        ]
+        found.warnings += [f"{c}." for c in detection.contradictions if not c.startswith(IDS_REACH)]
         if expected.model:
             check_fit(detection, evidence, expected.model)
     except RewardDataPrepError as error:

@@ -14,6 +14,7 @@ from rewardcli.tokenization.meta import Claim, claim_of, claim_of_rows, find_met
 from rewardcli.tokenization.registry import build_tokenizer, option_names
 
 Confidence = Literal["certain", "inferred", "assumed"]
+IDS_REACH = "ids reach"  # begins the contradiction that a scan reports more exactly
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +131,9 @@ def weigh(choice: TokenizerChoice, evidence: Evidence, *, trust_ids: bool = Fals
         else:
             agreeing.append(claim.evidence)
     if evidence.ids and evidence.ids.largest >= info.vocab_size:
-        contradictions.append(f"ids reach {evidence.ids.largest:,}, beyond the vocabulary ({info})")
+        contradictions.append(
+            f"{IDS_REACH} {evidence.ids.largest:,}, beyond the vocabulary ({info})"
+        )
     elif evidence.ids and confidence == "certain":
         agreeing.append(f"the {evidence.ids.count:,} ids read are all below {info.vocab_size:,}")
     return Detection(info, confidence, tuple(agreeing), tuple(contradictions))

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from rewardcli.corpus.recordings import clock
 from rewardcli.errors import InputError, first_line
-from rewardcli.progress import size
 from rewardcli.tokenization.signal.recording import UNNAMED, Recording, as_recording, place
+from rewardcli.units import size
 
 NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 SIZE_LIMIT = 2 * 10**9
