@@ -101,7 +101,8 @@ class Output:
         """What to try next, unwrapped so that it can be copied."""
         if not self.as_json:
             self.stdout.print()
-            self.stdout.print(Text(f"{label}: ", "dim") + plain(command, "cyan"), soft_wrap=True)
+            line = Text.assemble((f"{label}: ", "dim"), plain(command, "cyan"))
+            self.stdout.print(line, soft_wrap=True)
 
     def note(self, message: str) -> None:
         self._remarks["notes"].append(message)

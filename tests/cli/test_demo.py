@@ -22,3 +22,11 @@ def test_it_never_writes_into_somebodys_folder(cli, workspace):
     before = snapshot(workspace)
     assert "is not empty" in cli("demo", ".", status=1).stderr
     assert snapshot(workspace) == before
+
+
+def test_an_early_interrupt_points_into_no_scratch_folder(cli, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("rewardcli.dataset.work.Work.save", interrupt)
+    assert cli("demo", tmp_path, status=130).stderr == "error: Interrupted.\n"
