@@ -71,13 +71,13 @@ class Engine:
                 else:
                     self._run_deferred(*self._deferred.pop())
             except _OutOfSteps:
-                self.gap(function, Cut.STATEMENTS)
+                self._gap(function, Cut.STATEMENTS)
             except RecursionError:
                 self.project.skipped[(self._stack or [function])[-1].module.file] = TOO_DEEP
             done += 1
             progress("Tracing", done, done + len(queue), "functions")
 
-    def gap(self, function: Function, why: Cut) -> None:
+    def _gap(self, function: Function, why: Cut) -> None:
         self.rules.gaps.add((function.module, function.line, why))
 
     def _run_deferred(
@@ -86,17 +86,16 @@ class Engine:
         result, changed = self.run(function, arguments, outer, called=True)
         # A recursion's caller has the result of its base case; any other caller is long gone.
         given = {fact for value in arguments.values() for fact in value.held if fact.is_text}
-        handed_back = [
-            result.held,
-            *(v.held - arguments.get(n, NOTHING).held for n, v in changed.items()),
-        ]
-        if not is_recursive and any(given & facts for facts in handed_back):
-            self.gap(function, Cut.CALL_DEPTH)
+        written = (
+            value.held - arguments.get(name, NOTHING).held for name, value in changed.items()
+        )
+        if not is_recursive and given & result.held.union(*written):
+            self._gap(function, Cut.CALL_DEPTH)
 
     def _run_root(self, function: Function, cls: Class | None) -> None:
         schedule = self.schedule
         if not schedule.start((function, cls)):
-            self.gap(function, Cut.ROOT_RUNS)
+            self._gap(function, Cut.ROOT_RUNS)
             return
         if isinstance(function.node, ast.Module):
             self.globals.run(function.module, again=function in schedule.woken)
@@ -159,10 +158,11 @@ class Engine:
             self._run_root(function, owner)
         # The caller decides which tokenizer converts, and which callback or object gets the text.
         has_tokenizer = any(value.tokenizer for value in inputs)
-        has_callback = any(value.targets or value.cls for value in inputs)
-        if (has_tokenizer or has_callback) and function.words & names.DECODERS:
-            return True
+        has_callback = any(value.targets for value in inputs)
         if has_callback and function.words & self.carriers:
+            return True
+        equipped = has_tokenizer or has_callback or any(value.cls for value in inputs)
+        if equipped and function.words & names.DECODERS:
             return True
         if usual is not NOTHING and not has_tokenizer:
             return False
@@ -200,7 +200,7 @@ class Engine:
         self._runs[function] += 1
         if self._runs[function] > gaps.CALLS:
             if (outer and function.relevant) or any(value.held for value in arguments.values()):
-                self.gap(function, Cut.CALLS)
+                self._gap(function, Cut.CALLS)
             return Outcome(self.summary(function, arguments.values()), {})
         frame = Frame(self, function, outer)
         self._bind_parameters(frame, arguments, called)

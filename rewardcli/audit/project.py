@@ -11,7 +11,8 @@ from pathlib import Path
 from rewardcli.audit import names
 from rewardcli.audit.source import Class, Definition, Function, Module, identifiers, parse
 from rewardcli.errors import InputError, first_line
-from rewardcli.progress import Progress, size
+from rewardcli.progress import Progress
+from rewardcli.units import size
 
 MAX_BYTES = 5_000_000
 TOO_DEEP = "it nests too deeply"

@@ -1,6 +1,5 @@
 """`audit_path`: from a file or a folder to a review."""
 
-import ast
 import gc
 import platform
 from collections import defaultdict
@@ -56,21 +55,15 @@ def _review(engine: Engine, citations: Mapping[str, tuple[Place, ...]]) -> Revie
         for fault, trail in faults.items()
         if not comments.silence(fault)
     }
-    inventory = {**dict.fromkeys(_reward_definitions(project), "reward"), **engine.rules.inventory}
-    entries = {
-        Entry(*_quote(s.module, s.node.lineno), role)
-        for s, role in inventory.items()
-        if was_read(s)
-    }
     trails = [t for t in engine.rules.trails.values() if was_read(*(hop.site for hop in t))]
-    cuts = sorted({(*_quote(module, line), why.value) for module, line, why in engine.rules.gaps})
-    gaps = tuple(Gap(*cut) for cut in cuts)
+    cuts = {(*_quote(module, line), why.value) for module, line, why in engine.rules.gaps}
+    gaps = tuple(Gap(*cut) for cut in sorted(cuts))
     missed = [f"Flows may be missed at {gap}: {gap.reason}." for gap in gaps]
     rank = list(KINDS).index
     return Review(
         root=str(project.root),
         files=len(modules),
-        inventory=tuple(sorted(entries, key=lambda entry: (entry.file, entry.line, entry.role))),
+        inventory=_inventory(modules, engine.rules.inventory),
         flows=_flows([[_step(hop) for hop in trail] for trail in trails], findings.values()),
         findings=tuple(sorted(findings.values(), key=lambda f: (rank(f.kind), f.sink, f.source))),
         ignored=len(set(by_line.values())) - len(findings),
@@ -92,13 +85,18 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _reward_definitions(project: Project) -> Iterator[Site]:
-    for module in project.modules:
+def _inventory(modules: list[Module], calls: Mapping[Site, str]) -> tuple[Entry, ...]:
+    """The calls that the trace met, and the definitions that are named like a reward."""
+    lines = {(site.module, site.node.lineno, role) for site, role in calls.items()}
+    for module in modules:
         if module.relevant:
-            classes = (cls.node for cls in module.symbols.classes.values())
-            for node in (*classes, *(function.node for function in module.symbols.functions)):
-                if isinstance(node, ast.stmt) and names.defines_reward(getattr(node, "name", "")):
-                    yield Site(module, node)
+            named = [(line, cls.node.name) for line, cls in module.symbols.classes.items()]
+            named += [(function.line, function.name) for function in module.symbols.functions]
+            lines.update((module, n, "reward") for n, name in named if names.defines_reward(name))
+    read = set(modules)
+    return tuple(
+        Entry(*e) for e in sorted((*_quote(m, n), role) for m, n, role in lines if m in read)
+    )
 
 
 def _finding(
