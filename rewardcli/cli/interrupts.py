@@ -16,12 +16,14 @@ def dependable_interrupts() -> Iterator[None]:
         yield
         return
     usual_hook = sys.unraisablehook
+    retries: list[threading.Timer] = []
 
     def retry(lost: "sys.UnraisableHookArgs") -> None:
         # Python drops an interrupt that lands in a C callback, as it often does while numba
         # compiles. Sent at once, it would land in this hook and be dropped again.
         if lost.exc_type is KeyboardInterrupt:
-            threading.Timer(_RETRY_SECONDS, interrupt_main, [signal.SIGTERM]).start()
+            retries.append(threading.Timer(_RETRY_SECONDS, interrupt_main, [signal.SIGTERM]))
+            retries[-1].start()
         else:
             usual_hook(lost)
 
@@ -29,6 +31,12 @@ def dependable_interrupts() -> Iterator[None]:
     sys.unraisablehook = retry
     try:
         yield
+    except Exception:
+        if retries:  # the callback that it cut short has left something undone
+            raise KeyboardInterrupt from None
+        raise
     finally:
+        for timer in retries:
+            timer.cancel()
         sys.unraisablehook = usual_hook
         signal.signal(signal.SIGTERM, usual_handler)

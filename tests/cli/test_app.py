@@ -136,14 +136,19 @@ def test_a_reader_that_leaves_stops_no_work(workspace, fixtures, flags):
     assert Path("b/manifest.json").exists()
 
 
-def test_an_interrupt_inside_a_c_callback_is_not_lost(cli, workspace, monkeypatch):
+@pytest.mark.parametrize("naps", [0, 1000])
+def test_an_interrupt_inside_a_c_callback_is_not_lost(cli, workspace, monkeypatch, naps):
     def compile_kernels(*_):
         ctypes.CFUNCTYPE(None)(lambda: signal.raise_signal(signal.SIGTERM))()
-        for _ in range(1000):
+        for _ in range(naps):
             time.sleep(0.01)
+        woke.append(naps)
+        raise RuntimeError("no compiled object yet")
 
+    woke = []
     monkeypatch.setattr("rewardcli.pipeline.detect.detect", compile_kernels)
     assert cli("detect", CHAR, status=130).stderr == "error: Interrupted.\n"
+    assert 1000 not in woke
 
 
 def test_with_no_network_and_nothing_cached(workspace, tmp_path):  # pitfall 27
