@@ -95,7 +95,7 @@ class Frame:
         project = self.engine.project
         if owner.tokenizer and name in names.METHODS:
             return Value(targets=(Target(name, owner),))
-        if owner.tokenizer and names.is_tokenizer(name, True):  # a processor's own tokenizer
+        if owner.tokenizer and names.is_own_tokenizer(name):
             return Value(refs=owner.refs, tokenizer=True)
         if name not in owner.fields:
             if owner.cls and (method := find_method(project.lineage(owner.cls), name)):

@@ -136,6 +136,11 @@ def is_tokenizer(name: str, on_topic: bool) -> bool:
     return bool(_TOKENIZER.search(spelled) or (on_topic and _MAYBE_TOKENIZER.match(spelled)))
 
 
+def is_own_tokenizer(attribute: str) -> bool:
+    """Whether this part of a processor or wrapper does its work: not `alignment_tokenizer`."""
+    return is_tokenizer(attribute, True) and " " not in words(attribute)
+
+
 def is_tokenizer_class(name: str) -> bool:
     return bool(_TOKENIZER_CLASS.search(name))
 

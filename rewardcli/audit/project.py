@@ -29,6 +29,7 @@ class Project:
         self._lineages: dict[Class, list[Class]] = {}
         self._mentions: dict[str, list[Module]] = defaultdict(list)
         self._users: dict[str, list[Function]] = {}
+        self._methods: dict[str, list[Function]] = {}
         # The folders above the root give relative imports and absolute ones a common spelling.
         self._prefix = self.root.resolve().parts[1:]
         files = self._python_files(path)
@@ -152,8 +153,11 @@ class Project:
                     yield other
 
     def methods_named(self, name: str) -> list[Function]:
-        definers = (module for module in self._mentions[name] if f"def {name}(" in module.text)
-        return [f for m in definers for f in m.symbols.functions if f.name == name and f.owner]
+        if name not in self._methods:
+            definers = (module for module in self._mentions[name] if f"def {name}(" in module.text)
+            functions = (function for module in definers for function in module.symbols.functions)
+            self._methods[name] = [f for f in functions if f.name == name and f.owner]
+        return self._methods[name]
 
 
 def _holds_source(folder: Path) -> bool:

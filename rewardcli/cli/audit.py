@@ -1,3 +1,5 @@
+import atexit
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -49,6 +51,7 @@ def audit(
             f"audit takes one PATH, and {report} is a second.",
             "Give the folder that holds both, or put --markdown before the name of a report.",
         )
+    atexit.register(gc.freeze)  # freeing the syntax trees one by one would add a quarter
     out = Output(as_json)
     with Bar(out) as bar:
         review = audit_path(path, principles, bar)
