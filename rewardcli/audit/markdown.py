@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rewardcli.audit.review import ACTIONS, ROLES, Finding, Flow, Place, Review
-from rewardcli.errors import ConfigurationError, OutputError
+from rewardcli.errors import OutputError
 from rewardcli.files import write_atomically
 
 _TITLE = "# Tokenization review"
@@ -31,9 +31,9 @@ def write_markdown(review: Review, path: Path) -> None:
     try:
         old = path.read_bytes() if path.exists() else b""
         if old and not old.startswith(_TITLE.encode()):
-            raise ConfigurationError(
+            raise OutputError(
                 f"{path} exists and is not an earlier review, so it is not replaced.",
-                "Give PATH first, then --markdown and the name of a new file.",
+                "Give the name of a new file.",
             )
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, to_markdown(review).encode())

@@ -128,7 +128,7 @@ class Finding:
 @dataclass(frozen=True)
 class Review:
     root: str
-    files: int
+    files_read: int
     inventory: tuple[Entry, ...]
     flows: tuple[Flow, ...]
     findings: tuple[Finding, ...]  # the gravest first
@@ -152,7 +152,9 @@ class Review:
 
     def summary(self) -> str:
         counts = ", ".join(_counted(self.count(level), level) for level in LEVELS)
-        parts = [f"{counts if self.findings else 'No findings'} in {_counted(self.files, 'file')}"]
+        parts = [
+            f"{counts if self.findings else 'No findings'} in {_counted(self.files_read, 'file')}"
+        ]
         if self.ignored:
             parts.append(f"{self.ignored:,} ignored")
         if self.skipped:

@@ -62,7 +62,7 @@ def _review(engine: Engine, citations: Mapping[str, tuple[Place, ...]]) -> Revie
     rank = list(KINDS).index
     return Review(
         root=str(project.root),
-        files=len(modules),
+        files_read=len(modules),
         inventory=_inventory(modules, engine.rules.inventory),
         flows=_flows([[_step(hop) for hop in trail] for trail in trails], findings.values()),
         findings=tuple(sorted(findings.values(), key=lambda f: (rank(f.kind), f.sink, f.source))),

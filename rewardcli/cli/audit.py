@@ -44,8 +44,10 @@ def audit(
     """
     from rewardcli.audit.markdown import to_markdown, write_markdown
     from rewardcli.audit.service import audit_path
-    from rewardcli.cli.review import render_review
+    from rewardcli.cli.audit_view import render_review
 
+    if markdown and report and path.suffix.lower() == ".md":  # audit --markdown FILE PATH
+        path, report = report, path
     if report and (not markdown or report.suffix == ".py"):
         raise ConfigurationError(
             f"audit takes one PATH, and {report} is a second.",
@@ -67,7 +69,7 @@ def audit(
     if "markdown" not in extra:
         out.show(*render_review(review))
     elif not as_json:
-        typer.echo(extra["markdown"], nl=False)
+        out.write(str(extra["markdown"]))
     out.json({**extra, **vars(review)})
     if failed:
         raise typer.Exit(1)

@@ -232,7 +232,7 @@ def test_markdown_keeps_the_programs_text_in_code_spans(review_of):
 @pytest.mark.parametrize("package", ["json", "email", "encodings", "xmlrpc", "http"])
 def test_the_standard_library_has_no_tokenizers(package):
     review = audit_path(Path(sysconfig.get_path("stdlib"), package))
-    assert review.files and (review.findings, review.inventory) == ((), ())
+    assert review.files_read and (review.findings, review.inventory) == ((), ())
 
 
 STEPS = [

@@ -35,7 +35,7 @@ def test_json(cli, tree):
 
 def test_json_keys_are_the_documented_ones(cli, tree):
     review = cli("audit", tree, "--json", status=1).json
-    promised = "ok root files inventory flows findings ignored skipped gaps warnings"
+    promised = "ok root files_read inventory flows findings ignored skipped gaps warnings"
     assert review.keys() >= set(promised.split())
     keys = " ".join(review["findings"][0])
     assert keys == "kind level source sink steps risk suggestion principle citations"
@@ -62,6 +62,8 @@ def test_fail_on_moves_the_bar(cli, tmp_path, flags, status):
 
 def test_markdown_goes_to_stdout_or_a_file(cli, tree):
     printed = cli("audit", tree, "--markdown", "--fail-on", "never").stdout
+    cli("audit", "--markdown", tree / "first.md", tree, "--fail-on", "never")
+    assert (tree / "first.md").read_text() == printed
     for heading in ("### retokenization (error)", "## Flow map", "## Inventory"):
         assert heading in printed
     for _ in range(2):  # an earlier review is replaced
@@ -70,7 +72,7 @@ def test_markdown_goes_to_stdout_or_a_file(cli, tree):
 
 
 def test_other_files_are_never_replaced(cli, tree):
-    cli("audit", tree, "--markdown", tree / "CONSIDERATIONS.md", status=2)
+    cli("audit", tree, "--markdown", tree / "CONSIDERATIONS.md", "--fail-on", "never", status=1)
     assert "one PATH" in cli("audit", tree, tree / "[red]train.py", status=2).stderr
     assert (tree / "CONSIDERATIONS.md").read_text() == "Tokenize once.\n"
 

@@ -61,6 +61,7 @@ def _kind(findings: list[Finding]) -> Iterator[RenderableType]:
     yield Text(first.risk)
     for cited in first.citations:
         yield Text.assemble(plain(f"{cited}: ", "cyan"), plain(cited.code, "italic"))
+    is_shared = len(findings) > 1 and len({finding.suggestion for finding in findings}) == 1
     for finding in findings:
         rows: list[tuple[str, object]] = []
         file = ""
@@ -69,8 +70,9 @@ def _kind(findings: list[Finding]) -> Iterator[RenderableType]:
             code.no_wrap, code.overflow = True, "ellipsis"
             rows += [(f"  {ACTIONS[step.action]}", _where(step, file)), ("", code)]
             file = step.file
-        # Advice that does not depend on the place is given once.
-        if finding is findings[-1] or finding.suggestion != findings[-1].suggestion:
+        if not is_shared:
             rows.append(("  fix", plain(finding.suggestion, "green")))
         yield from ("", facts(rows))
+    if is_shared:
+        yield from ("", facts([("  fix for each", plain(first.suggestion, "green"))]))
     yield ""
