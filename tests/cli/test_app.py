@@ -198,6 +198,15 @@ def test_progress(monkeypatch, is_terminal):
         assert text.splitlines()[-1] == "Sampling:  41%  10 tokens/s  19.7 min left"
 
 
+def test_a_terminal_wraps_prose_but_never_a_command():
+    out, command = Output(), "rewardcli inspect " + "folder/" * 10
+    out.stderr = Console(file=io.StringIO(), force_terminal=True, color_system=None, width=40)
+    out.error("InputError", "word " * 12, [f"See: {command}"])
+    first, second, hint = map(str.rstrip, out.stderr.file.getvalue().splitlines())
+    assert (first, second) == ("error:" + " word" * 6, " " * 6 + " word" * 6)
+    assert hint == f"hint: See: {command}"
+
+
 def test_the_public_api():
     errors = {name for name in rewardcli.__all__ if name.endswith("Error")}
     assert set(rewardcli.__all__) - errors == {

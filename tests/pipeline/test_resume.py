@@ -267,3 +267,29 @@ def test_a_corpus_that_is_rewritten_meanwhile_stops_the_run(config):
     with pytest.raises(BinaryFileError, match="was rewritten"):
         prepare(config, progress=rewriting(path, path.read_bytes()[2:] + b"\0\0"))
     assert readable(config.output_dir) is None
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [("{", "not JSON"), ('{"format_version": 2}', "format version 2"), ("{}", "no format_version")],
+)
+def test_unreadable_work_is_discarded_only_when_asked(config, whole, record, cause):
+    interrupt(config)
+    (config.output_dir / ".rewardcli-work/run.json").write_text(record)
+    with pytest.raises(DatasetError, match=f"(?s){cause}.*--overwrite"):
+        prepare(config)
+    assert prepare(replace(config, overwrite=True)).resumed_samples == 0
+    assert bins(config.output_dir) == whole
+
+
+def test_in_a_huge_split_only_the_blocks_in_use_are_compared(config, monkeypatch):
+    monkeypatch.setattr("rewardcli.pipeline.job._HASHED_WHOLE", 100)
+    prepare(config)
+    ids = np.memmap(config.data_path / "train.bin", "<u2", "r+")
+    ids[20] ^= 1  # between the first two blocks
+    ids.flush()
+    assert prepare(config).up_to_date
+    ids[0] ^= 1
+    ids.flush()
+    with pytest.raises(OutputError, match="the corpus has changed"):
+        prepare(config)
