@@ -1,9 +1,10 @@
 import errno
 import os
 import stat
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
+from filelock import FileLock
 
 from rewardcli.errors import OutputError
 from rewardcli.files import locked, scratch, write_atomically
@@ -23,18 +24,24 @@ def test_scratch_starts_empty_after_a_kill(tmp_path):
         assert list(stage.iterdir()) == []
 
 
-def test_writers_never_overlap_although_the_lock_file_comes_and_goes(tmp_path):
-    def write(_):
-        try:
-            with locked(tmp_path):
-                (tmp_path / "inside").mkdir()  # fails if another is inside
-                (tmp_path / "inside").rmdir()
-        except OutputError:
-            return False
-        return True
+def test_a_writer_that_leaves_keeps_the_next_ones_lock_whole(tmp_path, monkeypatch):
+    release = FileLock.release
 
-    with ThreadPoolExecutor(4) as pool:
-        assert any(list(pool.map(write, range(1000))))
+    def release_to_a_second_writer(lock):
+        """Who comes in at the first moment that it can."""
+        monkeypatch.undo()
+        try:
+            second.enter_context(locked(tmp_path))
+            release(lock)
+        except OutputError:
+            release(lock)
+            second.enter_context(locked(tmp_path))
+
+    with ExitStack() as second:
+        with locked(tmp_path):
+            monkeypatch.setattr(FileLock, "release", release_to_a_second_writer)
+        with pytest.raises(OutputError, match="Another"), locked(tmp_path):
+            pass
     assert list(tmp_path.iterdir()) == []
 
 

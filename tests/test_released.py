@@ -44,6 +44,8 @@ def test_a_stored_reward_model_gives_the_same_scores(cli, fixtures):
 def test_an_unfinished_run_is_continued(cli, fixtures, workspace):
     folder = shutil.copytree(fixtures / "unfinished_v1", workspace / "data/reward_dataset")
     done = (folder / ".rewardcli-work/train_x.bin").read_bytes()
+    hint = cli("inspect", folder, "--json", status=1).json["error"]["hints"][0]
+    assert hint.endswith(": rewardcli prepare --samples-per-chunk 2 --max-blocks 4")
     report = cli("prepare", "--max-blocks", 4, "--samples-per-chunk", 2, "--json").json
     assert report["resumed_samples"] == 8
     assert done and (folder / "train_x.bin").read_bytes().startswith(done)

@@ -31,8 +31,10 @@ class Boundary(Group):
         ctx.meta["json"] = "--json" in args and not is_follower()  # one object a run
         ctx.meta["debug"] = "--debug" in args
         words = [_at_home(word) for word in args if word != "--debug"] or args
-        if words[0] == "--json" and len(words) > 1:
-            words[:2] = words[1::-1]
+        command = next((i for i, word in enumerate(words) if word[:1] != "-"), len(words))
+        if "--json" in words[:command] and len(words) > 1:  # it belongs to the command
+            words.remove("--json")
+            words[command:command] = ["--json"] * (command <= len(words))
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -82,8 +81,7 @@ class Output:
     def write(self, text: str) -> None:
         """To stdout as it is. Bypasses Rich, which would wrap it."""
         try:
-            sys.stdout.write(text)
-            sys.stdout.flush()
+            print(text, end="", flush=True)  # which also allows for a closed stdout
         except BrokenPipeError:
             self.stdout.on_broken_pipe()
 

@@ -169,6 +169,8 @@ def run_and_show(config: "RewardDataConfig", out: Output) -> "Report":
 
         report = service(config, progress=bar, on_plan=on_plan)
     if report.rank == 0:
+        if report.up_to_date:  # so no plan was shown
+            out.remarks(report.warnings, report.notes)
         out.show(_outcome(report))
     return report
 

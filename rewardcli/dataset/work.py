@@ -39,7 +39,7 @@ class WorkRecord(VersionedRecord):
     started_in: str
     """The folder that the command's paths are relative to."""
     output_dir: str
-    """Absolute, so that a move can be noticed."""
+    """As the command names it."""
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,14 @@ class Work:
     def resume_command(self) -> str:
         """One that works from here, and on the folder where the work is now."""
         record, now = self.record, self.path.parent.resolve()
-        move = (
-            [] if record.started_in == str(Path.cwd()) else [shlex.join(["cd", record.started_in])]
-        )
-        moved = (
-            "" if record.output_dir == str(now) else " " + shlex.join(["--output-dir", str(now)])
-        )
-        return " && ".join([*move, record.command + moved])
+        words, start = shlex.split(record.command), Path(record.started_in)
+        if not start.is_dir():  # the whole project has moved
+            start = Path.cwd()
+        if (start / record.output_dir).resolve() != now:
+            at = words.index("--output-dir") if "--output-dir" in words else len(words)
+            words[at : at + 2] = ["--output-dir", str(now)]
+        steps = [words] if start == Path.cwd() else [["cd", str(start)], words]
+        return " && ".join(map(shlex.join, steps))
 
     def create(self) -> None:
         self.path.mkdir()

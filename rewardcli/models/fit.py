@@ -33,7 +33,7 @@ def check_author(
 ) -> None:
     """Refuse a model that cannot have written a dataset's samples."""
     if info:
-        check_tokenizer(model, info, "the dataset says so")
+        check_tokenizer(model, info, "the dataset's record, or else its ids, say so")
     if largest_id >= model.rows:
         raise TokenizationMismatchError(
             f"The data holds id {largest_id:,}, but {model.name} has only {model.rows:,} rows.",

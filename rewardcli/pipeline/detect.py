@@ -1,5 +1,6 @@
 """`detect`: gathers the evidence at a path, whatever kind of thing is there."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from rewardcli.errors import (
 )
 from rewardcli.files import WORK
 from rewardcli.models.base import BaseModel, open_model
+from rewardcli.models.fit import open_generator
 from rewardcli.tokenization import debug
 from rewardcli.tokenization.detection import (
     Confidence,
@@ -32,7 +34,6 @@ from rewardcli.tokenization.meta import Claim, claim_of, claim_of_rows, find_met
 from rewardcli.tokenization.registry import restore
 
 _MOST_FILES = 8
-_STAND_FOR_THEIR_FOLDER = ("config.json", "manifest.json", "reward.json")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +71,7 @@ def detect(
 ) -> Verdict:
     subject = _subject(path, choice, dtype)
     evidence = subject.evidence
-    model = open_model(model_name) if model_name else None
+    model = open_generator(model_name) if model_name else None
     if model:
         evidence = replace(evidence, model=model.tokenizer(), model_rows=model.rows)
     detection = weigh(choice, evidence, trust_ids=True)
@@ -93,6 +94,8 @@ def detect(
             choice = replace(choice, name=info.method)
         if "--meta-path" in words:
             choice = replace(choice, meta_path=None)
+        if "--tokenizer-path" in words:
+            choice = replace(choice, path=None)
         if model and fits and "--model" not in words:
             words += ["--model", model.name]
         words += [*choice.flags(), *(["--dtype", dtype] if dtype else [])]
@@ -121,18 +124,21 @@ def _details(info: TokenizationInfo) -> dict[str, str]:
 
 
 def _subject(path: Path, choice: TokenizerChoice, dtype: str | None) -> _Subject:
-    if path.is_file() and path.name in _STAND_FOR_THEIR_FOLDER:
+    if path.is_file() and (is_whole := _PARTS.get(path.name)) and is_whole(path.parent):
         path = path.parent
-    if (path / "reward.json").is_file():
+    if _is_reward_model(path):
         return _reward_model(path)
-    if path.is_file() and path.name == "tokenizer.json":
+    if path.name == "tokenizer.json" and path.is_file():
         return _tokenizer_files(path)
     if path.is_file() and path.suffix.lower() in (".pkl", ".json"):
         words: list[object] = ["prepare", "--data", path.parent, "--meta-path", path]
         return _Subject("metadata", Evidence(claims=[read_meta(path)]), words)
     if _is_model(path):
         model = open_model(path)
-        return _Subject("model", _model_evidence(model), ["prepare", "--model", path])
+        words = ["prepare", "--model", path] if model.is_generator else _scoring(path)
+        return _Subject("model", _model_evidence(model), words)
+    if _is_tokenizer(path):
+        return _tokenizer_files(path)
 
     meta = choice.meta_path or (find_meta(path) if path.exists() else None)
     claims = [read_meta(meta)] if meta else []
@@ -141,8 +147,6 @@ def _subject(path: Path, choice: TokenizerChoice, dtype: str | None) -> _Subject
     try:
         corpus = corpus_at(path)
     except InputError:
-        if path.is_dir() and not claims and claim_of_folder(str(path)):
-            return _tokenizer_files(path)
         if not claims:
             raise
         return _Subject("metadata", Evidence(claims=claims), ["prepare", "--meta-path", meta])
@@ -162,6 +166,33 @@ def _is_model(path: Path) -> bool:
         is_named = path.suffix.lower() in (".pt", ".pth", ".ckpt", ".safetensors")
         return is_named or read_head(path).startswith(b"PK\x03\x04")
     return len(path.parts) == 2 and hub.is_hub_name(str(path))
+
+
+def _is_reward_model(path: Path) -> bool:
+    has_weights = (path / "reward.safetensors").is_file() or (path / "ckpt.pt").is_file()
+    return has_weights and (path / "reward.json").is_file()
+
+
+def _is_tokenizer(path: Path) -> bool:
+    """A folder of a tokenizer's files, and not a corpus that has them beside it."""
+    if not path.is_dir() or any((path / name).exists() for name in ("train.bin", "input.txt")):
+        return False
+    return find_meta(path) is None and claim_of_folder(str(path)) is not None
+
+
+# Files that stand for their folder, if that is the kind of folder that they belong to.
+_PARTS: dict[str, Callable[[Path], bool]] = {
+    "config.json": lambda folder: _is_model(folder) or _is_tokenizer(folder),
+    "manifest.json": is_reward_dataset,
+    "reward.json": _is_reward_model,
+    **dict.fromkeys(
+        ("tokenizer_config.json", "vocab.json", "vocab.txt", "merges.txt"), _is_tokenizer
+    ),
+}
+
+
+def _scoring(path: Path) -> list[object]:
+    return ["score", "--reward", path, "FILE"]
 
 
 def _model_evidence(model: BaseModel) -> Evidence:
@@ -206,4 +237,4 @@ def _reward_model(path: Path) -> _Subject:
     if info is None:
         raise TokenizationError(f"{path} was trained on ids alone, and records no tokenizer.")
     evidence = Evidence(claims=[claim_of(info, f"{CARD} records {info}")])
-    return _Subject("reward model", evidence, ["score", "--reward", path, "FILE"])
+    return _Subject("reward model", evidence, _scoring(path))

@@ -143,7 +143,7 @@ def _begin(job: Job, identity: Identity, engine: Engine) -> Work:
         blocks={split: plan.blocks for split, plan in job.plans.items()},
         command=command_of(job.config),
         started_in=str(Path.cwd()),
-        output_dir=str(folder.resolve()),
+        output_dir=str(folder),
     )
     work = Work(folder, record)
     with _write_errors(folder):

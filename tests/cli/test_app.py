@@ -45,7 +45,7 @@ def test_help_puts_the_main_five_first_each_with_an_example(cli):
     assert sorted(NAMES, key=lambda name: shown.index(f"rewardcli {name}"))[:5] == [
         "detect", "validate-bins", "prepare", "inspect", "migrate",
     ]  # fmt: skip
-    assert cli("--version").stdout == f"rewardcli {rewardcli.__version__}\n"
+    assert cli("--json", "--version").stdout == f"rewardcli {rewardcli.__version__}\n"
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -134,6 +134,10 @@ def test_a_reader_that_leaves_stops_no_work(workspace, fixtures, flags):
     os.close(writing)
     assert (result.returncode, "Broken" in result.stderr) == (0, False)
     assert Path("b/manifest.json").exists()
+
+
+def test_a_closed_stdout_is_no_failure(workspace):
+    assert run("bash", "-c", f"'{SCRIPT}' detect {CHAR} >&-").returncode == 0
 
 
 @pytest.mark.parametrize("naps", [0, 1000])

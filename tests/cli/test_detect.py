@@ -67,8 +67,26 @@ def test_the_files_of_a_hub_model(detect):
             shutil.copy(hub.fetch(name, file), folder)
     for path in ("hf", "hf/tokenizer.json"):
         assert conclusion(detect(path)) == ("hf", 50257, "certain")
-    assert conclusion(detect("gpt2")) == ("bpe", 50257, "certain")
+    for name_beside in ("vocab.txt", "pytorch_model.bin", "tokenizer_config.json"):
+        Path("hf", name_beside).write_text("{}")
+    for path in ("hf", "hf/tokenizer_config.json"):
+        assert conclusion(detect(path)) == ("hf", 50257, "certain")
+    for path in ("gpt2", "gpt2/vocab.json", "gpt2/merges.txt"):
+        assert conclusion(detect(path)) == ("bpe", 50257, "certain")
     assert detect(hub.fetch(name, "model.safetensors").with_name("config.json"))["kind"] == "model"
+
+
+def test_other_programs_files_of_the_same_names_change_nothing(detect):
+    Path(CHAR, "reward.json").write_text("{}")
+    assert conclusion(detect(CHAR)) == ("char", 65, "certain")
+    Path(BPE, "config.json").write_text('{"vocab_size": 7}')
+    assert conclusion(detect(f"{BPE}/config.json")) == ("ids", 7, "certain")
+
+
+def test_a_reward_checkpoint_is_for_scoring(detect, cli, reference):
+    path = reference / "checkpoints/reward_head.pt"
+    assert detect(path)["next_command"].startswith("rewardcli score --reward")
+    assert "is a reward model" in cli("detect", CHAR, "--model", path, status=1).stderr
 
 
 def test_low_ids_in_a_folder_called_charts(detect):  # pitfalls 4 and 5
