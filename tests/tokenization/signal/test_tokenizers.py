@@ -1,12 +1,10 @@
-import json
-import subprocess
 import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from safetensors.torch import save as tensor_bytes
+from tokenization.signal.world import SMALL, batches, fitted, load_saved, streams, waves
 
 from rewardcli import (
     ConfigurationError,
@@ -16,55 +14,7 @@ from rewardcli import (
     build_tokenizer,
 )
 from rewardcli.tokenization import debug
-from rewardcli.tokenization.meta import read_meta
-from rewardcli.tokenization.registry import restore
 from rewardcli.tokenization.signal import sample
-
-SMALL = {
-    "conv": {"hidden_dim": 16, "conv_out_dim": 24, "T_fixed": 40, "train_steps": 60},
-    "processor_based": {},
-    "phase_space": {},
-}
-SIZES = {"imu": 20, "pulse": 8}
-
-
-def load_saved(folder):
-    return restore(read_meta(folder / "meta.json").info())
-
-
-def waves(patches, samples, channels, seed=0):
-    """Each patch of each channel is one of four known shapes; gives (rows, channels) and which."""
-    random = np.random.default_rng(seed)
-    t = np.arange(samples) / samples
-    shapes = np.stack([0 * t - 2, np.sin(2 * np.pi * t), 3 * np.sin(6 * np.pi * t), 2 + t])
-    kinds = random.integers(4, size=(patches, channels))
-    rows = shapes[kinds].transpose(0, 2, 1).reshape(-1, channels)
-    return rows + random.normal(0, 0.01, rows.shape), kinds
-
-
-def streams(patches=60, seed=0):
-    return {"pulse": waves(patches, 8, 1, seed)[0], "imu": waves(patches, 20, 3, seed + 1)[0]}
-
-
-def batches(recording):
-    return {k: v.reshape(2, -1, SIZES[k], v.shape[1]) for k, v in recording.items()}
-
-
-def fitted(name, inputs, **options):
-    tokenizer = build_tokenizer(name, **{"patch_size": 20, **SMALL[name], **options})
-    tokenizer.fit(inputs)
-    return tokenizer
-
-
-@pytest.fixture(scope="module", params=SMALL)
-def two_streams(request):
-    return fitted(request.param, [streams()], patch_size=SIZES, feature_dim=6, codebook_size=32)
-
-
-@pytest.fixture
-def saved(two_streams, tmp_path):
-    two_streams.save(tmp_path)
-    return tmp_path
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -150,14 +100,6 @@ def test_sparklines():
     assert debug.sparkline([], 2) == "  "
 
 
-def test_a_saved_tokenizer_gives_the_same_ids(two_streams, saved):
-    loaded, recording = load_saved(saved), streams(seed=9)
-    assert np.array_equal(loaded.encode(recording), two_streams.encode(recording))
-    assert debug.describe(loaded) == debug.describe(two_streams)
-    assert restore(loaded.info()).fingerprint == two_streams.fingerprint
-    assert {path.suffix for path in saved.iterdir()} == {".json", ".safetensors"}
-
-
 @pytest.mark.parametrize("name", SMALL)
 def test_fitting_is_repeatable_and_the_fingerprint_follows_the_data(name):
     torch.manual_seed(1)
@@ -165,17 +107,6 @@ def test_fitting_is_repeatable_and_the_fingerprint_follows_the_data(name):
     first, again, other = (fitted(name, waves(20, 20, 2, seed)[0]) for seed in (0, 0, 1))
     assert first.fingerprint == again.fingerprint != other.fingerprint
     assert torch.equal(state, torch.get_rng_state())
-
-
-def test_showing_ids_needs_neither_torch_nor_scikit_learn(saved):
-    code = """
-import sys, pathlib, rewardcli.cli.app
-assert not any("signal." in name for name in sys.modules)
-from rewardcli.tokenization import debug, meta, registry
-tokenizer = registry.restore(meta.read_meta(pathlib.Path(sys.argv[1], "meta.json")).info())
-tokenizer.decode([0, 1]), debug.traces(tokenizer, [0, 1]), debug.describe(tokenizer)
-print({"torch", "sklearn"} & set(sys.modules))"""
-    assert subprocess.check_output([sys.executable, "-c", code, saved], text=True) == "set()\n"
 
 
 def test_details_are_each_kinds_own(two_streams):
@@ -245,15 +176,6 @@ def test_fewer_long_patches_are_fitted_on_but_enough_for_the_codes(monkeypatch, 
     monkeypatch.setattr(sample, "FIT_SAMPLES", 2000)
     tokenizer = fitted("processor_based", waves(300, 20, 2)[0], codebook_size=codes)
     assert (tokenizer.vocab_size, tokenizer.fitted.codebook.counts.sum()) == (codes, vectors)
-
-
-@pytest.mark.parametrize("name", SMALL)
-def test_frozen_version_1_tokenizers_give_the_ids_that_they_gave(fixtures, name):
-    """Changing a feature or a stored name takes a new format version, not new fixtures."""
-    folder = fixtures / "signal_v1"
-    samples = np.loadtxt(folder / "walk.csv", delimiter=",", skiprows=1)[:, 1:]
-    ids = [np.fromfile(folder / name / f"{split}.bin", "<u2") for split in ("train", "val")]
-    assert np.array_equal(load_saved(folder / name).encode(samples), np.concatenate(ids))
 
 
 def test_a_large_training_split_is_sampled_from_end_to_end(monkeypatch):
@@ -332,32 +254,6 @@ def test_input_that_does_not_match_the_layout(two_streams):
         two_streams.embed(batches(good) | {"imu": np.zeros((1, 1, 21, 3))})
     with pytest.raises(InputError, match="embed takes"):
         two_streams.embed(good)
-
-
-def test_a_fitted_tokenizer_refuses_other_settings(two_streams, saved):
-    with pytest.raises(ConfigurationError, match="fitted with codebook_size=32, not 256"):
-        build_tokenizer(two_streams.name, path=saved, codebook_size="256")
-    other = next(name for name in SMALL if name != two_streams.name)
-    with pytest.raises(TokenizationError, match=f"holds a {two_streams.name} tokenizer"):
-        build_tokenizer(other, path=saved)
-
-
-def test_damaged_files_are_refused(saved):
-    description, tensors = sorted(saved.glob("signal_tokenizer.*"))
-    text, data = description.read_text(), tensors.read_bytes()
-    for path, content, message in [
-        (tensors, data[:-1] + bytes([data[-1] ^ 1]), "has changed since it was fitted"),
-        (tensors, data[:-9], "is damaged"),
-        (tensors, tensor_bytes({"a": torch.zeros(1, dtype=torch.float8_e4m3fn)}), "is damaged"),
-        (description, b"[]", "is damaged"),
-        (description, json.dumps(json.loads(text) | {"format_version": 2}).encode(), "version 2"),
-    ]:
-        path.write_bytes(content)
-        with pytest.raises(TokenizationError, match=message):
-            load_saved(saved)
-    tensors.unlink()
-    with pytest.raises(TokenizationError, match="safetensors is not there"):
-        load_saved(saved)
 
 
 def test_fitting_without_the_extra_says_how_to_install_it(monkeypatch):
