@@ -72,9 +72,12 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 def command(*words: object) -> str:
     """A rewardcli command that is safe to paste into a shell, whatever its paths hold."""
-    looks_like_flag = (isinstance(word, Path) and str(word).startswith("-") for word in words)
-    spelt = ("./" * dot + str(word) for dot, word in zip(looks_like_flag, words, strict=True))
-    return shlex.join(["rewardcli", *spelt])
+    return shlex.join(["rewardcli", *map(_as_argument, words)])
+
+
+def _as_argument(word: object) -> str:
+    looks_like_flag = isinstance(word, Path) and str(word).startswith("-")
+    return f"./{word}" if looks_like_flag else str(word)
 
 
 def first_line(error: BaseException) -> str:

@@ -17,7 +17,6 @@ StrPath = str | os.PathLike[str]
 LOCK = ".rewardcli-lock"
 WORK = ".rewardcli-work"  # in a dataset's folder, while it is being written
 WHOLE_FILE_LIMIT = 256 * 10**6
-LFS_POINTER = b"version https://git-lfs"  # how a file begins when its content was never fetched
 
 
 def read_small(path: Path) -> bytes:
@@ -29,6 +28,14 @@ def read_small(path: Path) -> bytes:
             "Check that this is the file you meant.",
         )
     return path.read_bytes()
+
+
+def refuse_lfs_pointer(
+    path: Path, head: bytes, what: str, fault: type[RewardDataPrepError]
+) -> None:
+    """A file begins like this when its content was never fetched."""
+    if head.startswith(b"version https://git-lfs"):
+        raise fault(f"{path} is a Git LFS pointer, not the {what}.", "Run: git lfs pull")
 
 
 def read_json_object(path: Path, fault: type[RewardDataPrepError]) -> dict[str, Any]:

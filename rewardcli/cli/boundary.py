@@ -30,11 +30,7 @@ class Boundary(Group):
         # Read from the raw words, because a usage error stops the parser before it sees them.
         ctx.meta["json"] = "--json" in args and not is_follower()  # one object a run
         ctx.meta["debug"] = "--debug" in args
-        words = [_at_home(word) for word in args if word != "--debug"] or args
-        command = next((i for i, word in enumerate(words) if word[:1] != "-"), len(words))
-        if "--json" in words[:command] and len(words) > 1:  # it belongs to the command
-            words.remove("--json")
-            words[command:command] = ["--json"] * (command <= len(words))
+        words = _json_after_command([_at_home(w) for w in args if w != "--debug"] or args)
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
@@ -44,6 +40,16 @@ class Boundary(Group):
     def invoke(self, ctx: Any) -> Any:
         with _reported(ctx), dependable_interrupts():
             return super().invoke(ctx)
+
+
+def _json_after_command(words: list[str]) -> list[str]:
+    """The flag belongs to the command, but people also type it first."""
+    command = next((i for i, word in enumerate(words) if not word.startswith("-")), len(words))
+    before, rest = words[:command], words[command:]
+    if "--json" not in before or len(words) == 1:
+        return words
+    before.remove("--json")
+    return [*before, rest[0], "--json", *rest[1:]] if rest else before
 
 
 def _at_home(word: str) -> str:

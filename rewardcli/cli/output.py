@@ -88,12 +88,10 @@ class Output:
     def json(self, payload: object) -> None:
         """The result, for programs, with the warnings and notes given so far."""
         if self.as_json:
-            content = _jsonable(payload)
-            if content.keys() != {"error"}:
-                content |= {
-                    key: said or content.get(key, []) for key, said in self._remarks.items()
-                }
-            self.write(json.dumps(content, indent=2) + "\n")
+            self._dump(_jsonable(payload) | self._remarks)
+
+    def _dump(self, content: dict[str, Any]) -> None:
+        self.write(json.dumps(content, indent=2) + "\n")
 
     def next(self, command: str, label: str = "Next") -> None:
         """What to try next, unwrapped so that it can be copied."""
@@ -121,7 +119,8 @@ class Output:
         _labelled(self.stderr, "error", "red", message)
         for hint in hints:
             _labelled(self.stderr, "hint", "cyan", hint)
-        self.json({"error": {"type": kind, "message": message, "hints": hints}})
+        if self.as_json:
+            self._dump({"error": {"type": kind, "message": message, "hints": hints}})
 
     def problem(self, message: str, hints: Iterable[str] = ()) -> None:
         """A fault that a checking command found, which is part of its result."""

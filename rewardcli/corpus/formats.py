@@ -13,7 +13,7 @@ import numpy as np
 
 from rewardcli.corpus.shard import Shard
 from rewardcli.errors import BinaryFileError, first_line
-from rewardcli.files import LFS_POINTER, read_small, stamp
+from rewardcli.files import read_small, refuse_lfs_pointer, stamp
 from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.info import IDS_ONLY
 from rewardcli.tokenization.meta import Claim, claim_of, claim_of_name
@@ -165,8 +165,7 @@ def _datatrove(path: Path, head: bytes) -> Shard | None:
 
 def _headerless(path: Path, head: bytes, given: str | None) -> Shard:
     """nanoGPT and its forks, dolma and OLMo: the width is recorded nowhere."""
-    if head.startswith(LFS_POINTER):
-        raise BinaryFileError(f"{path} is a Git LFS pointer, not the data.", "Run: git lfs pull")
+    refuse_lfs_pointer(path, head, "data", BinaryFileError)
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|head)", head, re.IGNORECASE):
         raise BinaryFileError(f"{path} is an HTML page, probably from a failed download.", _REMAKE)
     dtype = np.dtype(given or "uint16").newbyteorder("<")

@@ -13,7 +13,7 @@ from rewardcli.errors import BinaryFileError
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.base import Ids
-from rewardcli.tokenization.detection import IdSpread
+from rewardcli.tokenization.detection import HIGH_IDS, IdSpread
 
 _LARGEST_VOCABULARY = 1 << 22
 _COUNTED_IN_FULL = 1 << 22  # marking each id is ten times slower than reading it
@@ -49,7 +49,7 @@ def scan(shards: Sequence[Shard], progress: Progress = silent) -> list[Scan]:
                 smallest, largest = min(smallest, low), max(largest, top)
                 usual = max(usual, top if top < gpt2.VOCAB_SIZE else _but_strays(sample))
                 seen.put(sample.astype(np.int64), True, mode="clip")
-                high += int(np.count_nonzero(sample >= 10_000))
+                high += int(np.count_nonzero(sample >= HIGH_IDS))
                 sampled += len(sample)
                 done += size
                 progress("Scanning", done, total, "bytes")

@@ -47,8 +47,7 @@ def read_pieces(paths: Iterable[Path], options: TextOptions) -> Iterator[Piece]:
 def pieces_of(path: Path, options: TextOptions) -> Iterator[Piece]:
     """A text file is one document and a JSONL line is one. Line ends become "\\n"."""
     head, suffix = read_head(path), path.suffix.lower()
-    if head.startswith(files.LFS_POINTER):
-        raise InputError(f"{path} is a Git LFS pointer, not the text.", "Run: git lfs pull")
+    files.refuse_lfs_pointer(path, head, "text", InputError)
     try:
         with path.open(encoding=options.encoding) as file:
             if suffix in JSONL_SUFFIXES or (suffix == ".json" and b"{" in head):

@@ -14,7 +14,7 @@ from rewardcli.dataset.reader import Dataset, SplitData, Table
 from rewardcli.dataset.staging import data_names
 from rewardcli.errors import DatasetError, command
 from rewardcli.progress import Progress, silent
-from rewardcli.tokenization.detection import IdSpread
+from rewardcli.tokenization.detection import HIGH_IDS, IdSpread
 
 _LABEL_TOLERANCE = 1e-6  # a float32 near 1 is exact to 6e-8
 
@@ -129,7 +129,7 @@ class _Pass:
     def _check_ids(self, table: Table, start: int, ids: NDArray[Any]) -> None:
         largest = int(ids.max(initial=0))
         self._ids += ids.size
-        self._high_ids += int(np.count_nonzero(ids >= 10_000))
+        self._high_ids += int(np.count_nonzero(ids >= HIGH_IDS))
         self._largest = max(self._largest, largest)
         if largest < self._vocab_size:
             return

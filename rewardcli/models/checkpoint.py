@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rewardcli.errors import ModelError, RewardDataPrepError, first_line
-from rewardcli.files import LFS_POINTER, stamp
+from rewardcli.files import refuse_lfs_pointer, stamp
 from rewardcli.models.base import BaseModel
 from rewardcli.models.cached import gpt_decoder
 from rewardcli.models.decoder import Decoder, Runtime
@@ -159,8 +159,7 @@ def _load(path: Path) -> Any:
         head = file.read(64)
     if not head:
         raise ModelError(f"{path} is empty (0 bytes).", "Copy or save the checkpoint again.")
-    if head.startswith(LFS_POINTER):
-        raise ModelError(f"{path} is a Git LFS pointer, not the checkpoint.", "Run: git lfs pull")
+    refuse_lfs_pointer(path, head, "checkpoint", ModelError)
     is_zip = head.startswith(b"PK")
     if is_zip and not zipfile.is_zipfile(path):
         raise ModelError(

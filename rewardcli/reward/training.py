@@ -33,7 +33,7 @@ from rewardcli.reward.likelihood import Likelihood
 from rewardcli.reward.metrics import Metrics, measure
 from rewardcli.reward.scorer import Scorer, score_rows
 from rewardcli.tokenization.base import BaseTokenizer
-from rewardcli.tokenization.detection import NO_CHOICE, IdSpread, TokenizerChoice
+from rewardcli.tokenization.detection import HIGH_IDS, NO_CHOICE, IdSpread, TokenizerChoice
 from rewardcli.tokenization.ids import IdsTokenizer
 from rewardcli.tokenization.info import TokenizationInfo
 
@@ -171,7 +171,7 @@ def _identify(
 ) -> Identified:
     """What the dataset and the flags say, and where that is little, what the base model says."""
     rows = splits[0].rows
-    ids = IdSpread(rows.size, max(s.largest_id for s in splits), float(np.mean(rows >= 10_000)))
+    ids = IdSpread(rows.size, max(s.largest_id for s in splits), float(np.mean(rows >= HIGH_IDS)))
     found = identify(dataset, choice, ids)
     if base is None or (found.info and found.info.fingerprint):
         return found

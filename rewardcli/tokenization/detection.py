@@ -14,6 +14,7 @@ from rewardcli.tokenization.meta import Claim, claim_of, claim_of_rows, find_met
 from rewardcli.tokenization.registry import build_tokenizer, option_names
 
 Confidence = Literal["certain", "inferred", "assumed"]
+HIGH_IDS = 10_000
 IDS_REACH = "ids reach"  # begins the contradiction that a scan reports more exactly
 
 
@@ -49,7 +50,7 @@ class IdSpread:
     count: int
     largest: int
     high_share: float
-    """The share of ids from 10,000 up, which one stray id cannot move."""
+    """The share of ids from `HIGH_IDS` up, which one stray id cannot move."""
     largest_but_strays: int | None = None
     """The largest id, once a few beyond GPT-2's range are set aside."""
 

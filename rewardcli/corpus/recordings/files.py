@@ -9,7 +9,7 @@ from rewardcli.corpus.recordings.arrays import NPY_MAGIC, ZIP_MAGIC, check_size,
 from rewardcli.corpus.recordings.options import SUFFIXES, RecordingOptions
 from rewardcli.corpus.recordings.table import read_table
 from rewardcli.errors import ConfigurationError, InputError
-from rewardcli.files import LFS_POINTER, StrPath
+from rewardcli.files import StrPath, refuse_lfs_pointer
 from rewardcli.tokenization.signal.recording import Recording
 
 KEPT_BYTES = 256 * 10**6
@@ -44,8 +44,7 @@ def read_recording(path: Path, options: RecordingOptions) -> tuple[Recording, li
         )
     check_size(path, path.stat().st_size)
     head = read_head(path)
-    if head.startswith(LFS_POINTER):
-        raise InputError(f"{path} is a Git LFS pointer, not the recording.", "Run: git lfs pull")
+    refuse_lfs_pointer(path, head, "recording", InputError)
     if not head.startswith((NPY_MAGIC, ZIP_MAGIC)):
         return read_table(path, options)
     if options.channels:
