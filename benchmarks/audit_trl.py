@@ -18,7 +18,7 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
-from rewardcli.audit.service import audit_path
+from rewardcli.services.audit import audit_path
 
 MAX_RATIO = 5
 ROUNDS = 7

@@ -28,10 +28,10 @@ with open(sys.argv[1], "rb") as file:
 # Everything that `prepare` does before it samples, timed after the imports.
 LOAD = """
 import sys, time
-from rewardcli.pipeline.config import RewardDataConfig
-from rewardcli.pipeline.job import plan_job
+from rewardcli.services.prepare.config import RewardDataConfig
+from rewardcli.services.prepare.job import plan_job
 from rewardcli.progress import silent
-import rewardcli.models.checkpoint
+import rewardcli.models.formats.nanogpt
 started = time.perf_counter()
 model, data, mode = sys.argv[1:]
 plan_job(RewardDataConfig(model, data_path=data, input_mode=mode), silent).identity(silent)

@@ -18,7 +18,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 import rewardcli
 from rewardcli.dataset.reader import open_dataset
-from rewardcli.models.base import open_model
+from rewardcli.models.language_model import open_model
 
 PROMPT, COMPLETION, STEPS = 16, 48, 200
 END = "$"  # TRL needs an end-of-text token, and this one occurs once in the corpus

@@ -23,13 +23,13 @@ import transformers
 from common import REWARDCLI, run, target
 from helpers import naive_sample, write_bins
 
-from rewardcli.models.base import open_model
-from rewardcli.models.compiled import linear
-from rewardcli.models.compiled.linear import Linear, aligned
-from rewardcli.models.decoder import Runtime
-from rewardcli.sampling import sampler
-from rewardcli.sampling.draw import Sampling
-from rewardcli.sampling.plan import SplitPlan, crossovers
+from rewardcli.generation import generator as sampler
+from rewardcli.generation.draw import Sampling
+from rewardcli.generation.plan import SplitPlan, crossovers
+from rewardcli.models.decoders.base import Runtime
+from rewardcli.models.decoders.compiled import linear
+from rewardcli.models.decoders.compiled.linear import Linear, aligned
+from rewardcli.models.language_model import open_model
 
 WORKLOADS = {
     "A": {"layers": 6, "heads": 6, "width": 384, "vocab": 65, "size": 256, "blocks": 16},

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from rewardcli.corpus.loader import DataLoader as DataLoader
     from rewardcli.dataset.loader import RewardDataset as RewardDataset
     from rewardcli.dataset.loader import create_reward_dataloaders as create_reward_dataloaders
-    from rewardcli.dataset.migrate import migrate as migrate
     from rewardcli.dataset.save import save_reward_dataset as save_reward_dataset
     from rewardcli.dataset.summary import print_dataset_info as print_dataset_info
     from rewardcli.errors import BinaryFileError as BinaryFileError
@@ -25,10 +24,13 @@ if TYPE_CHECKING:
     from rewardcli.errors import RewardDataPrepError as RewardDataPrepError
     from rewardcli.errors import TokenizationError as TokenizationError
     from rewardcli.errors import TokenizationMismatchError as TokenizationMismatchError
-    from rewardcli.pipeline.config import RewardDataConfig as RewardDataConfig
-    from rewardcli.pipeline.run import prepare as prepare
-    from rewardcli.pipeline.validator import ConfigurationValidator as ConfigurationValidator
     from rewardcli.reward.grpo import reward_function as reward_function
+    from rewardcli.services.migrate import migrate as migrate
+    from rewardcli.services.prepare.config import RewardDataConfig as RewardDataConfig
+    from rewardcli.services.prepare.run import prepare as prepare
+    from rewardcli.services.prepare.validation import (
+        ConfigurationValidator as ConfigurationValidator,
+    )
     from rewardcli.tokenization.base import BaseTokenizer as BaseTokenizer
     from rewardcli.tokenization.info import TokenizationInfo as TokenizationInfo
     from rewardcli.tokenization.manager import TokenizationManager as TokenizationManager
@@ -38,14 +40,14 @@ _EXPORTS = {
     "BaseTokenizer": "tokenization.base",
     "BinaryFileError": "errors",
     "ConfigurationError": "errors",
-    "ConfigurationValidator": "pipeline.validator",
+    "ConfigurationValidator": "services.prepare.validation",
     "DataLoader": "corpus.loader",
     "DatasetError": "errors",
     "InputError": "errors",
     "MissingExtraError": "errors",
     "ModelError": "errors",
     "OutputError": "errors",
-    "RewardDataConfig": "pipeline.config",
+    "RewardDataConfig": "services.prepare.config",
     "RewardDataPrepError": "errors",
     "RewardDataset": "dataset.loader",
     "TokenizationError": "errors",
@@ -54,8 +56,8 @@ _EXPORTS = {
     "TokenizationMismatchError": "errors",
     "build_tokenizer": "tokenization.registry",
     "create_reward_dataloaders": "dataset.loader",
-    "migrate": "dataset.migrate",
-    "prepare": "pipeline.run",
+    "migrate": "services.migrate",
+    "prepare": "services.prepare.run",
     "print_dataset_info": "dataset.summary",
     "reward_function": "reward.grpo",
     "save_reward_dataset": "dataset.save",

@@ -70,7 +70,7 @@ def write_datatrove(path, documents, tokenizer="gpt2", width=2):
 def random_gpt(rows=65, context=16, layers=2, heads=2, width=16, spread=0.3, seed=0, **spec):
     import torch
 
-    from rewardcli.models.gpt import GPT, HEAD, GPTSpec
+    from rewardcli.models.transformer import GPT, HEAD, GPTSpec
 
     spec = {"hidden": 4 * width} | spec
     spec = GPTSpec(layers=layers, heads=heads, width=width, rows=rows, context=context, **spec)

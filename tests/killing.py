@@ -6,7 +6,9 @@ import signal
 import sys
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["rewardcli.pipeline.run", "rewardcli.models.checkpoint"])
+_CONTEXT.set_forkserver_preload(
+    ["rewardcli.services.prepare.run", "rewardcli.models.formats.nanogpt"]
+)
 _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate"}
 
 

@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from rewardcli.cli.boundary import Boundary
+from rewardcli.cli.error_boundary import Boundary
 from rewardcli.cli.help import Command
 from rewardcli.version import __version__
 
 _MAIN, _DATA, _REWARD, _MORE = "Reward data", "Data in and out", "Reward models", "More"
 
-# (name, panel, example), in the order of --help. `cli/NAME.py` holds the function NAME.
+# (name, panel, example), in the order of --help. `commands/NAME.py` holds the function NAME.
 _COMMANDS: list[tuple[str, str, str]] = [
     ("detect", _MAIN, "data/shakespeare_char"),
     ("validate-bins", _MAIN, "data/shakespeare_char"),
@@ -64,7 +64,7 @@ def _root(
 
 for _name, _panel, _example in _COMMANDS:
     _identifier = _name.replace("-", "_")
-    _function = getattr(import_module(f"rewardcli.cli.{_identifier}"), _identifier)
+    _function = getattr(import_module(f"rewardcli.cli.commands.{_identifier}"), _identifier)
     _summary = _function.__doc__.splitlines()[0]
     _line = f"rewardcli {_name} {_example}".strip()
     app.command(

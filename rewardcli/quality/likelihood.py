@@ -11,11 +11,11 @@ import torch
 
 from rewardcli.dataset.manifest import Manifest
 from rewardcli.errors import ModelError
-from rewardcli.models.base import BaseModel
+from rewardcli.generation.draw import Sampling, probabilities
+from rewardcli.models.language_model import BaseModel
 from rewardcli.progress import Progress
 from rewardcli.quality.check import Array, Check, judged, percent, too_few
 from rewardcli.quality.excerpt import Excerpt
-from rewardcli.sampling.draw import Sampling, probabilities
 from rewardcli.tokenization.info import TokenizationInfo
 
 _NAME = "model"

@@ -7,7 +7,7 @@ import numpy as np
 from rewardcli.dataset.blocks import infer_blocks, most_natural_rows
 from rewardcli.dataset.reader import Dataset, SplitData
 from rewardcli.errors import DatasetError, command
-from rewardcli.reward.ngrams import Array
+from rewardcli.reward.boundary.ngrams import Array
 
 LEAST_BLOCKS = 5
 _HELD_OUT_SHARE = 0.1

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from rewardcli.progress import Progress, silent
-from rewardcli.reward.ngrams import Array
+from rewardcli.reward.boundary.ngrams import Array
 
 
 class Scorer(Protocol):

@@ -15,10 +15,11 @@ from rewardcli.files import (
     sha256,
     sync_folder,
 )
-from rewardcli.models.base import open_model
-from rewardcli.models.checkpoint import Checkpoint, read_checkpoint
-from rewardcli.models.decoder import pick_device
-from rewardcli.reward.boundary import BoundaryModel
+from rewardcli.models.decoders.base import pick_device
+from rewardcli.models.formats.nanogpt import Checkpoint, read_checkpoint
+from rewardcli.models.language_model import open_model
+from rewardcli.reward.boundary.likelihood import Likelihood
+from rewardcli.reward.boundary.model import BoundaryModel
 from rewardcli.reward.card import (
     BASE_MODEL,
     CARD,
@@ -28,8 +29,7 @@ from rewardcli.reward.card import (
     Card,
     weights_name,
 )
-from rewardcli.reward.classic import ClassicModel
-from rewardcli.reward.likelihood import Likelihood
+from rewardcli.reward.classic.model import ClassicModel
 from rewardcli.reward.scorer import Scorer
 from rewardcli.reward.vocabulary import find_tokenizer
 from rewardcli.tokenization.base import BaseTokenizer

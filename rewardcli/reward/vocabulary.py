@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from rewardcli.errors import TokenizationError, TokenizationMismatchError
-from rewardcli.models.base import BaseModel
-from rewardcli.models.fit import check_tokenizer, evidence_of
+from rewardcli.models.language_model import BaseModel
+from rewardcli.models.loading import check_tokenizer, evidence_of
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice, weigh
 from rewardcli.tokenization.info import TokenizationInfo

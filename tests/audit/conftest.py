@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from rewardcli.audit.service import audit_path
+from rewardcli.services.audit import audit_path
 
 
 @pytest.fixture

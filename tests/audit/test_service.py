@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from rewardcli.audit.markdown import to_markdown
 from rewardcli.audit.project import MAX_BYTES
-from rewardcli.audit.service import audit_path
 from rewardcli.errors import InputError
+from rewardcli.services.audit import audit_path
 
 ROUND_TRIP = """\
 def step(tokenizer, ids):

@@ -16,9 +16,9 @@ from helpers import save_checkpoint
 from rich.console import Console
 
 import rewardcli
-from rewardcli.cli import bar as bar_module
 from rewardcli.cli.app import _COMMANDS
-from rewardcli.cli.output import Output
+from rewardcli.cli.render import bar as bar_module
+from rewardcli.cli.render.output import Output
 
 CHAR = "data/shakespeare_char"
 NAMES = [name for name, _, _ in _COMMANDS]
@@ -83,7 +83,7 @@ def test_tracebacks_only_under_debug(cli, workspace):
 
 
 def test_a_bug_shows_its_traceback_and_fails(cli, workspace, monkeypatch):
-    monkeypatch.setattr("rewardcli.pipeline.detect.detect", lambda *args: [][0])
+    monkeypatch.setattr("rewardcli.services.detect.detect", lambda *args: [][0])
     with pytest.raises(AssertionError, match=r"(?s)Traceback.*IndexError.*This is a bug"):
         cli("detect", CHAR)
 
@@ -150,7 +150,7 @@ def test_an_interrupt_inside_a_c_callback_is_not_lost(cli, workspace, monkeypatc
         raise RuntimeError("no compiled object yet")
 
     woke = []
-    monkeypatch.setattr("rewardcli.pipeline.detect.detect", compile_kernels)
+    monkeypatch.setattr("rewardcli.services.detect.detect", compile_kernels)
     assert cli("detect", CHAR, status=130).stderr == "error: Interrupted.\n"
     assert 1000 not in woke
 

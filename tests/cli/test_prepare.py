@@ -17,8 +17,8 @@ from helpers import (
     write_meta,
 )
 
-from rewardcli.models.base import open_model
-from rewardcli.pipeline.demo import ALPHABET
+from rewardcli.models.language_model import open_model
+from rewardcli.services.demo import ALPHABET
 
 CHAR, BPE, MODEL = "data/shakespeare_char", "data/shakespeare", "out-shakespeare-char/ckpt.pt"
 OUT = Path("data/reward_dataset")

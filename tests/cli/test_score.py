@@ -6,7 +6,7 @@ import pytest
 from reward import world
 
 from rewardcli import build_tokenizer
-from rewardcli.reward import scoring
+from rewardcli.services import score as scoring
 
 NATURAL = world.prose(30, "score")
 MIXED = world.imitate(NATURAL[:15], 30, 1)

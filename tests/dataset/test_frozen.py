@@ -8,9 +8,9 @@ from helpers import old_loader, snapshot
 from quality.synthetic import checks, tripped
 
 from rewardcli import RewardDataset, migrate
-from rewardcli.dataset.export import export
 from rewardcli.dataset.reader import open_dataset
 from rewardcli.files import sha256
+from rewardcli.services.export import export
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import torch
 from helpers import checkpoint_of, random_gpt
 
 from rewardcli import ModelError
-from rewardcli.models.base import open_model
-from rewardcli.models.decoder import Rows, Runtime
+from rewardcli.models.decoders.base import Rows, Runtime
+from rewardcli.models.language_model import open_model
 
 IDS = torch.arange(16)[None]
 

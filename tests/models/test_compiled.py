@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rewardcli.models.compiled import linear
-from rewardcli.models.compiled.linear import Linear, padded
+from rewardcli.models.decoders.compiled import linear
+from rewardcli.models.decoders.compiled.linear import Linear, padded
 
 FINISHES = {
     linear.SET: lambda y: y,

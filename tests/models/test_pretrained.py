@@ -8,12 +8,12 @@ import transformers
 from helpers import bins, naive_sample, write_bins
 
 from rewardcli import MissingExtraError, ModelError
-from rewardcli.models.base import open_model
-from rewardcli.models.decoder import Rows, Runtime
-from rewardcli.models.gpt import GPT
-from rewardcli.sampling.draw import Sampling
-from rewardcli.sampling.plan import SplitPlan, crossovers, uniforms
-from rewardcli.sampling.sampler import sample_blocks
+from rewardcli.generation.draw import Sampling
+from rewardcli.generation.generator import sample_blocks
+from rewardcli.generation.plan import SplitPlan, crossovers, uniforms
+from rewardcli.models.decoders.base import Rows, Runtime
+from rewardcli.models.language_model import open_model
+from rewardcli.models.transformer import GPT
 
 CPU = torch.device("cpu")
 HUB_MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]

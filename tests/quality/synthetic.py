@@ -12,7 +12,7 @@ from rewardcli.dataset import staging
 from rewardcli.dataset.manifest import Manifest
 from rewardcli.dataset.metadata import Metadata, metadata_name
 from rewardcli.dataset.writer import SplitWriter, publish_dataset
-from rewardcli.quality.report import inspect_dataset
+from rewardcli.services.inspect import inspect_dataset
 from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.registry import build_tokenizer
 

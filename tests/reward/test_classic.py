@@ -4,7 +4,7 @@ import torch
 from reward import world
 
 from rewardcli import save_reward_dataset
-from rewardcli.models.gpt import GPT
+from rewardcli.models.transformer import GPT
 from rewardcli.reward.scorer import score_rows
 from rewardcli.reward.store import open_reward
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from reward import world
 
 from rewardcli import build_tokenizer
-from rewardcli.models.base import open_model
+from rewardcli.models.language_model import open_model
 from rewardcli.progress import silent
-from rewardcli.reward import ngrams
-from rewardcli.reward.junk import make_junk, word_starts
-from rewardcli.reward.likelihood import Likelihood
-from rewardcli.reward.network import SOURCES, chance_natural
+from rewardcli.reward.boundary import ngrams
+from rewardcli.reward.boundary.junk import make_junk, word_starts
+from rewardcli.reward.boundary.likelihood import Likelihood
+from rewardcli.reward.boundary.network import SOURCES, chance_natural
 from rewardcli.reward.scorer import windows
 
 

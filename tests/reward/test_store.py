@@ -7,8 +7,9 @@ import pytest
 from reward import world
 
 from rewardcli.errors import ModelError, OutputError
-from rewardcli.reward import store, training
+from rewardcli.reward import store
 from rewardcli.reward.store import open_reward
+from rewardcli.services import train as training
 
 
 def listing(folder):

@@ -11,8 +11,8 @@ from rewardcli import build_tokenizer, save_reward_dataset
 from rewardcli.dataset.reader import open_dataset
 from rewardcli.errors import ModelError
 from rewardcli.progress import silent
+from rewardcli.reward.early_stopping import fit
 from rewardcli.reward.examples import Examples, load_examples
-from rewardcli.reward.fit import fit
 from rewardcli.reward.metrics import measure
 from rewardcli.reward.scorer import score_rows
 from rewardcli.reward.store import open_reward

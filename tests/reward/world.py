@@ -11,8 +11,8 @@ from rewardcli import build_tokenizer
 from rewardcli.dataset.manifest import Manifest
 from rewardcli.dataset.staging import WORK
 from rewardcli.dataset.writer import SplitWriter, publish_dataset
-from rewardcli.models.gpt import GPTSpec
-from rewardcli.reward.training import TrainSettings, train_reward
+from rewardcli.models.transformer import GPTSpec
+from rewardcli.services.train import TrainSettings, train_reward
 
 N = 32
 ALPHABET = list("\n .abcdefghijklmnopqrstuvwxyz")

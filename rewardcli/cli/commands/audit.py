@@ -1,0 +1,75 @@
+import atexit
+import gc
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rewardcli.cli import options as o
+from rewardcli.cli.render.bar import Bar
+from rewardcli.cli.render.output import Output
+from rewardcli.errors import ConfigurationError
+
+
+def audit(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A Python file, or a tree of them.")],
+    report: Annotated[
+        Path | None, typer.Argument(metavar="FILE", help="With --markdown: where to write.")
+    ] = None,
+    markdown: Annotated[
+        bool,
+        typer.Option("--markdown", help="Write the whole review as Markdown, to FILE or stdout."),
+    ] = False,
+    fail_on: Annotated[
+        str,
+        o.choice(
+            "--fail-on",
+            among=["error", "warning", "note", "never"],
+            help="The mildest finding that makes the exit status 1.",
+        ),
+    ] = "error",
+    principles: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Cite this file's lines on tokenization and truncation."
+            " Default: CONSIDERATIONS.md at the root of the tree.",
+        ),
+    ] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Find needless tokenization round trips in Python code.
+
+    The code is read, never run. A comment `# rewardcli: ignore` silences a line.
+    """
+    from rewardcli.audit.markdown import to_markdown, write_markdown
+    from rewardcli.cli.render.audit import render_review
+    from rewardcli.services.audit import audit_path
+
+    if markdown and report and path.suffix.lower() == ".md":  # audit --markdown FILE PATH
+        path, report = report, path
+    if report and (not markdown or report.suffix == ".py"):
+        raise ConfigurationError(
+            f"audit takes one PATH, and {report} is a second.",
+            "Give the folder that holds both, or put --markdown before the name of a report.",
+        )
+    atexit.register(gc.freeze)  # freeing the syntax trees one by one would add a quarter
+    out = Output(as_json)
+    with Bar(out) as bar:
+        review = audit_path(path, principles, bar)
+    out.remarks(review.warnings)
+
+    failed = fail_on != "never" and review.reaches(fail_on)
+    extra: dict[str, object] = {"ok": not failed}
+    if report:
+        write_markdown(review, report)
+        out.note(f"Wrote the review to {report}.")
+    elif markdown:
+        extra["markdown"] = to_markdown(review)
+    if "markdown" not in extra:
+        out.show(*render_review(review))
+    elif not as_json:
+        out.write(str(extra["markdown"]))
+    out.json({**extra, **vars(review)})
+    if failed:
+        raise typer.Exit(1)

@@ -1,0 +1,49 @@
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.constrain import Constrain
+from rich.rule import Rule
+
+from rewardcli.cli import options as o
+from rewardcli.cli.commands.prepare import run_and_show
+from rewardcli.cli.render.output import Output, plain
+
+
+def demo(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A new folder, or an earlier demo.")
+    ] = Path("demo"),
+    as_json: o.Json = False,
+) -> None:
+    """Lay out a small workspace and run the main job in it.
+
+    It needs no network. The dialogue is model-written; the model learnt from Tiny Shakespeare.
+    """
+    from rewardcli.cli.commands.inspect import inspect
+    from rewardcli.services.demo import lay_out
+
+    out = Output(as_json)
+    config = lay_out(folder)
+    _heading(out, "prepare")
+    report = run_and_show(config, out)
+    out.json(vars(report) | {"workspace": folder})
+    if as_json:
+        return
+    out.show("")
+    _heading(out, "inspect")
+    inspect(report.output_dir)
+    out.show("")
+    _heading(out, "your turn")
+    for line in (
+        shlex.join(["cd", str(folder)]),
+        "rewardcli detect data/shakespeare_char",
+        "rewardcli prepare --mode text --tokenization char",
+        "rewardcli migrate old_dataset/",
+    ):
+        out.stdout.print(plain(line, "cyan"), soft_wrap=True)
+
+
+def _heading(out: Output, title: str) -> None:
+    out.show(Constrain(Rule(plain(title, "bold"), align="left", style="dim"), out.chart_width))

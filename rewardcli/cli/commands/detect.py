@@ -1,0 +1,62 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from rewardcli.cli import options as o
+from rewardcli.cli.render.output import Output, facts, plain
+
+_CONFIDENCE = {"certain": "green", "inferred": "cyan", "assumed": "yellow"}
+
+
+def detect(
+    path: Annotated[
+        Path,
+        typer.Argument(
+            metavar="PATH",
+            help="A corpus, a meta.pkl, a tokenizer, a model or a reward dataset.",
+        ),
+    ],
+    model: o.Model = None,
+    tokenization: o.Tokenization = "auto",
+    meta_path: o.MetaPath = None,
+    tokenizer_path: o.TokenizerPath = None,
+    tokenizer_option: o.TokenizerOptions = None,
+    dtype: o.Dtype = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Add the tokenizer's own details.")
+    ] = False,
+    as_json: o.Json = False,
+) -> None:
+    """Name the tokenizer of some data or a model, and why.
+
+    With --model, also say whether the two fit, and exit with 1 if they do not.
+    """
+    from rewardcli.services.detect import detect as service
+
+    out = Output(as_json)
+    choice = o.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option)
+    verdict = service(path, choice, model, dtype, verbose)
+
+    conclusion = Text.assemble(
+        plain(verdict.method, "bold"),
+        f", {verdict.vocab_size:,} ids (",
+        (verdict.confidence, _CONFIDENCE[verdict.confidence]),
+        ")",
+    )
+    rows: list[tuple[str, object]] = [
+        ("Path", f"{path} ({verdict.kind})"),
+        ("Tokenizer", conclusion),
+    ]
+    rows += [("" if i else "Evidence", line) for i, line in enumerate(verdict.evidence)]
+    rows += [("Contradiction", plain(line, "yellow")) for line in verdict.contradictions]
+    if verdict.fits is not None:
+        answer = Text("fits: ", "green") if verdict.fits else Text("does not fit: ", "bold red")
+        rows.append(("Model", Text.assemble(answer, plain(verdict.fit_detail))))
+    rows += [(label.capitalize(), value) for label, value in verdict.details.items()]
+    out.show(facts(rows))
+    out.json(verdict)
+    if verdict.next_command is None:  # the model does not fit
+        raise typer.Exit(1)
+    out.next(verdict.next_command)

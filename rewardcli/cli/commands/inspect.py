@@ -1,0 +1,78 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rewardcli.cli import options as o
+from rewardcli.cli.render.bar import Bar
+from rewardcli.cli.render.output import Output
+from rewardcli.errors import OutputError, command
+
+
+def inspect(
+    dataset: Annotated[Path, typer.Argument(metavar="DATASET", help="A reward dataset's folder.")],
+    show: Annotated[
+        int, typer.Option("--show", metavar="N", min=0, help="How many samples to show.")
+    ] = 3,
+    index: Annotated[
+        list[int] | None,
+        typer.Option("--index", metavar="I", help="Show this sample, whole. Repeatable."),
+    ] = None,
+    split: Annotated[
+        str, o.choice("--split", among=["train", "val"], help="Where shown samples come from.")
+    ] = "train",
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")] = False,
+    html: Annotated[
+        Path | None,
+        typer.Option("--html", metavar="FILE", help="Also write a self-contained page."),
+    ] = None,
+    model: o.Model = None,
+    device: o.Device = "auto",
+    seed: o.Seed = 42,
+    tokenization: o.Tokenization = "auto",
+    meta_path: o.MetaPath = None,
+    tokenizer_path: o.TokenizerPath = None,
+    tokenizer_option: o.TokenizerOptions = None,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
+) -> None:
+    """Show a dataset and say whether it is fit to train on.
+
+    Damage fails, and exits with 1. Leakage, label noise, loops and shortcuts warn.
+    """
+    from rewardcli.cli.render.inspect import show_report
+    from rewardcli.cli.render.inspect_html import is_page, write_page
+    from rewardcli.services.inspect import inspect_dataset
+
+    out = Output(as_json)
+    if html and html.is_dir():
+        raise OutputError(f"{html} is a folder.", "--html takes a file name, such as report.html.")
+    if html and html.exists() and not (overwrite or is_page(html)):
+        raise OutputError(
+            f"{html} exists, and is not a page that `inspect` wrote.",
+            "Add --overwrite, or choose another file.",
+        )
+    choice = o.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option)
+    with Bar(out) as bar:
+        report = inspect_dataset(
+            dataset,
+            show=show,
+            indices=tuple(index or ()),
+            split=split,
+            strict=strict,
+            model=model,
+            device=device,
+            choice=choice,
+            seed=seed,
+            progress=bar,
+        )
+    if html:
+        write_page(html, report)
+    out.remarks((), report.notes)
+    show_report(out, report, whole_samples=bool(index))
+    if html:
+        out.note(f"Wrote {html}")
+    out.json(vars(report) | {"html": html})
+    if not report.ok:
+        raise typer.Exit(1)
+    out.next(command("migrate" if report.is_old else "train", dataset, *choice.flags()))

@@ -1,0 +1,89 @@
+"""The report of `inspect`, for the terminal and for JSON."""
+
+from collections.abc import Sequence
+
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from rewardcli.cli.render.drawing import column_chart
+from rewardcli.cli.render.output import Output, facts, plain, table
+from rewardcli.cli.render.samples import show_previews
+from rewardcli.quality.check import Check
+from rewardcli.services.inspect import Report, SplitSummary
+from rewardcli.units import size
+
+SPLIT_HEADERS = ("Split", "Samples", "Blocks", "N", "Type", "Size", "Mean label")
+SIDE_HEADERS = ("Under the model", "Log-probability", "Entropy")
+
+_STYLES = {"pass": "green", "warn": "bold yellow", "fail": "bold red", "skipped": "dim"}
+_HISTOGRAM_LINES, _HISTOGRAM_COLUMNS = 3, 64
+
+
+def split_cells(split: SplitSummary) -> tuple[str, ...]:
+    share = split.natural_share
+    return (
+        split.name,
+        f"{split.samples:,}",
+        "-" if split.blocks is None else f"{split.blocks:,}",
+        f"{split.block_size:,}",
+        split.dtype,
+        size(split.bytes),
+        "-" if share is None else f"{share:.3f}",
+    )
+
+
+def side_cells(report: Report) -> list[tuple[str, ...]]:
+    """Nats a token on each side of K; empty without --model."""
+    sides = report.figures("model").get("sides", {})
+    return [(side, f"{m['log_p']:.3f}", f"{m['entropy']:.3f}") for side, m in sides.items()]
+
+
+def show_report(out: Output, report: Report, whole_samples: bool) -> None:
+    known = [(label.capitalize(), value) for label, value in report.provenance.items()]
+    out.show(facts([("Dataset", plain(report.dataset, "bold")), *known]), "")
+    out.show(_table(SPLIT_HEADERS, [split_cells(split) for split in report.splits]), "")
+    if report.charted:
+        _show_histogram(out, report.charted[0])
+    if report.previews:
+        show_previews(out, report.previews, whole_samples)
+        out.show("")
+    if sides := side_cells(report):
+        out.show(_table(SIDE_HEADERS, sides), "")
+    out.show(
+        Text("Checks", "bold"), Padding(_checks(report.checks), (0, 0, 0, 2), expand=False), ""
+    )
+    out.show(Text.assemble((report.verdict, f"bold {_STYLES[report.worst]}"), f" {report.tally}."))
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    result = table(*headers, right=headers[1:])
+    for row in rows:
+        result.add_row(*row)
+    return result
+
+
+def _show_histogram(out: Output, split: SplitSummary) -> None:
+    room = max(8, min(_HISTOGRAM_COLUMNS, out.chart_width - 4))
+    counts, first, last = split.histogram(room)
+    repeat = room // len(counts)
+    scale = f"  {split.name}; the tallest bar is {counts.max():,.0f} samples for each K"
+    out.show(Text.assemble(("Crossover K", "bold"), (scale, "dim")))
+    for line in column_chart(
+        out, (counts / counts.max()).repeat(repeat).tolist(), _HISTOGRAM_LINES
+    ):
+        out.show(Text(f"  {line}", "cyan"))
+    width = repeat * len(counts)
+    out.show(Text(f"  {first}{last:>{width - len(str(first))}}", "dim"), "")
+
+
+def _checks(checks: Sequence[Check]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True)
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for check in checks:
+        faint = "dim" if check.status == "skipped" else ""
+        status = Text(check.status, _STYLES[check.status])
+        grid.add_row(status, Text(check.name, faint), plain(check.detail, faint))
+    return grid

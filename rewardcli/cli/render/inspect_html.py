@@ -1,0 +1,101 @@
+"""The page that `inspect --html` writes: one file, with no script and nothing to fetch."""
+
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from rewardcli.cli.render import inspect_charts as charts
+from rewardcli.cli.render.inspect import SIDE_HEADERS, SPLIT_HEADERS, side_cells, split_cells
+from rewardcli.cli.render.inspect_charts import Html, tag
+from rewardcli.files import write_atomically
+from rewardcli.quality.check import Check
+from rewardcli.quality.preview import Preview
+from rewardcli.services.inspect import Report
+
+_OPENING = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="generator" content="rewardcli inspect">
+"""
+_POLICY = """<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+"""
+_COMPARISONS = {
+    "loops": "Tokens that repeat a phrase of their row",
+    "duplicates": "Passages that occur more than once",
+    "drift": "Rows that decoding and encoding would change",
+}
+
+
+def is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_OPENING)) == _OPENING.encode()
+
+
+def write_page(path: Path, report: Report) -> None:
+    style = Html(files("rewardcli.cli.render").joinpath("inspect.css").read_text(encoding="utf-8"))
+    parts = [
+        tag("title", f"{report.dataset}: {report.verdict}"),
+        tag("style", style),
+        *_body(report),
+    ]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, (_OPENING + _POLICY + "\n".join(parts) + "\n</html>\n").encode())
+
+
+def _body(report: Report) -> Iterator[Html]:
+    yield tag("h1", report.dataset)
+    yield tag("p", tag("strong", report.verdict), report.tally, class_=f"verdict {report.worst}")
+    yield from (tag("p", note, class_="note") for note in report.notes)
+    yield tag("h2", "Dataset")
+    known = report.provenance.items()
+    yield tag("table", *(tag("tr", tag("th", k.capitalize()), tag("td", v)) for k, v in known))
+    yield _numbers(SPLIT_HEADERS, [split_cells(split) for split in report.splits])
+    yield tag("h2", "Checks")
+    yield tag("table", *map(_check, report.checks))
+    if figures := list(_charts(report)):
+        yield tag("h2", "Charts")
+        yield tag("div", *figures, class_="charts")
+    if sides := side_cells(report):
+        yield tag("h2", "Each side of K, in nats a token")
+        yield _numbers(SIDE_HEADERS, sides)
+    if report.previews:
+        yield tag("h2", "Samples: ", *_two_parts("natural ", " sampled"))
+        for sample in report.previews:
+            yield from _sample(sample)
+
+
+def _numbers(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Html:
+    body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
+    return tag("table", tag("tr", *(tag("th", h) for h in headers)), *body, class_="numbers")
+
+
+def _check(check: Check) -> Html:
+    status = tag("td", check.status, class_="status")
+    return tag("tr", status, tag("th", check.name), tag("td", check.detail), class_=check.status)
+
+
+def _charts(report: Report) -> Iterator[Html]:
+    yield from map(charts.histogram, report.charted)
+    for name, title in _COMPARISONS.items():
+        if found := report.figures(name):
+            shares = {side: found[side] for side in ("natural", "sampled")}
+            yield charts.bars(title, shares, ".1%", scale=0.1)
+    if found := report.figures("signal"):
+        errors = {"n-grams": found["baseline_mse"], "constant": found["constant_mse"]}
+        yield charts.bars("Validation MSE; lower is better", errors, ".4f", scale=1 / 12)
+    if found := report.figures("model"):
+        yield charts.profile(**found["profile"])
+
+
+def _two_parts(natural: str, sampled: str) -> tuple[Html, ...]:
+    first, second = tag("span", natural, class_="natural"), tag("span", sampled, class_="sampled")
+    return first, tag("b", "┃"), second
+
+
+def _sample(sample: Preview) -> Iterator[Html]:
+    yield tag("h3", sample.title)
+    if sample.traces:
+        yield from map(charts.trace, sample.traces)
+    else:
+        yield tag("pre", *_two_parts(sample.natural, sample.sampled))

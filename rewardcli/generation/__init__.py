@@ -1,0 +1,1 @@
+"""Continuing prompts with a model, and the plan of which prompts `prepare` continues."""

@@ -1,0 +1,29 @@
+"""Gives any torch model the compiled matrix product."""
+
+import torch
+from torch import Tensor, nn
+
+from rewardcli.models.decoders.compiled.decoder import share_threads
+from rewardcli.models.decoders.compiled.linear import Linear, padded
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, original: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = original.weight, original.bias  # some models read these directly
+        bias = None if original.bias is None else original.bias.detach().numpy()
+        self._linear = Linear(original.weight.detach().numpy(), bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, outputs = x.reshape(-1, x.shape[-1]).contiguous(), self._linear.outputs
+        out = rows.new_empty(len(rows), padded(outputs), dtype=torch.float32)
+        self._linear(rows.numpy(), out.numpy())
+        return out[:, :outputs].contiguous().view(*x.shape[:-1], outputs)
+
+
+def pack_linears(model: nn.Module) -> None:
+    share_threads()
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) is nn.Linear:  # a subclass may compute something else
+                setattr(parent, name, PackedLinear(child))

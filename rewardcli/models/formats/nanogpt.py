@@ -1,0 +1,192 @@
+"""Checkpoints of nanoGPT, build-nanogpt and the old script's fork. Nothing in them is run."""
+
+import math
+import pickle
+import re
+import warnings
+import zipfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rewardcli.errors import ModelError, RewardDataPrepError, first_line
+from rewardcli.files import refuse_lfs_pointer, stamp
+from rewardcli.models.decoders.base import Decoder, Runtime
+from rewardcli.models.decoders.dense import gpt_decoder
+from rewardcli.models.language_model import BaseModel
+from rewardcli.models.transformer import GPT, HEAD, GPTSpec, check_finite, check_shapes, own_names
+from rewardcli.tokenization.fit import rows_fit
+from rewardcli.tokenization.meta import Claim, find_meta, read_meta
+
+
+class _Config:
+    """Stands in for a pickled `GPTConfig`, and only holds its attributes."""
+
+
+@dataclass(kw_only=True)
+class Checkpoint(BaseModel):
+    spec: GPTSpec
+    weights: dict[str, Tensor]
+    """A reward-mode checkpoint has `reward_head.{0,2}.{weight,bias}` and no `lm_head.weight`."""
+    opened_as: tuple[int, int]
+
+    def tokenizer(self) -> Claim | None:
+        """From the data folder that it was trained on, if that is still beside its own."""
+        if not self.dataset:
+            return None
+        folder = Path(self.name).absolute().parent.parent / "data" / self.dataset
+        if folder.is_relative_to(Path.cwd()):
+            folder = folder.relative_to(Path.cwd())
+        try:
+            meta = find_meta(folder) if folder.is_dir() else None
+            claim = read_meta(meta) if meta else None
+        except RewardDataPrepError:
+            return None  # nobody asked for this folder; it is only a clue
+        if not (claim and claim.vocab_size and rows_fit(self.rows, claim.vocab_size)):
+            return None
+        return replace(claim, evidence=f"{self.name} was trained on {folder}; {claim.evidence}")
+
+    def files(self) -> list[Path]:
+        self._check_unchanged()
+        return [Path(self.name)]
+
+    def _check_unchanged(self) -> None:
+        if stamp(Path(self.name)) != self.opened_as:
+            raise ModelError(
+                f"{self.name} was rewritten while it was being read.",
+                "If training is still running, use a copy of the checkpoint.",
+            )
+
+    def parameters(self) -> int:
+        return sum(tensor.numel() for name, tensor in self.weights.items() if name != HEAD)
+
+    def network(self, device: torch.device | str = "cpu") -> GPT:
+        # The weights map the file, which nanoGPT's train.py rewrites in place: take a copy.
+        self._check_unchanged()
+        weights = {name: tensor.clone() for name, tensor in self.weights.items()}
+        self._check_unchanged()
+        check_finite(weights, self.name)
+        return GPT(self.spec, weights).to(device)
+
+    def decoder(self, runtime: Runtime) -> Decoder:
+        return gpt_decoder(self.network(), runtime)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    opened_as, content = stamp(path), _load(path)
+    state = content.get("model") if isinstance(content, dict) else None
+    if not isinstance(state, dict) or not all(isinstance(t, Tensor) for t in state.values()):
+        if isinstance(content, dict) and any(isinstance(v, Tensor) for v in content.values()):
+            raise _no_settings(path)
+        raise ModelError(f"{path} is not a nanoGPT checkpoint: it has no weights under 'model'.")
+    config = content.get("config")
+    settings = content.get("model_args", config)
+    settings = vars(settings) if isinstance(settings, _Config) else settings
+    if not isinstance(settings, dict):
+        raise _no_settings(path)
+
+    weights = own_names(state)
+    # Of the pickled configs, only build-nanogpt's has no `bias`; that model uses tanh.
+    spec = _spec(
+        settings, weights, path, tanh="model_args" not in content and "bias" not in settings
+    )
+    shapes = spec.shapes()
+    is_reward = settings.get("mode") == "reward" or "reward_head.0.weight" in weights
+    if is_reward:
+        inner = settings.get("reward_head_hidden_dim", 256)
+        del shapes[HEAD]
+        shapes |= {"reward_head.0.weight": (inner, spec.width), "reward_head.0.bias": (inner,)}
+        shapes |= {"reward_head.2.weight": (2, inner), "reward_head.2.bias": (2,)}
+    check_shapes(weights, shapes, path)
+
+    dataset = config.get("dataset") if isinstance(config, dict) else None
+    return Checkpoint(
+        name=str(path),
+        rows=spec.rows,
+        context=spec.context,
+        default_block_size=spec.context,
+        summary=f"{spec.layers} layers, width {spec.width}, {spec.rows:,} rows",
+        dataset=dataset if isinstance(dataset, str) else None,
+        is_generator=not is_reward,
+        spec=spec,
+        weights=weights,
+        opened_as=opened_as,
+    )
+
+
+def _no_settings(path: Path) -> ModelError:
+    return ModelError(
+        f"{path} is a bare state dict: it has no model_args, and the number of heads cannot be "
+        "told from the weights.",
+        "Save it as nanoGPT does: torch.save({'model': state, 'model_args': {...}}, path)",
+    )
+
+
+def _spec(settings: dict[Any, Any], weights: dict[str, Tensor], path: Path, tanh: bool) -> GPTSpec:
+    def count(key: str, default: int | None = None) -> int:
+        value = settings.get(key) or default
+        if type(value) is not int or value < 1:
+            raise ModelError(f"{path}: its setting {key} is {value!r:.40}, not a positive count.")
+        return value
+
+    width, heads, layers = count("n_embd"), count("n_head"), count("n_layer")
+    if width % heads:
+        raise ModelError(f"{path}: its width, {width}, is not a multiple of its {heads} heads.")
+    if layers > len(weights):
+        raise ModelError(f"{path} says {layers:,} layers but holds {len(weights)} weights.")
+    base = settings.get("rotary_base", 10000.0) if settings.get("use_rotary_embeddings") else None
+    if base is not None and not (isinstance(base, int | float) and 0 < base < math.inf):
+        raise ModelError(f"{path}: its setting rotary_base is {base!r:.40}, not a positive number.")
+    embedding = weights.get("wte.weight")
+    return GPTSpec(
+        layers=layers,
+        heads=heads,
+        width=width,
+        hidden=count("n_hidden", 4 * width),
+        rows=count("vocab_size", None if embedding is None else len(embedding)),
+        context=count("block_size"),
+        bias=bool(settings.get("bias", "ln_f.bias" in weights)),
+        gelu="tanh" if tanh else "none",
+        rotary_base=base,
+    )
+
+
+def _load(path: Path) -> Any:
+    with path.open("rb") as file:
+        head = file.read(64)
+    if not head:
+        raise ModelError(f"{path} is empty (0 bytes).", "Copy or save the checkpoint again.")
+    refuse_lfs_pointer(path, head, "checkpoint", ModelError)
+    is_zip = head.startswith(b"PK")
+    if is_zip and not zipfile.is_zipfile(path):
+        raise ModelError(
+            f"{path} is cut short: its {path.stat().st_size:,} bytes lack the end of the archive.",
+            "Training may still be writing it; otherwise copy it again.",
+        )
+    if not (is_zip or head.startswith(b"\x80")):
+        raise ModelError(f"{path} is not a torch checkpoint: it begins {head[:24]!r}.")
+    try:
+        names = {"model.GPTConfig", "__main__.GPTConfig"}
+        if is_zip:  # the class may live in a module of any name
+            found = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            names |= {name for name in found if name.endswith(".GPTConfig")}
+        with (
+            torch.serialization.safe_globals([(_Config, name) for name in names]),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    except Exception as error:  # a damaged archive raises nearly anything
+        called = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and called:
+            raise ModelError(
+                f"{path} would run code when loaded ({called[1]}), so it is refused; nothing in "
+                "it was run.",
+                "If you trust it, load it yourself and save only 'model' and 'model_args'.",
+            ) from error
+        cause = "it is not plain data" if isinstance(error, pickle.UnpicklingError) else error
+        raise ModelError(
+            f"{path} is damaged, or is not a torch checkpoint: {first_line(Exception(cause))}"
+        ) from error

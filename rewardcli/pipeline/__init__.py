@@ -1,1 +1,0 @@
-"""The services behind the commands that join corpus, model and dataset."""

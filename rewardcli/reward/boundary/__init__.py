@@ -1,0 +1,1 @@
+"""The default recipe: it weighs each token, then infers where natural text ends."""

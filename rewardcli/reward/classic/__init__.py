@@ -1,0 +1,1 @@
+"""The classic recipe: a small head on the last position of a frozen language model."""

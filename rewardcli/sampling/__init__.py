@@ -1,1 +1,0 @@
-"""The crossover plan and the decoding loop."""

@@ -1,0 +1,1 @@
+"""A module for each command. Services take plain values, and never print."""

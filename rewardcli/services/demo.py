@@ -1,0 +1,87 @@
+"""`demo`: a small nanoGPT checkout, made with no network."""
+
+import pickle
+import shutil
+import string
+import tempfile
+from pathlib import Path
+
+from rewardcli.corpus.text import TextOptions
+from rewardcli.dataset.metadata import Metadata, metadata_name
+from rewardcli.errors import OutputError, command
+from rewardcli.services.prepare.config import RewardDataConfig
+from rewardcli.services.prepare.run import prepare
+from rewardcli.services.tokenize import tokenize
+from rewardcli.tokenization.detection import TokenizerChoice
+from rewardcli.tokenization.info import TokenizationInfo
+from rewardcli.tokenization.registry import build_tokenizer
+
+FILES = Path(__file__).parent / "demo_files"
+ALPHABET = "\n !$&',-.3:;?" + string.ascii_uppercase + string.ascii_lowercase  # Tiny Shakespeare's
+
+DATA = Path("data/shakespeare_char")
+MODEL = Path("out-shakespeare-char/ckpt.pt")
+_MARKER = ".rewardcli-demo"
+
+
+def lay_out(folder: Path) -> RewardDataConfig:
+    """Make what is missing of the workspace, and return the job to run in it."""
+    if folder.exists() and not (folder / _MARKER).exists() and any(folder.iterdir()):
+        raise OutputError(
+            f"{folder} is not empty, and is not an earlier demo.",
+            f"Give a new folder: {command('demo', folder / 'demo')}",
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARKER).touch()
+    # Each part is built aside and renamed, so that a kill leaves it whole or absent.
+    for part, make in (
+        (DATA, _corpus),
+        (MODEL.parent, _model),
+        (Path("old_dataset"), _old_dataset),
+    ):
+        if not (folder / part).exists():
+            (folder / part).parent.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
+                (built := Path(scratch) / "part").mkdir()
+                make(built, folder)
+                built.rename(folder / part)
+    return RewardDataConfig(
+        folder / MODEL,
+        data_path=folder / DATA,
+        output_dir=folder / "demo_dataset",
+        samples_per_chunk=4,
+        overwrite=True,
+    )
+
+
+def _corpus(target: Path, workspace: Path) -> None:
+    shutil.copyfile(FILES / "dialogue.txt", target / "input.txt")
+    meta = build_tokenizer("char", vocabulary=list(ALPHABET)).nanogpt_meta()
+    (target / "meta.pkl").write_bytes(pickle.dumps(meta, protocol=4))
+    tokenize([target / "input.txt"], target, TokenizerChoice(), TextOptions())
+
+
+def _model(target: Path, workspace: Path) -> None:
+    shutil.copyfile(FILES / "ckpt.pt", target / MODEL.name)
+
+
+def _old_dataset(target: Path, workspace: Path) -> None:
+    """Format version 1, as the old script wrote it: something for `migrate` to work on."""
+    scratch = target.parent / "current"
+    config = RewardDataConfig(
+        workspace / MODEL,
+        data_path=workspace / DATA,
+        output_dir=scratch,
+        max_blocks=24,
+        samples_per_chunk=2,
+    )
+    try:
+        report = prepare(config)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt from None  # less its hint to continue in a folder that is removed
+    info = TokenizationInfo("char", len(ALPHABET), (DATA / "meta.pkl").as_posix())
+    for split, samples in report.samples.items():
+        for name in (f"{split}_x.bin", f"{split}_y.bin"):
+            (scratch / name).rename(target / name)
+        metadata = Metadata(samples, report.block_size, "uint16", info)
+        (target / metadata_name(split)).write_bytes(metadata.to_bytes())

@@ -1,0 +1,240 @@
+"""The service behind `inspect`: can one train on this dataset?"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rewardcli.dataset.identify import identify
+from rewardcli.dataset.integrity import Scan, scan
+from rewardcli.dataset.manifest import FORMAT_VERSION
+from rewardcli.dataset.reader import Dataset, SplitData, open_dataset
+from rewardcli.dataset.summary import provenance
+from rewardcli.files import StrPath
+from rewardcli.models.language_model import BaseModel
+from rewardcli.models.loading import check_author, open_generator
+from rewardcli.progress import Progress, silent
+from rewardcli.quality import soundness
+from rewardcli.quality.baseline import signal
+from rewardcli.quality.check import Array, Check, skipped
+from rewardcli.quality.copying import label_noise
+from rewardcli.quality.degeneration import duplicates, loops
+from rewardcli.quality.drift import drift
+from rewardcli.quality.excerpt import Excerpt, draw
+from rewardcli.quality.leakage import leakage
+from rewardcli.quality.preview import Preview, preview, require_index
+from rewardcli.quality.shortcuts import crossovers, shortcuts
+from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
+from rewardcli.tokenization.info import TokenizationInfo
+
+_EXCERPT_TOKENS = 1 << 20
+_FEW_BLOCKS = 100
+_STATISTICS = (
+    *("leakage", "label_noise", "loops", "duplicates"),
+    *("shortcuts", "crossovers", "drift", "signal"),
+)
+
+
+@dataclass(frozen=True)
+class SplitSummary:
+    name: str
+    samples: int
+    block_size: int
+    blocks: int | None
+    dtype: str
+    bytes: int
+    crossovers: Array | None
+    """How many samples have each K in 0..N; None if the files could not be read."""
+
+    @property
+    def natural_share(self) -> float | None:
+        if self.crossovers is None or not self.samples:
+            return None
+        mean_k = np.average(np.arange(len(self.crossovers)), weights=self.crossovers)
+        return float(mean_k / self.block_size)
+
+    def histogram(self, bars: int) -> tuple[Array, int, int]:
+        """Samples for each K, averaged within at most `bars` ranges; the first and last K."""
+        assert self.crossovers is not None
+        counts = self.crossovers
+        first, last = int(counts[0] == 0), self.block_size - int(counts[-1] == 0)
+        ranges = np.arange(last + 1 - first) * min(bars, last + 1 - first) // (last + 1 - first)
+        return np.bincount(ranges, counts[first : last + 1]) / np.bincount(ranges), first, last
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    ok: bool
+    verdict: str
+    dataset: Path
+    format_version: int
+    provenance: dict[str, str]
+    splits: tuple[SplitSummary, ...]
+    checks: tuple[Check, ...]
+    previews: tuple[Preview, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def tally(self) -> str:
+        counts = Counter[str](check.status for check in self.checks)
+        words = {"fail": "failed", "warn": "warned", "pass": "passed", "skipped": "skipped"}
+        return ", ".join(
+            f"{counts[status]} {word}" for status, word in words.items() if counts[status]
+        )
+
+    @property
+    def is_old(self) -> bool:
+        return self.format_version < FORMAT_VERSION
+
+    @property
+    def charted(self) -> list[SplitSummary]:
+        """The splits that have a histogram."""
+        return [split for split in self.splits if split.natural_share is not None]
+
+    def figures(self, check: str) -> Mapping[str, Any]:
+        """Empty for a check that was skipped."""
+        return next(found.figures for found in self.checks if found.name == check)
+
+    @property
+    def worst(self) -> str:
+        statuses = {check.status for check in self.checks}
+        return "fail" if not self.ok else "warn" if "warn" in statuses else "pass"
+
+
+def inspect_dataset(
+    data_dir: StrPath,
+    *,
+    show: int = 3,
+    indices: tuple[int, ...] = (),
+    split: str = "train",
+    strict: bool = False,
+    model: str | None = None,
+    device: str = "auto",
+    choice: TokenizerChoice = NO_CHOICE,
+    seed: int = 42,
+    progress: Progress = silent,
+) -> Report:
+    """Shows samples `indices` of `split`, or else `show` of them, chosen by `seed`."""
+    dataset = open_dataset(data_dir)
+    for index in indices:
+        require_index(dataset.split(split), index)
+    base_model = None if model is None else open_generator(model)
+    scanned = scan(dataset, progress)
+    found = identify(dataset, choice, scanned.ids)
+    tokenizer, note = found.for_display()
+    # Separate streams, so that showing more samples changes no verdict.
+    for_checks, for_samples = np.random.default_rng(seed % 2**64).spawn(2)
+
+    checks = soundness.integrity(dataset, scanned, found.info.vocab_size if found.info else None)
+    checks.append(soundness.splits(dataset))
+    train, is_readable = dataset.splits.get("train"), "sizes" not in scanned.faults
+    if is_readable and train and train.samples:
+        sample = draw(train, _EXCERPT_TOKENS, for_checks)
+        checks += _statistics(dataset, scanned, sample, tokenizer, for_checks, progress)
+        checks.append(
+            _model(dataset, scanned, sample, base_model, found.info, device, for_checks, progress)
+        )
+    else:
+        reason = "There are no train samples." if is_readable else soundness.UNREADABLE
+        checks += [skipped(name, reason) for name in (*_STATISTICS, "model")]
+
+    previews = []
+    if is_readable and (shown := dataset.splits.get(split)):
+        drawn = for_samples.choice(shown.samples, min(show, shown.samples), replace=False)
+        previews = [preview(shown, tokenizer, i) for i in indices or sorted(drawn.tolist())]
+    facts = provenance(dataset, found.info)
+    if found.evidence:
+        facts["evidence"] = found.evidence
+    ok, verdict = _verdict(checks, strict)
+    return Report(
+        ok=ok,
+        verdict=verdict,
+        dataset=dataset.folder,
+        format_version=dataset.version,
+        provenance=facts,
+        splits=tuple(_summary(data, scanned) for data in dataset.splits.values()),
+        checks=tuple(checks),
+        previews=tuple(previews),
+        notes=tuple(filter(None, [note, _too_small(train)])),
+    )
+
+
+def _statistics(
+    dataset: Dataset,
+    scanned: Scan,
+    sample: Excerpt,
+    tokenizer: BaseTokenizer,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> list[Check]:
+    train, val = dataset.split("train"), dataset.splits.get("val")
+    if val and val.samples:
+        leaks, baseline = leakage(train, val, sample, rng, progress), signal(train, val, rng)
+    else:
+        reason = "There are no validation samples."
+        leaks, baseline = skipped("leakage", reason), skipped("signal", reason)
+    return [
+        leaks,
+        label_noise(sample),
+        loops(sample),
+        duplicates(sample),
+        shortcuts(sample, tokenizer),
+        crossovers(scanned.crossovers),
+        drift(sample, tokenizer, rng),
+        baseline,
+    ]
+
+
+def _model(
+    dataset: Dataset,
+    scanned: Scan,
+    sample: Excerpt,
+    model: BaseModel | None,
+    info: TokenizationInfo | None,
+    device: str,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> Check:
+    if model is None:
+        return skipped("model", "Add --model to test that the base model drew these samples.")
+    if "ids" in scanned.faults or scanned.ids is None:
+        return skipped("model", "Not run, since an id is outside the vocabulary.")
+    from rewardcli.models.decoders.base import pick_device
+    from rewardcli.quality.likelihood import likelihood
+
+    check_author(model, info, scanned.ids.largest, sample.block_size)
+    return likelihood(sample, model, info, dataset.manifest, pick_device(device), rng, progress)
+
+
+def _too_small(train: SplitData | None) -> str | None:
+    blocks = train.samples // (train.per_block or 1) if train else 0
+    if not 0 < blocks < _FEW_BLOCKS:
+        return None
+    return f"Train has at most {blocks} blocks: enough for a trial, but a model needs hundreds."
+
+
+def _verdict(checks: list[Check], strict: bool) -> tuple[bool, str]:
+    statuses = {check.status for check in checks}
+    if "fail" in statuses:
+        return False, "Do not train on this."
+    if "warn" in statuses and strict:
+        return False, "Not fit to train on, since --strict counts warnings."
+    if "warn" in statuses:
+        return True, "You can train on this, but read the warnings."
+    return True, "You can train on this."
+
+
+def _summary(split: SplitData, scanned: Scan) -> SplitSummary:
+    return SplitSummary(
+        split.name,
+        split.samples,
+        split.block_size,
+        split.natural.rows if split.natural else None,
+        split.x.dtype.name,
+        sum(table.path.stat().st_size for table in split.tables if table.path.is_file()),
+        scanned.crossovers.get(split.name),
+    )

@@ -1,0 +1,124 @@
+"""Finds the model and the corpus that the flags leave open, in a nanoGPT checkout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rewardcli.corpus.layout import Corpus, TextCorpus, corpora_at
+from rewardcli.corpus.loader import DataLoader
+from rewardcli.errors import (
+    ConfigurationError,
+    ModelError,
+    RewardDataPrepError,
+    TokenizationMismatchError,
+)
+from rewardcli.models.language_model import BaseModel
+from rewardcli.models.loading import evidence_of, open_generator
+from rewardcli.services.prepare.config import RewardDataConfig, choice_of
+from rewardcli.services.prepare.validation import given_corpus
+from rewardcli.tokenization.manager import TokenizationManager
+
+_FIRST_DEFAULT = "shakespeare"  # the old script's data folder
+
+
+@dataclass(frozen=True)
+class Pair:
+    model: BaseModel
+    corpus: Corpus
+
+    @property
+    def folder(self) -> Path:
+        return self.corpus.train[0].parent
+
+
+def discover(config: RewardDataConfig) -> Pair:
+    rejected: list[str] = []
+    models = [open_generator(config.model_path)] if config.model_path else _models(rejected)
+    given = given_corpus(config)
+    corpora = [given] if given else _corpora(config.input_mode)
+    pairs = [Pair(model, corpus) for model in models for corpus in corpora]
+    if not pairs:
+        raise _nothing_found(bool(models), bool(corpora), config, rejected)
+    if len(pairs) == 1:  # if it is wrong, the checks that follow say so more exactly
+        return pairs[0]
+
+    fitting = []
+    for pair in pairs:
+        try:
+            _glance(config, pair, is_given=given is not None)
+            fitting.append(pair)
+        except ConfigurationError:
+            raise
+        except RewardDataPrepError as error:
+            rejected.append(f"{pair.model.name} with {pair.folder}: {error.message}")
+    if not fitting:
+        raise TokenizationMismatchError(
+            _listing("No model and corpus here fit each other and the flags:", rejected),
+            "Name a pair with --model and --data to see more about it.",
+        )
+
+    if any(pair.model.dataset == pair.folder.absolute().name for pair in fitting):
+        fitting = _narrowed(fitting, lambda p: p.model.dataset in (None, p.folder.absolute().name))
+    fitting = _narrowed(fitting, lambda pair: pair.folder.name == _FIRST_DEFAULT)
+    if len(fitting) > 1:
+        choices = [f"--model {pair.model.name} --data {pair.folder}" for pair in fitting]
+        raise ConfigurationError(
+            _listing("Several pairs of a model and a corpus fit:", choices),
+            "Add the flags of the one that you mean.",
+        )
+    return fitting[0]
+
+
+def _narrowed(pairs: list[Pair], keep: Callable[[Pair], bool]) -> list[Pair]:
+    return list(filter(keep, pairs)) or pairs
+
+
+def _listing(title: str, lines: list[str]) -> str:
+    return "\n".join([title, *(f"  {line}" for line in lines)])
+
+
+def _models(rejected: list[str]) -> list[BaseModel]:
+    paths = sorted(Path().glob("out*/ckpt.pt"))
+    models = []
+    for path in paths:
+        try:
+            models.append(open_generator(path))
+        except ModelError as error:
+            if len(paths) == 1:
+                raise
+            rejected.append(error.message)
+    return models
+
+
+def _corpora(mode: str | None) -> list[Corpus]:
+    found = []
+    for folder in sorted(path for path in Path("data").glob("*") if path.is_dir()):
+        offered = corpora_at(folder)
+        found += [
+            c for c in offered if mode is None or isinstance(c, TextCorpus) == (mode == "text")
+        ][:1]
+    return found
+
+
+def _glance(config: RewardDataConfig, pair: Pair, is_given: bool) -> None:
+    """Raises if the pair does not fit, or if the folder's own metadata is against the flags."""
+    manager = TokenizationManager._with(choice_of(config), evidence_of(pair.model))
+    DataLoader(manager)._glance(pair.corpus, config.dtype)
+    detection = manager._fitted_to(pair.model.name)
+    if detection.contradictions and not is_given and config.tokenization != "auto":
+        raise TokenizationMismatchError(f"{detection.contradictions[0]}.")
+
+
+def _nothing_found(
+    has_model: bool, has_corpus: bool, config: RewardDataConfig, rejected: list[str]
+) -> ConfigurationError:
+    lacking, hints = [], []
+    if not has_model:
+        lacking.append("no usable checkpoint at out*/ckpt.pt")
+        hints.append("Give a checkpoint, a model folder or a hub name with --model.")
+    if not has_corpus:
+        kind = {"text": "text", "binary": "token files"}.get(config.input_mode or "", "corpus")
+        lacking.append(f"no {kind} in data/*/")
+        hints.append("Give text or token files with --data.")
+    hints.append("To try it on a small example: rewardcli demo")
+    return ConfigurationError(_listing(f"Found {' and '.join(lacking)}.", rejected), *hints)

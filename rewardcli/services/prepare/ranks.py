@@ -1,0 +1,104 @@
+"""Sharing a run among torchrun's ranks, through its key-value store and no collective."""
+
+import os
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from rewardcli.corpus.shard import usable_cores
+from rewardcli.errors import OutputError, first_line
+from rewardcli.torchrun import is_one_of_several
+
+POLL_SECONDS = 0.05
+_GREETING_SECONDS = 600  # torchrun starts all ranks together, and they greet after their imports
+
+
+class Team:
+    """One process on its own. Rank 0 leads: it holds the lock and finishes the dataset."""
+
+    rank = local_rank = 0
+    size = 1
+
+    def __init__(self) -> None:
+        self._counters: Counter[str] = Counter()
+
+    def add(self, counter: str, amount: int) -> int:
+        """Atomically; returns the new value."""
+        self._counters[counter] += amount
+        return self._counters[counter]
+
+    def post(self, key: str, value: str) -> None:
+        """Tell the other ranks."""
+
+    def wait(self, key: str) -> str:
+        raise NotImplementedError("a leader waits for nobody")
+
+
+class _Torchrun(Team):
+    def __init__(self) -> None:
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self._store, self.rank, self.size = next(rendezvous("env://", timeout=timedelta(hours=1)))
+        self._prefix = "rewardcli/"
+        attempt = self._greet_others() if self.rank == 0 else self._greet_leader()
+        self._prefix += f"{attempt}/"
+
+    # The store outlives a restart, and nodes may count restarts differently. So each attempt gets
+    # a fresh prefix, handed over under a name that the receiver has only just made up.
+
+    def _greet_leader(self) -> str:
+        name = uuid.uuid4().hex
+        self.post(f"hello/{self.rank}", name)
+        attempt = self.wait(f"welcome/{name}")
+        self.add(f"joined/{attempt}", 1)
+        return attempt
+
+    def _greet_others(self) -> str:
+        attempt, deadline = uuid.uuid4().hex, time.monotonic() + _GREETING_SECONDS
+        while self.add(f"joined/{attempt}", 0) < self.size - 1:
+            if time.monotonic() > deadline:
+                raise OutputError("Some ranks never joined.", "See the logs of the other nodes.")
+            for key in (f"hello/{rank}" for rank in range(1, self.size)):
+                if self._store.check([self._prefix + key]):
+                    self.post(f"welcome/{self.wait(key)}", attempt)
+            time.sleep(POLL_SECONDS)
+        return attempt
+
+    def add(self, counter: str, amount: int) -> int:
+        return int(self._store.add(self._prefix + counter, amount))
+
+    def post(self, key: str, value: str) -> None:
+        self._store.set(self._prefix + key, value)
+
+    def wait(self, key: str) -> str:
+        # Polled, because a blocking wait ignores Ctrl-C.
+        while not self._store.check([self._prefix + key]):
+            time.sleep(POLL_SECONDS)
+        return str(self._store.get(self._prefix + key).decode())
+
+
+@contextmanager
+def join(threads: int | None) -> Iterator[Team]:
+    """This process's team, with torch set to its share of the cores for as long as it lasts."""
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if not threads and neighbours > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
+        threads = max(1, usable_cores() // neighbours)  # torchrun itself sets that 1
+    before = torch.get_num_threads()
+    if threads:
+        torch.set_num_threads(threads)
+    try:
+        yield _Torchrun() if is_one_of_several() else Team()
+    except dist.DistError as error:
+        raise OutputError(
+            f"Lost contact with the other ranks: {first_line(error)}",
+            "Finished work is kept; run the same command to continue.",
+        ) from error
+    finally:
+        if threads:
+            torch.set_num_threads(before)

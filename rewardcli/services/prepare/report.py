@@ -1,0 +1,76 @@
+"""What `prepare` tells its caller, before and after it samples."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rewardcli.corpus.layout import TextCorpus
+from rewardcli.models.decoders.base import Runtime
+from rewardcli.services.prepare import ranks
+from rewardcli.services.prepare.job import Job
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The plan when it is handed to `on_plan`; the plan and its outcome when it is returned."""
+
+    output_dir: Path
+    model: str
+    model_summary: str
+    corpus_summary: str
+    sources: tuple[Path, ...]
+    """The corpus's files."""
+    mode: str
+    tokenization: str
+    vocab_size: int
+    evidence: tuple[str, ...]
+    """Why that tokenizer."""
+    block_size: int
+    corpus_tokens: dict[str, int]
+    blocks: dict[str, int]
+    samples: dict[str, int]
+    bytes: int
+    device: str
+    precision: str
+    kernel: str
+    ranks: int
+    rank: int
+    """Only rank 0 knows the outcome."""
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+    dry_run: bool
+    up_to_date: bool = False
+    resumed_samples: int = 0
+    """Found already done."""
+    generated_tokens: int = 0
+    """By this run."""
+    sampling_seconds: float = 0.0
+    """Prefill, decoding and writing; not loading."""
+    estimated_seconds: float | None = None
+    """Only in a dry run."""
+
+
+def report_of(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
+    return Report(
+        output_dir=Path(job.config.output_dir),
+        model=job.model.name,
+        model_summary=job.model.summary,
+        corpus_summary=str(job.corpus),
+        sources=job.corpus.files,
+        mode="text" if isinstance(job.corpus, TextCorpus) else "binary",
+        tokenization=job.detection.info.method,
+        vocab_size=job.detection.info.vocab_size,
+        evidence=job.detection.evidence,
+        block_size=job.block_size,
+        corpus_tokens={split: plan.tokens for split, plan in job.plans.items()},
+        blocks={split: plan.blocks for split, plan in job.plans.items()},
+        samples=job.samples,
+        bytes=job.dataset_bytes,
+        device=str(runtime.device),
+        precision=runtime.precision,
+        kernel=runtime.kernel,
+        ranks=team.size,
+        rank=team.rank,
+        warnings=job.warnings,
+        notes=job.notes,
+        dry_run=job.config.dry_run,
+    )

@@ -1,0 +1,134 @@
+"""What an output folder already holds, and what that means for this run."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from rewardcli.dataset import staging
+from rewardcli.dataset.manifest import MANIFEST
+from rewardcli.dataset.reader import Dataset, open_dataset
+from rewardcli.dataset.work import Identity, Work
+from rewardcli.errors import DatasetError, OutputError, RewardDataPrepError
+from rewardcli.files import sha256
+from rewardcli.services.prepare.config import RewardDataConfig, flag_of
+from rewardcli.units import size
+
+_ELSEWHERE = "Or keep it, and choose another --output-dir."
+
+
+@dataclass(frozen=True)
+class Found:
+    is_up_to_date: bool = False
+    work: Work | None = None
+    """Unfinished work that this run continues."""
+
+
+def examine(config: RewardDataConfig, identity: Identity) -> Found:
+    """Changes nothing. Refuses to go on where that would lose something without --overwrite."""
+    folder = Path(config.output_dir)
+    _check_manifest_is_ours(folder)
+    has_dataset = any((folder / name).exists() for name in staging.DATASET_FILES)
+    if has_dataset and not staging.is_publishing(folder):
+        reason = _why_not_this_dataset(folder, identity, config.precision)
+        if reason is None:
+            return Found(is_up_to_date=True)
+        if not config.overwrite:
+            raise OutputError(
+                f"{folder} already holds a dataset, {reason}",
+                "Add --overwrite to replace it; it stays whole until the new one is done.",
+                _ELSEWHERE,
+            )
+
+    try:
+        work = Work.found_in(folder)
+    except DatasetError:
+        if not config.overwrite:
+            raise
+        work = None
+    if work is None:
+        return Found()
+    record = work.record
+    changes = differences(record.identity, identity, record.run.precision, config.precision)
+    if changes and not config.overwrite:
+        raise OutputError(
+            f"{folder} holds an unfinished run, and this one differs: {'; '.join(changes)}.",
+            f"Continue that run with: {work.resume_command()}",
+            "Add --overwrite to discard it.",
+            _ELSEWHERE,
+        )
+    return Found(work=None if changes else work)
+
+
+def differences(old: Identity, new: Identity, old_precision: str, precision: str) -> list[str]:
+    changes = []
+    if old.model.sha256 != new.model.sha256:
+        changes.append(f"the model has changed (it was {old.model.name}, {old.model.sha256[:12]})")
+    if difference := old.tokenization.difference(new.tokenization):
+        changes.append(f"the tokenizer has changed ({difference})")
+    elif old.ids_sha256 != new.ids_sha256:
+        changes.append("the corpus has changed (its ids, or where --train-split cuts it)")
+    before = old.settings.model_dump()
+    for name, value in new.settings.model_dump().items():
+        if before[name] != value:
+            was, now = ("not set" if v is None else v for v in (before[name], value))
+            changes.append(f"{flag_of(name)} was {was} and is now {now}")
+    if precision not in ("auto", old_precision):
+        changes.append(f"--precision was {old_precision} and is now {precision}")
+    return changes
+
+
+def _check_manifest_is_ours(folder: Path) -> None:
+    path = folder / MANIFEST
+    if path.is_file() and not (folder / "train_natural.bin").exists():
+        with path.open("rb") as file:
+            if b'"format_version"' not in file.read(4096):
+                raise OutputError(
+                    f"{path} belongs to another program, and a dataset needs that name.",
+                    "Choose another --output-dir.",
+                )
+
+
+def _why_not_this_dataset(folder: Path, identity: Identity, precision: str) -> str | None:
+    try:
+        dataset = open_dataset(folder)
+    except RewardDataPrepError as error:
+        return f"which does not open: {error.message}"
+    made = dataset.manifest
+    if not (
+        made and made.model and made.corpus and made.settings and made.run and made.tokenization
+    ):
+        return "with no record of how it was made."
+    recorded = Identity(
+        model=made.model,
+        tokenization=made.tokenization,
+        ids_sha256=made.corpus.ids_sha256,
+        settings=made.settings,
+    )
+    if changes := differences(recorded, identity, made.run.precision, precision):
+        return f"and this run differs: {'; '.join(changes)}."
+    damaged = _first_damaged(dataset)
+    return f"but {damaged} is missing or has changed since." if damaged else None
+
+
+def _first_damaged(dataset: Dataset) -> Path | None:
+    for name in staging.DESCRIPTIONS:
+        if not (dataset.folder / name).is_file():
+            return dataset.folder / name
+    for split in dataset.splits.values():
+        for table in split.tables:
+            if table.size_fault() or sha256(table.path) != split.record().sha256.get(
+                table.path.name
+            ):
+                return table.path
+    return None
+
+
+def check_space(folder: Path, needed: int) -> None:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    if needed > free:
+        raise OutputError(
+            f"The dataset needs {size(needed)} more, but {existing} has {size(free)} free.",
+            "Make it smaller with --max-blocks or --samples-per-chunk, or choose another "
+            "--output-dir.",
+        )

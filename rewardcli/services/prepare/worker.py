@@ -1,0 +1,59 @@
+"""The loop of every rank: claim a unit, sample it, save it."""
+
+import time
+
+from rewardcli.dataset.work import Unit, Work
+from rewardcli.progress import Progress
+from rewardcli.services.prepare import ranks
+from rewardcli.services.prepare.assembly import Assembly
+from rewardcli.services.prepare.engine import Engine
+from rewardcli.services.prepare.job import Job
+
+_REPORT_SECONDS = 0.1
+_PATIENCE_SECONDS = 30.0
+
+
+def sample_units(
+    job: Job,
+    engine: Engine,
+    work: Work,
+    units: list[Unit],
+    team: ranks.Team,
+    progress: Progress,
+    assembly: Assembly | None,
+) -> None:
+    """Claim units until none is left, then, with an assembly, stay until all are in it."""
+    total = job.expected_tokens
+    resumed = total - sum(map(work.samples, units)) * job.block_size // 2
+    unreported, weight, next_report = 0.0, 1.0, 0.0
+
+    def report(tokens: int = 0) -> None:
+        nonlocal unreported, next_report
+        unreported += tokens * weight
+        if time.monotonic() >= next_report:
+            whole, unreported = divmod(unreported, 1)
+            progress(
+                "Sampling", min(total, resumed + team.add("tokens", int(whole))), total, "tokens"
+            )
+            next_report = time.monotonic() + _REPORT_SECONDS
+
+    report()
+    while (claimed := team.add("claimed", 1)) <= len(units):
+        unit = units[claimed - 1]
+        # Each unit counts for its expected tokens, so the total is known without drawing every K.
+        actual = job.plans[unit.split].generated(unit.start, unit.stop)
+        weight = work.samples(unit) * job.block_size / 2 / actual
+        work.save(unit, engine.sample(unit, work.record.run, report))
+        if assembly:
+            assembly.fold()
+
+    heard, heard_at = -1, 0.0
+    while assembly and not assembly.fold():
+        report()
+        if (count := team.add("tokens", 0)) != heard:
+            heard, heard_at = count, time.monotonic()
+        elif time.monotonic() - heard_at > _PATIENCE_SECONDS:
+            # Its rank died on another node, which torchrun does not tell this one.
+            for unit in assembly.missing():
+                work.save(unit, engine.sample(unit, work.record.run, report))
+        time.sleep(ranks.POLL_SECONDS)

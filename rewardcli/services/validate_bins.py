@@ -1,0 +1,187 @@
+"""`validate-bins`: every byte of every token file, and every problem with them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from pathlib import Path
+
+from rewardcli.corpus.formats import open_shard
+from rewardcli.corpus.layout import by_split, expand, is_reward_dataset, shards_of
+from rewardcli.corpus.loader import COPIED_SPLIT, claims_of, recorded_dtype
+from rewardcli.corpus.scan import Scan, range_fault, same_ids, scan, spread, tail_fault, width_fault
+from rewardcli.corpus.shard import Shard, TokenSequence
+from rewardcli.errors import ConfigurationError, InputError, RewardDataPrepError, command
+from rewardcli.models.language_model import open_model
+from rewardcli.models.loading import evidence_of
+from rewardcli.progress import Progress, silent
+from rewardcli.tokenization.debug import for_display
+from rewardcli.tokenization.detection import IDS_REACH, Detection, Evidence, TokenizerChoice, weigh
+from rewardcli.tokenization.fit import check_fit
+from rewardcli.tokenization.info import IDS_ONLY
+from rewardcli.tokenization.meta import find_meta, read_meta
+
+_PREVIEW_TOKENS = 40
+
+
+@dataclass(frozen=True)
+class FileReport:
+    """Facts are None for a file that could not be read."""
+
+    path: Path
+    format: str | None = None
+    dtype: str | None = None
+    tokens: int | None = None
+    min_id: int | None = None
+    max_id: int | None = None
+    distinct_ids: int | None = None
+    distinct_is_exact: bool = True
+    tokenization: str | None = None
+    vocab_size: int | None = None
+    preview: str | None = None
+
+
+@dataclass
+class Findings:
+    files: list[FileReport] = field(default_factory=list)
+    problems: list[RewardDataPrepError] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expectations:
+    choice: TokenizerChoice
+    model: str | None = None
+    vocab_size: int | None = None
+    dtype: str | None = None
+    block_size: int | None = None
+
+
+def validate_bins(
+    patterns: Sequence[Path], expected: Expectations, progress: Progress = silent
+) -> Findings:
+    found = Findings()
+    evidence = Evidence()
+    if expected.model:
+        model = open_model(expected.model)
+        evidence = evidence_of(model)
+        expected = replace(expected, block_size=expected.block_size or model.default_block_size)
+
+    paths: list[Path] = []
+    for pattern in patterns:
+        paths += (matched := shards_of(pattern))
+        if not matched:
+            found.problems.append(_nothing_at(pattern))
+    # A folder's files share a tokenizer, and are weighed together.
+    for _, group in groupby(
+        sorted(dict.fromkeys(paths), key=lambda p: p.parent), lambda p: p.parent
+    ):
+        _validate_folder(list(group), expected, evidence, found, progress)
+    return found
+
+
+def _nothing_at(pattern: Path) -> InputError:
+    if is_reward_dataset(pattern):
+        return InputError(f"{pattern} is a reward dataset.", f"Use: {command('inspect', pattern)}")
+    what = "holds no token files (*.bin, *.npy, *.ds)" if expand(pattern) else "does not exist"
+    return InputError(f"{pattern} {what}.")
+
+
+def _validate_folder(
+    paths: list[Path],
+    expected: Expectations,
+    evidence: Evidence,
+    found: Findings,
+    progress: Progress,
+) -> None:
+    claims = []
+    try:
+        meta = expected.choice.meta_path or find_meta(paths[0])
+        claims = [read_meta(meta)] if meta else []
+    except RewardDataPrepError as error:
+        found.problems.append(error)
+
+    shards, misread = [], set()
+    for path in paths:
+        try:
+            shards.append(shard := open_shard(path, expected.dtype or recorded_dtype(claims)))
+        except InputError as error:
+            found.problems.append(error)
+            found.files.append(FileReport(path))
+            continue
+        if (fault := width_fault(shard)) and expected.dtype:
+            found.warnings.append(f"{fault.message} It is read as --dtype says.")
+        elif fault:
+            found.problems.append(fault)
+            misread.add(path)
+    if not shards:
+        return
+
+    scans = scan(shards, progress)
+    sound = [s for s in scans if s.shard.path not in misread] or scans
+    evidence = replace(evidence, claims=[*claims, *claims_of(shards)], ids=spread(sound))
+    detection = _detect(expected, evidence, found)
+    known = detection.info if detection and detection.confidence != "assumed" else None
+    limit = expected.vocab_size or (known.vocab_size if known else evidence.model_rows)
+    if not limit:
+        found.notes.append(
+            f"The vocabulary of {paths[0].parent} is not known, so the range of its ids is not "
+            "checked. Give --meta-path, --model or --vocab-size."
+        )
+    tokenizer = None
+    if known and known.method != IDS_ONLY:
+        tokenizer, reason = for_display(known)
+        found.notes += [reason] if reason else []
+
+    for result in scans:
+        shard = result.shard
+        report = _report(result, known.method if known else None, limit)
+        if shard.path not in misread:
+            found.problems += filter(None, [range_fault(result, limit), tail_fault(shard)])
+        head = shard.read(0, min(shard.count, _PREVIEW_TOKENS))
+        is_readable = tokenizer and head.min() >= 0 and head.max() < tokenizer.vocab_size
+        text = tokenizer.decode(head) if tokenizer and is_readable else " ".join(map(str, head))
+        found.files.append(replace(report, preview=text))
+    _check_splits(shards, expected.block_size, found)
+
+
+def _detect(expected: Expectations, evidence: Evidence, found: Findings) -> Detection | None:
+    detection = None
+    try:
+        detection = weigh(expected.choice, evidence)
+        found.warnings += [f"{c}." for c in detection.contradictions if not c.startswith(IDS_REACH)]
+        if expected.model:
+            check_fit(detection, evidence, expected.model)
+    except RewardDataPrepError as error:
+        if isinstance(error, ConfigurationError):
+            raise
+        found.problems.append(error)
+    return detection
+
+
+def _report(result: Scan, method: str | None, vocab_size: int | None) -> FileReport:
+    shard = result.shard
+    return FileReport(
+        shard.path,
+        shard.format,
+        shard.dtype.name,
+        shard.count,
+        result.smallest,
+        result.largest,
+        result.distinct,
+        result.distinct_is_exact,
+        method,
+        vocab_size,
+    )
+
+
+def _check_splits(shards: list[Shard], block_size: int | None, found: Findings) -> None:
+    by_path = {shard.path: shard for shard in shards}
+    train, val = (TokenSequence([by_path[p] for p in paths]) for paths in by_split(list(by_path)))
+    if same_ids(train, val):
+        found.warnings.append(f"{val.shards[0].path}: {COPIED_SPLIT}")
+    for split in (train, val):
+        if block_size and 0 < len(split) < block_size:
+            names = ", ".join(str(shard.path) for shard in split.shards)
+            problem = f"{names} holds {len(split)} tokens; one block needs {block_size}."
+            found.problems.append(InputError(problem, "Give more data, or a smaller --block-size."))

@@ -1,0 +1,178 @@
+import numpy as np
+import pytest
+import torch
+from helpers import naive_probabilities, naive_sample, random_gpt
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import chisquare
+
+from rewardcli import ModelError
+from rewardcli.generation.draw import Sampling, draw, probabilities
+from rewardcli.generation.generator import sample_blocks
+from rewardcli.generation.plan import SplitPlan, crossovers, uniforms
+from rewardcli.models.decoders.base import Runtime
+from rewardcli.models.decoders.dense import gpt_decoder
+
+CPU = torch.device("cpu")
+
+
+def on_gpu(name, is_there):
+    marks = [pytest.mark.gpu, pytest.mark.skipif(not is_there, reason=f"no {name} device")]
+    return pytest.param(Runtime(device=torch.device(name)), marks=marks, id=name)
+
+
+RUNTIMES = [
+    pytest.param(Runtime(device=CPU), id="torch"),
+    pytest.param(Runtime(device=CPU, kernel="compiled"), id="compiled"),
+    on_gpu("cuda", torch.cuda.is_available()),
+    on_gpu("mps", torch.backends.mps.is_available()),
+]
+MODELS = {
+    "plain": {},
+    "rotary": {"rotary_base": 10000.0, "bias": False, "hidden": 50},
+    "padded": {"rows": 704, "gelu": "tanh", "width": 24, "heads": 3},
+}
+SETTINGS = [{}, {"temperature": 0.6}, {"temperature": 1.7, "top_k": 5}, {"top_p": 0.8}]
+SETTINGS.append({"temperature": 1.3, "top_k": 12, "top_p": 0.9})
+
+
+def keys_for(blocks, size, per_block, seed=1):
+    plan = SplitPlan(
+        split="train", tokens=blocks * size, block_size=size, per_block=per_block, seed=seed
+    )
+    return plan.keys(0, blocks)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("settings", [{"temperature": 0}, SETTINGS[0], SETTINGS[-1]], ids=str)
+def test_every_token_equals_the_naive_loops(runtime, model, settings):
+    gpt = random_gpt(**MODELS[model])
+    sampling = Sampling(vocab_size=min(gpt.spec.rows, 650), **settings)
+    blocks, keys = np.random.default_rng(0).integers(0, 65, (4, 16)), keys_for(4, 16, 5)
+    crossover, numbers = crossovers(keys, 16), uniforms(keys, np.arange(16)).T
+    assert {1, 15} <= set(crossover)
+    expected = [
+        naive_sample(gpt, blocks[i // 5], k, numbers[i], sampling) for i, k in enumerate(crossover)
+    ]
+    decoder = gpt_decoder(gpt, runtime)
+    for rows_per_batch in (99, 3):
+        assert sample_blocks(decoder, blocks, keys, sampling, rows_per_batch).tolist() == expected
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("rows", [65, 704])
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_tokens_follow_the_models_distribution(runtime, rows, settings):  # and pitfall 21
+    gpt, block = random_gpt(rows=rows, spread=0.4), np.array([[3, 7, 9]])
+    sampling = Sampling(vocab_size=rows - 5, **settings)
+    keys = keys_for(1, 3, 12_000)
+    samples = sample_blocks(gpt_decoder(gpt, runtime), block, keys, sampling, 99_999)
+    crossover = crossovers(keys, 3)
+
+    def follows(prefix, tokens):
+        probs = naive_probabilities(gpt(torch.tensor([prefix]))[0, -1], sampling)
+        counts, expected = np.bincount(tokens, minlength=len(probs)), probs * len(tokens)
+        assert not counts[probs == 0].any()
+        cells = np.where(expected >= 5, np.arange(len(probs)), probs.argmax())  # pools rare tokens
+        counts, expected = (np.bincount(cells, v)[np.unique(cells)] for v in (counts, expected))
+        assert len(counts) > 1
+        assert chisquare(counts, expected).pvalue > 1e-3
+
+    follows([3, 7], samples[crossover == 2, 2])
+    early = samples[crossover == 1]
+    follows([3], early[:, 1])
+    commonest = int(np.bincount(early[:, 1]).argmax())
+    follows([3, commonest], early[early[:, 1] == commonest, 2])
+
+
+def test_long_blocks_share_several_prefill_groups():
+    gpt, sampling = random_gpt(context=400, spread=0.1), Sampling(vocab_size=65, temperature=0)
+    blocks, keys = np.random.default_rng(0).integers(0, 65, (7, 400)), keys_for(7, 400, 2)
+    for kernel in ("torch", "compiled"):
+        samples = sample_blocks(
+            gpt_decoder(gpt, Runtime(device=CPU, kernel=kernel)), blocks, keys, sampling, 99
+        )
+        best = gpt(torch.from_numpy(samples)).argmax(-1).numpy()
+        for i, k in enumerate(crossovers(keys, 400)):
+            assert samples[i].tolist() == [*blocks[i // 2, :k], *best[i, k - 1 : -1]]
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_half_precision_stays_close(precision):
+    gpt, blocks, keys = random_gpt(), np.zeros((1, 4), int), keys_for(1, 4, 400)
+    exact, half = (
+        sample_blocks(
+            gpt_decoder(gpt, Runtime(device=CPU, precision=p)),
+            blocks,
+            keys,
+            Sampling(vocab_size=65),
+            999,
+        )
+        for p in ("float32", precision)
+    )
+    assert (exact == half).mean() > 0.9
+
+
+def test_padding_is_masked_before_top_k():  # pitfall 2
+    probs = probabilities(torch.tensor([[1.0, 2, 3, 9, 9]]), Sampling(vocab_size=3, top_k=2))
+    assert (probs[0] > 0).tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@given(st.integers(2, 1500), st.sampled_from([0, 2**-53, 0.5, 1 - 2**-53]), st.integers(0, 99))
+def test_a_token_of_no_weight_is_never_drawn(dtype, size, number, seed):
+    logits = torch.randn(1, size, generator=torch.Generator().manual_seed(seed))
+    tokens, _ = draw(
+        logits, torch.tensor([number], dtype=dtype), Sampling(vocab_size=size, top_k=2)
+    )
+    assert tokens.item() in logits.topk(2).indices
+
+
+def test_a_tiny_temperature_is_greedy():
+    logits = torch.randn(50, 50_000, generator=torch.Generator().manual_seed(0)) * 100
+    tokens, sound = draw(
+        logits, torch.rand(50).double(), Sampling(vocab_size=50_000, temperature=1e-300)
+    )
+    assert sound
+    assert torch.equal(tokens, logits.argmax(-1))
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0}, SETTINGS[-1]], ids=str)
+@pytest.mark.parametrize("rows", [65, 704])
+def test_logits_that_overflow_stop_the_run(runtime, settings, rows):  # pitfall 20
+    gpt = random_gpt(rows=rows)
+    gpt.weights["h.0.mlp.c_proj.weight"] *= 1e38
+    gpt.weights["h.0.mlp.c_fc.weight"] *= 1e9
+    decoder, sampling = gpt_decoder(gpt, runtime), Sampling(vocab_size=rows, **settings)
+    with pytest.raises(ModelError, match="NaN"):
+        sample_blocks(decoder, np.zeros((1, 8), int), keys_for(1, 8, 3), sampling, 9)
+
+
+def test_running_out_of_memory_names_the_flag():
+    decoder = gpt_decoder(random_gpt(), Runtime(device=CPU))
+    decoder.prefill = lambda *args: torch.empty(2**60, dtype=torch.uint8)
+    with pytest.raises(ModelError, match="--memory"):
+        sample_blocks(decoder, np.zeros((1, 8), int), keys_for(1, 8, 3), Sampling(vocab_size=65), 9)
+
+
+def test_the_loop_never_reads_from_the_device():
+    # Tensors on the meta device hold no values, so any read before the last one would raise early.
+    decoder = gpt_decoder(random_gpt(rows=704), Runtime(device=torch.device("meta")))
+    sampling, keys, steps = Sampling(vocab_size=700, **SETTINGS[-1]), keys_for(2, 8, 3), []
+    with pytest.raises(RuntimeError, match="meta"):
+        sample_blocks(decoder, np.zeros((2, 8), int), keys, sampling, 9, steps.append)
+    assert sum(steps) == (8 - crossovers(keys, 8)).sum()
+
+
+def test_cudnn_attention_is_off_while_sampling_and_only_then():
+    decoder, allowed = gpt_decoder(random_gpt(), Runtime(device=CPU)), set()
+
+    def note(_):
+        allowed.add(torch.backends.cuda.cudnn_sdp_enabled())
+
+    blocks = np.zeros((1, 16), np.uint16)
+    sample_blocks(decoder, blocks, keys_for(1, 16, 2), Sampling(vocab_size=65), 2, note)
+    assert allowed == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
