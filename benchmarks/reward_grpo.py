@@ -18,7 +18,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 import rewardcli
 from rewardcli.dataset.reader import open_dataset
-from rewardcli.models.language_model import open_model
+from rewardcli.models.loading import open_model
 
 PROMPT, COMPLETION, STEPS = 16, 48, 200
 END = "$"  # TRL needs an end-of-text token, and this one occurs once in the corpus
@@ -27,7 +27,7 @@ END = "$"  # TRL needs an end-of-text token, and this one occurs once in the cor
 def as_transformers(checkpoint, alphabet):
     spec, end = checkpoint.spec, alphabet.index(END)
     config = GPT2Config(
-        vocab_size=spec.rows,
+        vocab_size=spec.vocab_size,
         n_positions=spec.context,
         n_embd=spec.width,
         n_layer=spec.layers,

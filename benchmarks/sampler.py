@@ -29,7 +29,7 @@ from rewardcli.generation.plan import SplitPlan, crossovers
 from rewardcli.models.decoders.base import Runtime
 from rewardcli.models.decoders.compiled import linear
 from rewardcli.models.decoders.compiled.linear import Linear, aligned
-from rewardcli.models.language_model import open_model
+from rewardcli.models.loading import open_model
 
 WORKLOADS = {
     "A": {"layers": 6, "heads": 6, "width": 384, "vocab": 65, "size": 256, "blocks": 16},

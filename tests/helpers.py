@@ -70,10 +70,12 @@ def write_datatrove(path, documents, tokenizer="gpt2", width=2):
 def random_gpt(rows=65, context=16, layers=2, heads=2, width=16, spread=0.3, seed=0, **spec):
     import torch
 
-    from rewardcli.models.transformer import GPT, HEAD, GPTSpec
+    from rewardcli.models.transformer import HEAD, Transformer, TransformerSpec
 
     spec = {"hidden": 4 * width} | spec
-    spec = GPTSpec(layers=layers, heads=heads, width=width, rows=rows, context=context, **spec)
+    spec = TransformerSpec(
+        layers=layers, heads=heads, width=width, vocab_size=rows, context=context, **spec
+    )
     generator = torch.Generator().manual_seed(seed)
     weights = {
         name: torch.randn(shape, generator=generator) * spread
@@ -81,14 +83,14 @@ def random_gpt(rows=65, context=16, layers=2, heads=2, width=16, spread=0.3, see
         for name, shape in spec.shapes().items()
         if name != HEAD
     }
-    return GPT(spec, weights | {HEAD: weights["wte.weight"]})
+    return Transformer(spec, weights | {HEAD: weights["wte.weight"]})
 
 
 def checkpoint_of(gpt, prefix="", dataset=None):
     """As nanoGPT's train.py saves it."""
     spec = gpt.spec
     arguments = {"n_layer": spec.layers, "n_head": spec.heads, "n_embd": spec.width}
-    arguments |= {"block_size": spec.context, "bias": spec.bias, "vocab_size": spec.rows}
+    arguments |= {"block_size": spec.context, "bias": spec.bias, "vocab_size": spec.vocab_size}
     if spec.hidden != 4 * spec.width:
         arguments["n_hidden"] = spec.hidden
     if spec.rotary_base:

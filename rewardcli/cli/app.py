@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rewardcli.cli.error_boundary import Boundary
+from rewardcli.cli.error_boundary import ErrorBoundary
 from rewardcli.cli.help import Command
 from rewardcli.version import __version__
 
@@ -30,7 +30,7 @@ _COMMANDS: list[tuple[str, str, str]] = [
 
 app = typer.Typer(
     name="rewardcli",
-    cls=Boundary,
+    cls=ErrorBoundary,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={

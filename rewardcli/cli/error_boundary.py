@@ -1,8 +1,11 @@
-"""The one place where failures become messages and exit statuses."""
+"""The one place where failures and interrupts become messages and exit statuses."""
 
 import io
 import re
+import signal
 import sys
+import threading
+from _thread import interrupt_main
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +14,6 @@ from typing import Any
 import typer
 
 from rewardcli.cli.help import Group
-from rewardcli.cli.interrupts import dependable_interrupts
 from rewardcli.cli.render.output import Output
 from rewardcli.errors import ConfigurationError, RewardDataPrepError, public_type
 from rewardcli.torchrun import is_follower
@@ -23,7 +25,7 @@ _PATH_FAULTS = {
 }
 
 
-class Boundary(Group):
+class ErrorBoundary(Group):
     def parse_args(self, ctx: Any, args: list[str]) -> Any:
         if not args:  # Typer shows the help by raising
             return super().parse_args(ctx, args)
@@ -91,3 +93,38 @@ def _explain(error: BaseException) -> tuple[str, str, tuple[str, ...]]:
     if isinstance(error, MemoryError):
         return "MemoryError", "Out of memory.", ()
     return "Bug", f"{type(error).__name__}: {error}", ("This is a bug in rewardcli.",)
+
+
+_RETRY_SECONDS = 0.02
+
+
+@contextmanager
+def dependable_interrupts() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    usual_hook = sys.unraisablehook
+    retries: list[threading.Timer] = []
+
+    def retry(lost: "sys.UnraisableHookArgs") -> None:
+        # Python drops an interrupt that lands in a C callback, as it often does while numba
+        # compiles. Sent at once, it would land in this hook and be dropped again.
+        if lost.exc_type is KeyboardInterrupt:
+            retries.append(threading.Timer(_RETRY_SECONDS, interrupt_main, [signal.SIGTERM]))
+            retries[-1].start()
+        else:
+            usual_hook(lost)
+
+    usual_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.unraisablehook = retry
+    try:
+        yield
+    except Exception:
+        if retries:  # the callback that it cut short has left something undone
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        for timer in retries:
+            timer.cancel()
+        sys.unraisablehook = usual_hook
+        signal.signal(signal.SIGTERM, usual_handler)

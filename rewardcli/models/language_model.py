@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from rewardcli import files, hub
-from rewardcli.errors import ModelError
+from rewardcli import files
 from rewardcli.tokenization.meta import Claim
 
 if TYPE_CHECKING:
@@ -22,11 +21,11 @@ class Network(Protocol):
 
 
 @dataclass(kw_only=True)
-class BaseModel(ABC):
+class LanguageModel(ABC):
     """Opening one reads its settings; weights are read when a network or decoder is asked for."""
 
     name: str
-    rows: int
+    vocab_size: int
     """Of the output layer: the vocabulary and any padding."""
     context: int | None
     """None for a model with no limit."""
@@ -35,7 +34,7 @@ class BaseModel(ABC):
     dataset: str | None = None
     """The data folder that its training run named."""
     revision: str | None = None
-    is_generator: bool = True
+    writes_text: bool = True
 
     @abstractmethod
     def tokenizer(self) -> Claim | None:
@@ -61,23 +60,3 @@ class BaseModel(ABC):
         return (
             hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
         )
-
-
-def open_model(name: files.StrPath) -> BaseModel:
-    """A checkpoint, a folder with a `ckpt.pt`, a Hugging Face folder, or a hub name."""
-    path = Path(name)
-    if path.is_dir() and not (path / "config.json").is_file() and (path / "ckpt.pt").is_file():
-        path = path / "ckpt.pt"
-    if path.suffix == ".safetensors" and path.is_file():
-        name = path = path.parent
-    if path.is_file():
-        from rewardcli.models.formats.nanogpt import read_checkpoint
-
-        return read_checkpoint(path)
-    if path.is_dir() or hub.is_hub_name(str(name)):
-        from rewardcli.models.formats.huggingface import open_pretrained
-
-        return open_pretrained(str(name))
-    raise ModelError(
-        f"{name} does not exist.", "--model takes a checkpoint, a model folder or a hub name."
-    )

@@ -1,8 +1,11 @@
-"""Whether a model is of the kind, and knows the ids, that some data calls for."""
+"""Opens a model of any format, and checks that it knows the ids that some data holds."""
 
+from pathlib import Path
+
+from rewardcli import hub
 from rewardcli.errors import ModelError, TokenizationMismatchError
 from rewardcli.files import StrPath
-from rewardcli.models.language_model import BaseModel, open_model
+from rewardcli.models.language_model import LanguageModel
 from rewardcli.tokenization.detection import Detection, Evidence
 from rewardcli.tokenization.fit import check_fit
 from rewardcli.tokenization.info import TokenizationInfo
@@ -10,9 +13,29 @@ from rewardcli.tokenization.info import TokenizationInfo
 _WRONG_MODEL = "--model takes the model that wrote the samples."
 
 
-def open_generator(name: StrPath) -> BaseModel:
+def open_model(name: StrPath) -> LanguageModel:
+    """A checkpoint, a folder with a `ckpt.pt`, a Hugging Face folder, or a hub name."""
+    path = Path(name)
+    if path.is_dir() and not (path / "config.json").is_file() and (path / "ckpt.pt").is_file():
+        path = path / "ckpt.pt"
+    if path.suffix == ".safetensors" and path.is_file():
+        name = path = path.parent
+    if path.is_file():
+        from rewardcli.models.formats.nanogpt import read_checkpoint
+
+        return read_checkpoint(path)
+    if path.is_dir() or hub.is_hub_name(str(name)):
+        from rewardcli.models.formats.huggingface import open_pretrained
+
+        return open_pretrained(str(name))
+    raise ModelError(
+        f"{name} does not exist.", "--model takes a checkpoint, a model folder or a hub name."
+    )
+
+
+def open_base_model(name: StrPath) -> LanguageModel:
     model = open_model(name)
-    if not model.is_generator:
+    if not model.writes_text:
         raise ModelError(
             f"{name} is a reward model: it scores text and cannot write any.",
             "Give the base model's checkpoint with --model.",
@@ -20,23 +43,24 @@ def open_generator(name: StrPath) -> BaseModel:
     return model
 
 
-def evidence_of(model: BaseModel | None) -> Evidence:
-    return Evidence(model=model.tokenizer(), model_rows=model.rows) if model else Evidence()
+def evidence_of(model: LanguageModel | None) -> Evidence:
+    return Evidence(model=model.tokenizer(), model_rows=model.vocab_size) if model else Evidence()
 
 
-def check_tokenizer(model: BaseModel, info: TokenizationInfo, why: str) -> None:
+def check_tokenizer(model: LanguageModel, info: TokenizationInfo, why: str) -> None:
     check_fit(Detection(info, "certain", (why,)), evidence_of(model), model.name)
 
 
 def check_author(
-    model: BaseModel, info: TokenizationInfo | None, largest_id: int, block_size: int
+    model: LanguageModel, info: TokenizationInfo | None, largest_id: int, block_size: int
 ) -> None:
     """Refuse a model that cannot have written a dataset's samples."""
     if info:
         check_tokenizer(model, info, "the dataset's record, or else its ids, say so")
-    if largest_id >= model.rows:
+    if largest_id >= model.vocab_size:
         raise TokenizationMismatchError(
-            f"The data holds id {largest_id:,}, but {model.name} has only {model.rows:,} rows.",
+            f"The data holds id {largest_id:,}, but {model.name} has only "
+            f"{model.vocab_size:,} rows.",
             _WRONG_MODEL,
         )
     if model.context and block_size > model.context:

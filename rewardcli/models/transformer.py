@@ -17,13 +17,13 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class GPTSpec:
+class TransformerSpec:
     layers: int
     heads: int
     width: int
     hidden: int
     """The width inside each MLP."""
-    rows: int
+    vocab_size: int
     """Of the embedding: the vocabulary and any padding."""
     context: int
     bias: bool = True
@@ -49,7 +49,10 @@ class GPTSpec:
             "mlp.c_proj": (w, self.hidden),
         }
         parts = {f"h.{i}.{name}": s for i in range(self.layers) for name, s in block.items()}
-        shapes: dict[str, tuple[int, ...]] = {"wte.weight": (self.rows, w), HEAD: (self.rows, w)}
+        shapes: dict[str, tuple[int, ...]] = {
+            "wte.weight": (self.vocab_size, w),
+            HEAD: (self.vocab_size, w),
+        }
         if self.rotary_base is None:
             shapes["wpe.weight"] = (self.context, w)
         for name, shape in (parts | {"ln_f": (w,)}).items():
@@ -76,17 +79,17 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
 
 
-class GPT:
-    def __init__(self, spec: GPTSpec, weights: Mapping[str, Tensor]) -> None:
+class Transformer:
+    def __init__(self, spec: TransformerSpec, weights: Mapping[str, Tensor]) -> None:
         self.spec = spec
         self.weights = dict(weights)
         device = weights["wte.weight"].device
         self._rotation = [t.to(device) for t in spec.rotation()] if spec.rotary_base else None
 
-    def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> "GPT":
+    def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> "Transformer":
         # GPT-2's logits lie near -100, where bfloat16 steps by 0.5: the head stays in float32.
         kinds = {name: torch.float32 if name == HEAD else dtype for name in self.weights}
-        return GPT(self.spec, {n: w.to(device, kinds[n]) for n, w in self.weights.items()})
+        return Transformer(self.spec, {n: w.to(device, kinds[n]) for n, w in self.weights.items()})
 
     def __call__(self, ids: Tensor) -> Tensor:
         """[batch, positions] -> logits [batch, positions, rows]"""

@@ -12,7 +12,7 @@ import torch
 from rewardcli.dataset.manifest import Manifest
 from rewardcli.errors import ModelError
 from rewardcli.generation.draw import Sampling, probabilities
-from rewardcli.models.language_model import BaseModel
+from rewardcli.models.language_model import LanguageModel
 from rewardcli.progress import Progress
 from rewardcli.quality.check import Array, Check, judged, percent, too_few
 from rewardcli.quality.excerpt import Excerpt
@@ -30,7 +30,7 @@ _REACH = 16  # of the profile, on each side of K
 
 def likelihood(
     sample: Excerpt,
-    model: BaseModel,
+    model: LanguageModel,
     info: TokenizationInfo | None,
     manifest: Manifest | None,
     device: torch.device,
@@ -42,7 +42,9 @@ def likelihood(
     is_sampled = sample.is_sampled[:, 1:]  # the first token has nothing before it
     if is_sampled.sum() < _FEWEST_SAMPLED:
         return too_few(_NAME, int(is_sampled.sum()), "sampled tokens", _FEWEST_SAMPLED)
-    sampling = Sampling(vocab_size=min(model.rows, info.vocab_size if info else model.rows))
+    sampling = Sampling(
+        vocab_size=min(model.vocab_size, info.vocab_size if info else model.vocab_size)
+    )
     if settings := manifest.settings if manifest else None:
         sampling = replace(
             sampling, temperature=settings.temperature, top_k=settings.top_k, top_p=settings.top_p
@@ -90,12 +92,12 @@ def likelihood(
 
 @torch.inference_mode()
 def _measure(
-    x: Array, model: BaseModel, sampling: Sampling, device: torch.device, progress: Progress
+    x: Array, model: LanguageModel, sampling: Sampling, device: torch.device, progress: Progress
 ) -> Array:
     """[4, rows, N-1]: log-probability and entropy, under the model and then under `sampling`."""
     network, parts = model.network(device), []
     is_plain = sampling == Sampling(vocab_size=sampling.vocab_size)
-    positions = max(1, _LOGITS_AT_ONCE // model.rows)
+    positions = max(1, _LOGITS_AT_ONCE // model.vocab_size)
     step = max(1, min(positions, 4096) // x.shape[1])
     for start in range(0, len(x), step):
         progress("Running the model", start, len(x), "samples")

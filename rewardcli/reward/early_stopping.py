@@ -23,7 +23,7 @@ class Curve:
     planned_steps: int
 
 
-def fit(
+def train_until_stalled(
     module: nn.Module,
     updates: Iterator[None],
     planned_steps: int,

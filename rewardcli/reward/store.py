@@ -3,11 +3,17 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from rewardcli.errors import ModelError, OutputError, command
+from rewardcli.errors import (
+    ModelError,
+    OutputError,
+    TokenizationError,
+    TokenizationMismatchError,
+    command,
+)
 from rewardcli.files import (
     StrPath,
     locked,
@@ -17,7 +23,8 @@ from rewardcli.files import (
 )
 from rewardcli.models.decoders.base import pick_device
 from rewardcli.models.formats.nanogpt import Checkpoint, read_checkpoint
-from rewardcli.models.language_model import open_model
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.loading import check_tokenizer, evidence_of, open_model
 from rewardcli.reward.boundary.likelihood import Likelihood
 from rewardcli.reward.boundary.model import BoundaryModel
 from rewardcli.reward.card import (
@@ -31,10 +38,11 @@ from rewardcli.reward.card import (
 )
 from rewardcli.reward.classic.model import ClassicModel
 from rewardcli.reward.scorer import Scorer
-from rewardcli.reward.vocabulary import find_tokenizer
 from rewardcli.tokenization.base import BaseTokenizer
-from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
+from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice, weigh
 from rewardcli.tokenization.info import TokenizationInfo
+from rewardcli.tokenization.meta import read_meta
+from rewardcli.tokenization.registry import restore
 
 _STAGE = ".rewardcli-reward"
 _PARTS = (WEIGHTS, CHECKPOINT, BASE_MODEL, TOKENIZER, CARD)  # in order of arrival
@@ -54,12 +62,12 @@ class Reward:
     def vocab_size(self) -> int | None:
         if self.tokenization:
             return self.tokenization.vocab_size
-        return self.checkpoint.rows if self.checkpoint else None
+        return self.checkpoint.vocab_size if self.checkpoint else None
 
     def tokenizer(self, choice: TokenizerChoice = NO_CHOICE) -> BaseTokenizer:
         if choice == NO_CHOICE and (self.source / TOKENIZER).is_dir():
             choice = TokenizerChoice(meta_path=self.source / TOKENIZER / "meta.json")
-        return find_tokenizer(self.source, self.tokenization, choice, self.checkpoint)
+        return _find_tokenizer(self.source, self.tokenization, choice, self.checkpoint)
 
 
 @contextmanager
@@ -150,6 +158,32 @@ def _reward_checkpoint(path: Path, source: Path) -> Checkpoint:
         fault = f"holds no {CARD} or {CHECKPOINT}" if source.is_dir() else "does not exist"
         raise ModelError(f"{source} is not a reward model: it {fault}.", hint)
     checkpoint = read_checkpoint(path)
-    if checkpoint.is_generator:
+    if checkpoint.writes_text:
         raise ModelError(f"{path} is a language model: it has no reward head.", hint)
     return checkpoint
+
+
+def _find_tokenizer(
+    source: Path,
+    recorded: TokenizationInfo | None,
+    choice: TokenizerChoice,
+    model: LanguageModel | None,
+) -> BaseTokenizer:
+    """Flags come first, then the record, then what the model says. Flags must match the record."""
+    if recorded and choice == NO_CHOICE:
+        return restore(recorded)
+    claims = [read_meta(choice.meta_path)] if choice.meta_path else []
+    detection = weigh(choice, replace(evidence_of(model), claims=claims))
+    if detection.confidence == "assumed":
+        raise TokenizationError(
+            f"{source} does not record its tokenizer.",
+            "Name it with --meta-path, --tokenizer-path or --tokenization.",
+        )
+    if recorded and (difference := detection.info.difference(recorded)):
+        raise TokenizationMismatchError(
+            f"{source} was made with another tokenizer: {difference}.",
+            f"The one given: {detection.evidence[0]}.",
+        )
+    if model and not recorded:
+        check_tokenizer(model, detection.info, detection.evidence[0])
+    return restore(detection.info)

@@ -1,23 +1,36 @@
 """`detect`: the verdict on a path, and the command to try next."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from rewardcli import hub
+from rewardcli.corpus.formats import open_shard, read_head
+from rewardcli.corpus.layout import Corpus, TextCorpus, corpus_at, is_reward_dataset
+from rewardcli.corpus.loader import claims_of, recorded_dtype
+from rewardcli.corpus.scan import glance, width_fault
+from rewardcli.corpus.shard import Shard
 from rewardcli.errors import (
+    InputError,
+    ModelError,
     TokenizationError,
     TokenizationMismatchError,
     command,
 )
-from rewardcli.models.loading import evidence_of, open_generator
-from rewardcli.services.detect_paths import subject_at
+from rewardcli.files import WORK
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.loading import evidence_of, open_base_model, open_model
 from rewardcli.tokenization import debug
 from rewardcli.tokenization.detection import (
     Confidence,
+    Evidence,
     TokenizerChoice,
+    claim_of_folder,
     weigh,
 )
 from rewardcli.tokenization.fit import check_fit
 from rewardcli.tokenization.info import TokenizationInfo
+from rewardcli.tokenization.meta import Claim, claim_of, claim_of_rows, find_meta, read_meta
 from rewardcli.tokenization.registry import restore
 
 
@@ -46,9 +59,9 @@ def detect(
     dtype: str | None = None,
     verbose: bool = False,
 ) -> Verdict:
-    subject = subject_at(path, choice, dtype)
-    model = open_generator(model_name) if model_name else None
-    evidence = replace(evidence_of(model), claims=subject.evidence.claims, ids=subject.evidence.ids)
+    found = _examine(path, choice, dtype)
+    model = open_base_model(model_name) if model_name else None
+    evidence = replace(evidence_of(model), claims=found.evidence.claims, ids=found.evidence.ids)
     detection = weigh(choice, evidence, trust_ids=True)
     info = detection.info
 
@@ -56,13 +69,13 @@ def detect(
     if model:
         try:
             check_fit(detection, evidence, model.name)
-            fits, fit_detail = True, f"{model.name} has {model.rows:,} rows"
-            if (padding := model.rows - info.vocab_size) > 0:
+            fits, fit_detail = True, f"{model.name} has {model.vocab_size:,} rows"
+            if (padding := model.vocab_size - info.vocab_size) > 0:
                 fit_detail += f"; the last {padding} are padding and are never sampled"
         except TokenizationMismatchError as error:
             fits, fit_detail = False, error.message
 
-    words = list(subject.next_words)
+    words = list(found.next_words)
     if words[0] == "prepare":
         is_overruled = any(claim.method != info.method for claim in evidence.claims[:1])
         if is_overruled and not choice.method:
@@ -76,14 +89,14 @@ def detect(
         words += [*choice.flags(), *(["--dtype", dtype] if dtype else [])]
     return Verdict(
         path=path,
-        kind=subject.kind,
+        kind=found.kind,
         method=info.method,
         vocab_size=info.vocab_size,
-        confidence="assumed" if subject.doubts else detection.confidence,
+        confidence="assumed" if found.doubts else detection.confidence,
         fingerprint=info.fingerprint,
         meta_path=info.meta_path,
         evidence=detection.evidence,
-        contradictions=(*subject.doubts, *detection.contradictions),
+        contradictions=(*found.doubts, *detection.contradictions),
         fits=fits,
         fit_detail=fit_detail,
         details=_details(info) if verbose else {},
@@ -96,3 +109,131 @@ def _details(info: TokenizationInfo) -> dict[str, str]:
         return debug.describe(restore(info))
     except TokenizationError as error:
         return {"details": " ".join([error.message, *error.hints])}
+
+
+_MOST_FILES = 8
+
+
+@dataclass(frozen=True)
+class _PathFacts:
+    kind: str
+    evidence: Evidence
+    next_words: list[object]
+    doubts: list[str] = field(default_factory=list)
+
+
+def _examine(path: Path, choice: TokenizerChoice, dtype: str | None) -> _PathFacts:
+    if path.is_file() and (is_whole := _PARTS.get(path.name)) and is_whole(path.parent):
+        path = path.parent
+    if _is_reward_model(path):
+        return _reward_model(path)
+    if path.name == "tokenizer.json" and path.is_file():
+        return _tokenizer_files(path)
+    if path.is_file() and path.suffix.lower() in (".pkl", ".json"):
+        words: list[object] = ["prepare", "--data", path.parent, "--meta-path", path]
+        return _PathFacts("metadata", Evidence(claims=[read_meta(path)]), words)
+    if _is_model(path):
+        model = open_model(path)
+        words = ["prepare", "--model", path] if model.writes_text else _scoring(path)
+        return _PathFacts("model", _model_evidence(model), words)
+    if _is_tokenizer(path):
+        return _tokenizer_files(path)
+
+    meta = choice.meta_path or (find_meta(path) if path.exists() else None)
+    claims = [read_meta(meta)] if meta else []
+    if is_reward_dataset(path) or (path / WORK).is_dir():
+        return _dataset(path, claims)
+    try:
+        corpus = corpus_at(path)
+    except InputError:
+        if not claims:
+            raise
+        return _PathFacts("metadata", Evidence(claims=claims), ["prepare", "--meta-path", meta])
+    if isinstance(corpus, TextCorpus):
+        return _PathFacts("text", Evidence(claims=claims), ["prepare", "--data", path])
+    if not path.exists() and not meta and (meta := find_meta(corpus.train[0])):  # a glob
+        claims = [read_meta(meta)]
+    return _token_files(path, corpus, claims, dtype)
+
+
+def _is_model(path: Path) -> bool:
+    if path.is_dir():
+        return (path / "ckpt.pt").is_file() or (
+            (path / "config.json").is_file() and any(path.glob("*.safetensors"))
+        )
+    if path.is_file():
+        is_named = path.suffix.lower() in (".pt", ".pth", ".ckpt", ".safetensors")
+        return is_named or read_head(path).startswith(b"PK\x03\x04")
+    return len(path.parts) == 2 and hub.is_hub_name(str(path))
+
+
+def _is_reward_model(path: Path) -> bool:
+    has_weights = (path / "reward.safetensors").is_file() or (path / "ckpt.pt").is_file()
+    return has_weights and (path / "reward.json").is_file()
+
+
+def _is_tokenizer(path: Path) -> bool:
+    """A folder of a tokenizer's files, and not a corpus that has them beside it."""
+    if not path.is_dir() or any((path / name).exists() for name in ("train.bin", "input.txt")):
+        return False
+    return find_meta(path) is None and claim_of_folder(str(path)) is not None
+
+
+# Files that stand for their folder, if that is the kind of folder that they belong to.
+_PARTS: dict[str, Callable[[Path], bool]] = {
+    "config.json": lambda folder: _is_model(folder) or _is_tokenizer(folder),
+    "manifest.json": is_reward_dataset,
+    "reward.json": _is_reward_model,
+    **dict.fromkeys(
+        ("tokenizer_config.json", "vocab.json", "vocab.txt", "merges.txt"), _is_tokenizer
+    ),
+}
+
+
+def _scoring(path: Path) -> list[object]:
+    return ["score", "--reward", path, "FILE"]
+
+
+def _model_evidence(model: LanguageModel) -> Evidence:
+    if claim := model.tokenizer():
+        return Evidence(claims=[claim if model.dataset is None else replace(claim, certain=False)])
+    return Evidence(claims=[claim_of_rows(model.vocab_size)])
+
+
+def _tokenizer_files(path: Path) -> _PathFacts:
+    claims = list(filter(None, [claim_of_folder(str(path))]))
+    return _PathFacts("tokenizer", Evidence(claims=claims), ["prepare", "--tokenizer-path", path])
+
+
+def _token_files(path: Path, corpus: Corpus, claims: list[Claim], dtype: str | None) -> _PathFacts:
+    files = [*corpus.train[:_MOST_FILES], *corpus.val[:_MOST_FILES]]
+    shards = [open_shard(file, dtype or recorded_dtype(claims)) for file in files]
+    faults = [] if dtype else [fault for shard in shards if (fault := width_fault(shard))]
+    evidence = Evidence(claims=[*claims, *claims_of(shards)], ids=glance(shards))
+    if faults:
+        doubts = [" ".join([fault.message, *fault.hints]) for fault in faults]
+        return _PathFacts("token files", evidence, ["validate-bins", path], doubts)
+    return _PathFacts("token files", evidence, ["prepare", "--data", path])
+
+
+def _dataset(path: Path, claims: list[Claim]) -> _PathFacts:
+    from rewardcli.dataset.reader import open_dataset  # pydantic is slow to import
+
+    dataset = open_dataset(path)
+    if info := dataset.tokenization:
+        record = "manifest.json" if dataset.manifest else "its metadata"
+        claims = [claim_of(info, f"{record} records {info}"), *claims]
+    tables = [split.x for split in dataset.splits.values() if split.x.map().size]
+    shards = [Shard(t.path, "dataset", t.dtype, 0, t.rows * t.columns) for t in tables]
+    evidence = Evidence(claims=claims, ids=glance(shards) if shards else None)
+    return _PathFacts(f"reward dataset, format {dataset.version}", evidence, ["inspect", path])
+
+
+def _reward_model(path: Path) -> _PathFacts:
+    from rewardcli.reward.card import CARD, Card
+
+    info = Card.read(path / CARD, ModelError).tokenization
+    if info is None:
+        raise TokenizationError(f"{path} was trained on ids alone, and records no tokenizer.")
+    evidence = Evidence(claims=[claim_of(info, f"{CARD} records {info}")])
+    return _PathFacts("reward model", evidence, _scoring(path))

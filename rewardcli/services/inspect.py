@@ -14,8 +14,8 @@ from rewardcli.dataset.manifest import FORMAT_VERSION
 from rewardcli.dataset.reader import Dataset, SplitData, open_dataset
 from rewardcli.dataset.summary import provenance
 from rewardcli.files import StrPath
-from rewardcli.models.language_model import BaseModel
-from rewardcli.models.loading import check_author, open_generator
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.loading import check_author, open_base_model
 from rewardcli.progress import Progress, silent
 from rewardcli.quality import soundness
 from rewardcli.quality.baseline import signal
@@ -122,7 +122,7 @@ def inspect_dataset(
     dataset = open_dataset(data_dir)
     for index in indices:
         require_index(dataset.split(split), index)
-    base_model = None if model is None else open_generator(model)
+    base_model = None if model is None else open_base_model(model)
     scanned = scan(dataset, progress)
     found = identify(dataset, choice, scanned.ids)
     tokenizer, note = found.for_display()
@@ -193,7 +193,7 @@ def _model(
     dataset: Dataset,
     scanned: Scan,
     sample: Excerpt,
-    model: BaseModel | None,
+    model: LanguageModel | None,
     info: TokenizationInfo | None,
     device: str,
     rng: np.random.Generator,

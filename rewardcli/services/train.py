@@ -19,8 +19,8 @@ from rewardcli.errors import (
 )
 from rewardcli.files import sha256, write_atomically
 from rewardcli.models.decoders.base import pick_device
-from rewardcli.models.language_model import BaseModel
-from rewardcli.models.loading import check_author, open_generator
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.loading import check_author, open_base_model
 from rewardcli.progress import Progress, silent
 from rewardcli.reward import store
 from rewardcli.reward.boundary.junk import word_starts
@@ -91,7 +91,7 @@ def train_reward(
     dataset = open_dataset(data_dir)
     train, val = (load_examples(dataset, name, settings.max_tokens) for name in ("train", "val"))
     _check_sizes(dataset, train, val)
-    base = open_generator(settings.model) if settings.model else None
+    base = open_base_model(settings.model) if settings.model else None
     found = _identify(dataset, choice, [train, val], base)
     info = found.info
     if base:
@@ -142,7 +142,7 @@ def _fit(
     settings: TrainSettings,
     info: TokenizationInfo | None,
     tokenizer: BaseTokenizer | None,
-    base: BaseModel | None,
+    base: LanguageModel | None,
     device: torch.device,
     progress: Progress,
 ) -> tuple[Scorer, Curve]:
@@ -167,7 +167,7 @@ def _fit(
 
 
 def _identify(
-    dataset: Dataset, choice: TokenizerChoice, splits: list[Examples], base: BaseModel | None
+    dataset: Dataset, choice: TokenizerChoice, splits: list[Examples], base: LanguageModel | None
 ) -> Identified:
     """What the dataset and the flags say, and where that is little, what the base model says."""
     rows = splits[0].rows
@@ -176,7 +176,7 @@ def _identify(
     if base is None or (found.info and found.info.fingerprint):
         return found
     claim = base.tokenizer()
-    own = claim.info() if claim else IdsTokenizer(base.rows).info()
+    own = claim.info() if claim else IdsTokenizer(base.vocab_size).info()
     if found.info and (not own.fingerprint or found.info.difference(own)):
         return found
     if ids.largest >= own.vocab_size:
@@ -211,7 +211,7 @@ def _check_sizes(dataset: Dataset, train: Examples, val: Examples) -> None:
 
 
 def _warnings(
-    dataset: Dataset, train: Examples, base: BaseModel | None, progress: Progress
+    dataset: Dataset, train: Examples, base: LanguageModel | None, progress: Progress
 ) -> Iterator[str]:
     # Only a warning, since labels are changed on purpose for a control run.
     if faults := scan(dataset, progress).faults:

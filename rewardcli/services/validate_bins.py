@@ -11,8 +11,7 @@ from rewardcli.corpus.loader import COPIED_SPLIT, claims_of, recorded_dtype
 from rewardcli.corpus.scan import Scan, range_fault, same_ids, scan, spread, tail_fault, width_fault
 from rewardcli.corpus.shard import Shard, TokenSequence
 from rewardcli.errors import ConfigurationError, InputError, RewardDataPrepError, command
-from rewardcli.models.language_model import open_model
-from rewardcli.models.loading import evidence_of
+from rewardcli.models.loading import evidence_of, open_model
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.debug import for_display
 from rewardcli.tokenization.detection import IDS_REACH, Detection, Evidence, TokenizerChoice, weigh

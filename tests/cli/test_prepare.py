@@ -17,7 +17,7 @@ from helpers import (
     write_meta,
 )
 
-from rewardcli.models.language_model import open_model
+from rewardcli.models.loading import open_model
 from rewardcli.services.demo import ALPHABET
 
 CHAR, BPE, MODEL = "data/shakespeare_char", "data/shakespeare", "out-shakespeare-char/ckpt.pt"

@@ -48,7 +48,7 @@ def keys_for(blocks, size, per_block, seed=1):
 @pytest.mark.parametrize("settings", [{"temperature": 0}, SETTINGS[0], SETTINGS[-1]], ids=str)
 def test_every_token_equals_the_naive_loops(runtime, model, settings):
     gpt = random_gpt(**MODELS[model])
-    sampling = Sampling(vocab_size=min(gpt.spec.rows, 650), **settings)
+    sampling = Sampling(vocab_size=min(gpt.spec.vocab_size, 650), **settings)
     blocks, keys = np.random.default_rng(0).integers(0, 65, (4, 16)), keys_for(4, 16, 5)
     crossover, numbers = crossovers(keys, 16), uniforms(keys, np.arange(16)).T
     assert {1, 15} <= set(crossover)

@@ -10,7 +10,7 @@ from helpers import checkpoint_of, random_gpt
 
 from rewardcli import ModelError
 from rewardcli.models.decoders.base import Rows, Runtime
-from rewardcli.models.language_model import open_model
+from rewardcli.models.loading import open_model
 
 IDS = torch.arange(16)[None]
 

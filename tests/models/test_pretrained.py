@@ -12,8 +12,8 @@ from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import sample_blocks
 from rewardcli.generation.plan import SplitPlan, crossovers, uniforms
 from rewardcli.models.decoders.base import Rows, Runtime
-from rewardcli.models.language_model import open_model
-from rewardcli.models.transformer import GPT
+from rewardcli.models.loading import open_model
+from rewardcli.models.transformer import Transformer
 
 CPU = torch.device("cpu")
 HUB_MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -88,7 +88,7 @@ def test_gpt2_needs_no_transformers(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "transformers", None)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     model = open_model("distilbert/distilgpt2")
-    assert isinstance(model.network(), GPT)
+    assert isinstance(model.network(), Transformer)
     assert model.tokenizer().info().method == "bpe"
     with pytest.raises(MissingExtraError, match=r'pip install ".\[hf\]"'):
         open_model(tmp_path).network()

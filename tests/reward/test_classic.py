@@ -4,7 +4,7 @@ import torch
 from reward import world
 
 from rewardcli import save_reward_dataset
-from rewardcli.models.transformer import GPT
+from rewardcli.models.transformer import Transformer
 from rewardcli.reward.scorer import score_rows
 from rewardcli.reward.store import open_reward
 
@@ -60,8 +60,10 @@ def test_the_head_learns_what_the_last_state_shows_from_one_pass(checkpoint, tmp
         rows = rng.integers(2, size=(640, 8))
         share = 0.25 + rows[:, -1] / 2
         save_reward_dataset(rows, np.stack([share, 1 - share], 1), tmp_path / "data", split)
-    seen, features = [], GPT.features
-    monkeypatch.setattr(GPT, "features", lambda s, ids: seen.append(len(ids)) or features(s, ids))
+    seen, features = [], Transformer.features
+    monkeypatch.setattr(
+        Transformer, "features", lambda s, ids: seen.append(len(ids)) or features(s, ids)
+    )
     settings = {"recipe": "classic", "model": str(checkpoint), "epochs": 30}
     metrics = world.train(tmp_path / "data", tmp_path / "reward", **settings).metrics
     assert metrics.val_mse < metrics.constant_mse / 2

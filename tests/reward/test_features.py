@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from reward import world
 
 from rewardcli import build_tokenizer
-from rewardcli.models.language_model import open_model
+from rewardcli.models.loading import open_model
 from rewardcli.progress import silent
 from rewardcli.reward.boundary import ngrams
 from rewardcli.reward.boundary.junk import make_junk, word_starts

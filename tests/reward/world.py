@@ -11,7 +11,7 @@ from rewardcli import build_tokenizer
 from rewardcli.dataset.manifest import Manifest
 from rewardcli.dataset.staging import WORK
 from rewardcli.dataset.writer import SplitWriter, publish_dataset
-from rewardcli.models.transformer import GPTSpec
+from rewardcli.models.transformer import TransformerSpec
 from rewardcli.services.train import TrainSettings, train_reward
 
 N = 32
@@ -79,8 +79,15 @@ def write_dataset(folder, blocks=60, per_block=2, n=N, info=None, relabel=None):
 def write_checkpoint(path, rows=None, context=N, rotary=False):
     """A nanoGPT checkpoint with random weights."""
     rows = rows or len(ALPHABET)
-    sizes = {"layers": 1, "heads": 2, "width": 16, "hidden": 64, "rows": rows, "context": context}
-    spec = GPTSpec(**sizes, rotary_base=10000.0 if rotary else None)
+    sizes = {
+        "layers": 1,
+        "heads": 2,
+        "width": 16,
+        "hidden": 64,
+        "vocab_size": rows,
+        "context": context,
+    }
+    spec = TransformerSpec(**sizes, rotary_base=10000.0 if rotary else None)
     generator = torch.Generator().manual_seed(0)
     state = {
         name if name.startswith("lm_head") else f"transformer.{name}": 0.4

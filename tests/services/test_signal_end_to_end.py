@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import rewardcli
-from rewardcli.models.transformer import GPT, HEAD, GPTSpec
+from rewardcli.models.transformer import HEAD, Transformer, TransformerSpec
 
 OPTIONS = {
     "conv": ["hidden_dim=16", "conv_out_dim=16", "T_fixed=32", "train_steps=30"],
@@ -36,12 +36,14 @@ def train_base_model(data, checkpoint):
     """What nanoGPT's train.py does with the folder, in a few steps."""
     torch.manual_seed(0)
     rows = pickle.loads((data / "meta.pkl").read_bytes())["vocab_size"]
-    spec = GPTSpec(layers=1, heads=2, width=16, hidden=64, rows=rows, context=BLOCK, bias=False)
+    spec = TransformerSpec(
+        layers=1, heads=2, width=16, hidden=64, vocab_size=rows, context=BLOCK, bias=False
+    )
     weights = {
         name: (torch.ones(shape) if len(shape) == 1 else torch.randn(shape) / 20).requires_grad_()
         for name, shape in spec.shapes().items()
     }
-    model, optimizer = GPT(spec, weights), torch.optim.Adam(weights.values(), 0.02)
+    model, optimizer = Transformer(spec, weights), torch.optim.Adam(weights.values(), 0.02)
     windows = torch.tensor(np.fromfile(data / "train.bin", "<u2").tolist()).unfold(0, BLOCK + 1, 1)
     for _ in range(40):
         batch = windows[torch.randint(len(windows), (16,))]

@@ -13,7 +13,7 @@ from rewardcli.files import StrPath
 from rewardcli.progress import Progress
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.signal.patch import reading_recordings
-from rewardcli.tokenization.signal.range_checks import doubts
+from rewardcli.tokenization.signal.range_checks import range_warnings
 from rewardcli.tokenization.signal.recording import Recording
 
 _STEP = 1024  # patches between two reports of progress
@@ -64,7 +64,7 @@ def encode_recordings(
     doubted: dict[str, list[str]] = {}
     for path in filter(patches.get, corpus.files):
         recording = read(path)
-        for kind, warning in doubts(tokenizer.fitted, recording):
+        for kind, warning in range_warnings(tokenizer.fitted, recording):
             doubted.setdefault(kind, []).append(warning)
         for start in range(0, patches[path], _STEP):
             ids = tokenizer.encode(layout.part(recording, start, min(start + _STEP, patches[path])))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rewardcli.models.decoders.base import LOGIT_COPIES, Decoder, Rows, Runtime
-from rewardcli.models.transformer import GPT
+from rewardcli.models.transformer import Transformer
 
 
 class DenseCache:
@@ -78,10 +78,10 @@ class DenseDecoder(Decoder):
 
 
 class TorchDecoder(DenseDecoder):
-    def __init__(self, gpt: GPT, runtime: Runtime) -> None:
+    def __init__(self, gpt: Transformer, runtime: Runtime) -> None:
         spec = gpt.spec
         token_bytes = 2 * spec.layers * spec.width * runtime.dtype.itemsize
-        super().__init__(runtime.device, token_bytes, spec.rows)
+        super().__init__(runtime.device, token_bytes, spec.vocab_size)
         self._gpt = gpt.to(runtime.device, runtime.dtype)
 
     def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ class TorchDecoder(DenseDecoder):
         return self._gpt.head(self._gpt.features(ids, self._cache.position, self._attend)[:, 0])
 
 
-def gpt_decoder(gpt: GPT, runtime: Runtime) -> Decoder:
+def gpt_decoder(gpt: Transformer, runtime: Runtime) -> Decoder:
     if runtime.kernel == "compiled" and gpt.spec.width % 8 == 0:  # its norm takes 8 at a time
         from rewardcli.models.decoders.compiled.decoder import (
             CompiledDecoder,  # numba is slow to import

@@ -1,4 +1,4 @@
-"""Hugging Face folders and hub names. GPT-2's family runs in our GPT, the rest in transformers."""
+"""Hugging Face folders and hub names. GPT-2's family runs in our own transformer."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from rewardcli import hub
 from rewardcli.errors import ModelError, first_line
 from rewardcli.files import read_json_object
-from rewardcli.models.language_model import BaseModel, Network
+from rewardcli.models.language_model import LanguageModel, Network
 from rewardcli.tokenization.detection import claim_of_folder
 from rewardcli.tokenization.meta import Claim
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import torch
 
     from rewardcli.models.decoders.base import Decoder, Runtime
-    from rewardcli.models.transformer import GPT
+    from rewardcli.models.transformer import Transformer
 
 _LONGEST_DEFAULT_BLOCK = 1024
 _GELUS: dict[str, Literal["none", "tanh"]] = {
@@ -30,7 +30,7 @@ _GELUS: dict[str, Literal["none", "tanh"]] = {
 
 
 @dataclass(kw_only=True)
-class Pretrained(BaseModel):
+class Pretrained(LanguageModel):
     config: dict[str, Any]
     config_path: Path
 
@@ -94,11 +94,11 @@ class Pretrained(BaseModel):
         model = load_causal_lm(self.name, self.files()[0].parent, runtime.precision)
         return hf_decoder(model, runtime)
 
-    def _gpt(self) -> "GPT":
+    def _gpt(self) -> "Transformer":
         from rewardcli.models.transformer import (
-            GPT,
             HEAD,
-            GPTSpec,
+            Transformer,
+            TransformerSpec,
             check_finite,
             check_shapes,
             own_names,
@@ -106,12 +106,12 @@ class Pretrained(BaseModel):
 
         config = self.config
         width = _count(config, self.name, "n_embd")
-        spec = GPTSpec(
+        spec = TransformerSpec(
             layers=_count(config, self.name, "n_layer"),
             heads=_count(config, self.name, "n_head"),
             width=width,
             hidden=config.get("n_inner") or 4 * width,
-            rows=self.rows,
+            vocab_size=self.vocab_size,
             context=_count(config, self.name, "n_positions"),
             gelu=_GELUS[config.get("activation_function", "gelu_new")],
             eps=config.get("layer_norm_epsilon", 1e-5),
@@ -125,7 +125,7 @@ class Pretrained(BaseModel):
             weights[HEAD] = weights["wte.weight"]
         check_shapes(weights, spec.shapes(), self.name)
         check_finite(weights, self.name)
-        return GPT(spec, weights).to("cpu")  # in float32, however it was saved
+        return Transformer(spec, weights).to("cpu")  # in float32, however it was saved
 
 
 def open_pretrained(name: str) -> Pretrained:
@@ -149,7 +149,7 @@ def open_pretrained(name: str) -> Pretrained:
     rows = _count(text, name, "vocab_size")
     return Pretrained(
         name=name,
-        rows=rows,
+        vocab_size=rows,
         context=context,
         default_block_size=min(context or _LONGEST_DEFAULT_BLOCK, _LONGEST_DEFAULT_BLOCK),
         summary=f"{config.get('model_type', 'unknown type')}, {rows:,} rows",

@@ -16,8 +16,15 @@ from rewardcli.errors import ModelError, RewardDataPrepError, first_line
 from rewardcli.files import refuse_lfs_pointer, stamp
 from rewardcli.models.decoders.base import Decoder, Runtime
 from rewardcli.models.decoders.dense import gpt_decoder
-from rewardcli.models.language_model import BaseModel
-from rewardcli.models.transformer import GPT, HEAD, GPTSpec, check_finite, check_shapes, own_names
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.transformer import (
+    HEAD,
+    Transformer,
+    TransformerSpec,
+    check_finite,
+    check_shapes,
+    own_names,
+)
 from rewardcli.tokenization.fit import rows_fit
 from rewardcli.tokenization.meta import Claim, find_meta, read_meta
 
@@ -27,8 +34,8 @@ class _Config:
 
 
 @dataclass(kw_only=True)
-class Checkpoint(BaseModel):
-    spec: GPTSpec
+class Checkpoint(LanguageModel):
+    spec: TransformerSpec
     weights: dict[str, Tensor]
     """A reward-mode checkpoint has `reward_head.{0,2}.{weight,bias}` and no `lm_head.weight`."""
     opened_as: tuple[int, int]
@@ -45,7 +52,7 @@ class Checkpoint(BaseModel):
             claim = read_meta(meta) if meta else None
         except RewardDataPrepError:
             return None  # nobody asked for this folder; it is only a clue
-        if not (claim and claim.vocab_size and rows_fit(self.rows, claim.vocab_size)):
+        if not (claim and claim.vocab_size and rows_fit(self.vocab_size, claim.vocab_size)):
             return None
         return replace(claim, evidence=f"{self.name} was trained on {folder}; {claim.evidence}")
 
@@ -63,13 +70,13 @@ class Checkpoint(BaseModel):
     def parameters(self) -> int:
         return sum(tensor.numel() for name, tensor in self.weights.items() if name != HEAD)
 
-    def network(self, device: torch.device | str = "cpu") -> GPT:
+    def network(self, device: torch.device | str = "cpu") -> Transformer:
         # The weights map the file, which nanoGPT's train.py rewrites in place: take a copy.
         self._check_unchanged()
         weights = {name: tensor.clone() for name, tensor in self.weights.items()}
         self._check_unchanged()
         check_finite(weights, self.name)
-        return GPT(self.spec, weights).to(device)
+        return Transformer(self.spec, weights).to(device)
 
     def decoder(self, runtime: Runtime) -> Decoder:
         return gpt_decoder(self.network(), runtime)
@@ -105,12 +112,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
     dataset = config.get("dataset") if isinstance(config, dict) else None
     return Checkpoint(
         name=str(path),
-        rows=spec.rows,
+        vocab_size=spec.vocab_size,
         context=spec.context,
         default_block_size=spec.context,
-        summary=f"{spec.layers} layers, width {spec.width}, {spec.rows:,} rows",
+        summary=f"{spec.layers} layers, width {spec.width}, {spec.vocab_size:,} rows",
         dataset=dataset if isinstance(dataset, str) else None,
-        is_generator=not is_reward,
+        writes_text=not is_reward,
         spec=spec,
         weights=weights,
         opened_as=opened_as,
@@ -125,7 +132,9 @@ def _no_settings(path: Path) -> ModelError:
     )
 
 
-def _spec(settings: dict[Any, Any], weights: dict[str, Tensor], path: Path, tanh: bool) -> GPTSpec:
+def _spec(
+    settings: dict[Any, Any], weights: dict[str, Tensor], path: Path, tanh: bool
+) -> TransformerSpec:
     def count(key: str, default: int | None = None) -> int:
         value = settings.get(key) or default
         if type(value) is not int or value < 1:
@@ -141,12 +150,12 @@ def _spec(settings: dict[Any, Any], weights: dict[str, Tensor], path: Path, tanh
     if base is not None and not (isinstance(base, int | float) and 0 < base < math.inf):
         raise ModelError(f"{path}: its setting rotary_base is {base!r:.40}, not a positive number.")
     embedding = weights.get("wte.weight")
-    return GPTSpec(
+    return TransformerSpec(
         layers=layers,
         heads=heads,
         width=width,
         hidden=count("n_hidden", 4 * width),
-        rows=count("vocab_size", None if embedding is None else len(embedding)),
+        vocab_size=count("vocab_size", None if embedding is None else len(embedding)),
         context=count("block_size"),
         bias=bool(settings.get("bias", "ln_f.bias" in weights)),
         gelu="tanh" if tanh else "none",

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rewardcli.models.language_model import BaseModel
+from rewardcli.models.language_model import LanguageModel
 from rewardcli.progress import Progress, silent
 from rewardcli.reward.boundary.ngrams import Array
 
@@ -18,10 +18,10 @@ _SHARD_INDEX = "model.safetensors.index.json"
 
 class Likelihood:
     def __init__(
-        self, model: BaseModel, vocab_size: int | None, block_size: int, device: torch.device
+        self, model: LanguageModel, vocab_size: int | None, block_size: int, device: torch.device
     ) -> None:
         self._model, self._network = model, model.network(device)
-        self._vocab_size = vocab_size or model.rows  # padding rows are never sampled
+        self._vocab_size = vocab_size or model.vocab_size  # padding rows are never sampled
         self._block_size, self._device = block_size, device
 
     def __call__(self, rows: Array, progress: Progress = silent) -> Array:
@@ -31,7 +31,9 @@ class Likelihood:
         """
         (count, length), size = rows.shape, self._block_size
         result = np.zeros((count, length, FEATURES), np.float16)
-        step = max(1, min(_MOST_TOKENS, _MOST_LOGITS // self._model.rows) // min(length, size))
+        step = max(
+            1, min(_MOST_TOKENS, _MOST_LOGITS // self._model.vocab_size) // min(length, size)
+        )
         for first in range(0, count, step):
             progress("Running the base model", first * length, count * length, "tokens")
             done = 1

@@ -24,7 +24,7 @@ from rewardcli.reward.boundary.network import (
     chance_natural,
 )
 from rewardcli.reward.boundary.ngrams import Array
-from rewardcli.reward.early_stopping import Curve, fit
+from rewardcli.reward.early_stopping import Curve, train_until_stalled
 from rewardcli.reward.examples import Examples
 
 _FOLDS = 20
@@ -94,7 +94,7 @@ def train_boundary(
     # the weights over the last steps keeps that drift out of the checks and the result.
     newest = min(1.0, max(0.02, 10 / steps))
     average = AveragedModel(model.net, avg_fn=lambda mean, new, _: mean.lerp(new, newest))
-    curve = fit(
+    curve = train_until_stalled(
         average,
         _updates(model.net, average, train, k[:cut], source[:cut], steps, rng),
         steps,

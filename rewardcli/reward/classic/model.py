@@ -1,4 +1,4 @@
-"""The old fork's reward model: a frozen GPT, and a small head on its last position."""
+"""The old fork's reward model: a frozen transformer, and a small head on its last position."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,12 +14,12 @@ from torch.nn import functional as F
 from rewardcli.errors import ModelError
 from rewardcli.files import replacing
 from rewardcli.models.formats.nanogpt import Checkpoint
-from rewardcli.models.language_model import BaseModel
-from rewardcli.models.transformer import GPT, HEAD
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.transformer import HEAD, Transformer
 from rewardcli.progress import Progress, silent
 from rewardcli.reward.boundary.ngrams import Array
 from rewardcli.reward.card import CHECKPOINT
-from rewardcli.reward.early_stopping import Curve, fit
+from rewardcli.reward.early_stopping import Curve, train_until_stalled
 from rewardcli.reward.examples import Examples
 from rewardcli.reward.scorer import batches, windows
 
@@ -33,7 +33,7 @@ _BATCH_TOKENS = 4096
 @dataclass(kw_only=True)
 class ClassicModel:
     block_size: int
-    trunk: GPT
+    trunk: Transformer
     head: nn.Module
 
     @classmethod
@@ -92,7 +92,7 @@ class ClassicModel:
             "n_embd": spec.width,
             "n_hidden": None if spec.hidden == 4 * spec.width else spec.hidden,
             "block_size": spec.context,
-            "vocab_size": spec.rows,
+            "vocab_size": spec.vocab_size,
             "bias": spec.bias,
             "dropout": 0.0,
             "use_rotary_embeddings": spec.rotary_base is not None,
@@ -105,22 +105,22 @@ class ClassicModel:
             torch.save({"model": weights, "model_args": model_args}, file)
 
 
-def fork_trunk(model: BaseModel, device: torch.device) -> GPT:
+def fork_trunk(model: LanguageModel, device: torch.device) -> Transformer:
     """The model as the fork would run it, so that what is measured is what is saved."""
     network = model.network(device)
-    if not isinstance(network, GPT):
+    if not isinstance(network, Transformer):
         raise ModelError(
             f"The classic recipe needs a model of GPT-2's design, and {model.name} is not one "
             f"({model.summary}).",
             "Leave out --recipe classic: the default takes any model.",
         )
-    return GPT(replace(network.spec, gelu="none", eps=1e-5), network.weights)
+    return Transformer(replace(network.spec, gelu="none", eps=1e-5), network.weights)
 
 
 def train_classic(
     examples: Examples,
     *,
-    trunk: GPT,
+    trunk: Transformer,
     epochs: int | None,
     rng: np.random.Generator,
     progress: Progress,
@@ -145,7 +145,7 @@ def train_classic(
         return float(F.mse_loss(head(states[cut:]), labels[cut:]))
 
     steps = (epochs or _EPOCHS) * math.ceil(cut / _BATCH)
-    return model, fit(head, updates(), steps, held_out_mse, progress)
+    return model, train_until_stalled(head, updates(), steps, held_out_mse, progress)
 
 
 def _head(width: int, hidden: int) -> nn.Module:

@@ -12,8 +12,8 @@ from rewardcli.errors import (
     RewardDataPrepError,
     TokenizationMismatchError,
 )
-from rewardcli.models.language_model import BaseModel
-from rewardcli.models.loading import evidence_of, open_generator
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.loading import evidence_of, open_base_model
 from rewardcli.services.prepare.config import RewardDataConfig, choice_of
 from rewardcli.services.prepare.validation import given_corpus
 from rewardcli.tokenization.manager import TokenizationManager
@@ -23,7 +23,7 @@ _FIRST_DEFAULT = "shakespeare"  # the old script's data folder
 
 @dataclass(frozen=True)
 class Pair:
-    model: BaseModel
+    model: LanguageModel
     corpus: Corpus
 
     @property
@@ -33,7 +33,7 @@ class Pair:
 
 def discover(config: RewardDataConfig) -> Pair:
     rejected: list[str] = []
-    models = [open_generator(config.model_path)] if config.model_path else _models(rejected)
+    models = [open_base_model(config.model_path)] if config.model_path else _models(rejected)
     given = given_corpus(config)
     corpora = [given] if given else _corpora(config.input_mode)
     pairs = [Pair(model, corpus) for model in models for corpus in corpora]
@@ -77,12 +77,12 @@ def _listing(title: str, lines: list[str]) -> str:
     return "\n".join([title, *(f"  {line}" for line in lines)])
 
 
-def _models(rejected: list[str]) -> list[BaseModel]:
+def _models(rejected: list[str]) -> list[LanguageModel]:
     paths = sorted(Path().glob("out*/ckpt.pt"))
     models = []
     for path in paths:
         try:
-            models.append(open_generator(path))
+            models.append(open_base_model(path))
         except ModelError as error:
             if len(paths) == 1:
                 raise

@@ -15,7 +15,7 @@ from rewardcli.dataset.work import Identity
 from rewardcli.errors import ConfigurationError, InputError
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.plan import SplitPlan
-from rewardcli.models.language_model import BaseModel
+from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import evidence_of
 from rewardcli.progress import Progress
 from rewardcli.services.prepare.config import RewardDataConfig, choice_of
@@ -31,7 +31,7 @@ _HASHED_WHOLE = 1 << 27  # ids; past that, a capped run hashes only the blocks t
 @dataclass(frozen=True, kw_only=True)
 class Job:
     config: RewardDataConfig
-    model: BaseModel
+    model: LanguageModel
     corpus: Corpus
     detection: Detection
     tokens: dict[str, TokenSequence]
@@ -80,7 +80,10 @@ class Job:
         config, model = self.config, self.model
         return Identity(
             model=ModelRecord(
-                name=model.name, sha256=model.sha256(), rows=model.rows, revision=model.revision
+                name=model.name,
+                sha256=model.sha256(),
+                rows=model.vocab_size,
+                revision=model.revision,
             ),
             tokenization=self.detection.info,
             ids_sha256={split: self._hash_ids(split, progress) for split in self.plans},

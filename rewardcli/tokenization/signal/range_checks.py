@@ -13,7 +13,7 @@ _PATCHES = 64  # looked at in each channel, spread over the recording
 _LEAST_ROWS = 200  # over fewer, a slow signal may well do nothing but rise
 
 
-def doubts(fitted: Fitted, recording: Recording) -> Iterator[tuple[str, str]]:
+def range_warnings(fitted: Fitted, recording: Recording) -> Iterator[tuple[str, str]]:
     """Each a kind of doubt, and a warning. The recording holds one patch or more."""
     ours, theirs = fitted.layout.time_step, recording.time_step
     # A factor of 1,000 is a change of unit.

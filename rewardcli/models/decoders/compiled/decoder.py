@@ -1,4 +1,4 @@
-"""Our GPT on the compiled kernels."""
+"""Our transformer on the compiled kernels."""
 
 import numba
 import numpy as np
@@ -9,7 +9,7 @@ from rewardcli.models.decoders.base import LOGIT_COPIES, Decoder, Indices, Rows
 from rewardcli.models.decoders.compiled import linear
 from rewardcli.models.decoders.compiled.attention import LANES, attention_kernel, layer_norm
 from rewardcli.models.decoders.compiled.linear import Floats, Linear, aligned, padded
-from rewardcli.models.transformer import GPT, rotate
+from rewardcli.models.transformer import Transformer, rotate
 
 _PREFILL_TOKENS = 768
 
@@ -27,7 +27,7 @@ class CompiledDecoder(Decoder):
 
     device = torch.device("cpu")
 
-    def __init__(self, gpt: GPT) -> None:
+    def __init__(self, gpt: Transformer) -> None:
         self._spec = spec = gpt.spec
         self._threads = share_threads()
         self._attend = attention_kernel(spec.head_width)
@@ -58,7 +58,7 @@ class CompiledDecoder(Decoder):
     def row_bytes(self, block_size: int, rows_per_block: int) -> int:
         spec = self._spec
         slots = block_size * (1 / 2 + 1 / (rows_per_block + 1))  # its own, and its share
-        floats = slots * 2 * spec.layers * spec.width + LOGIT_COPIES * spec.rows
+        floats = slots * 2 * spec.layers * spec.width + LOGIT_COPIES * spec.vocab_size
         return int(4 * (floats + 6 * spec.width + spec.hidden))
 
     def prefill(self, blocks: Tensor, rows: Rows) -> None:
@@ -75,7 +75,7 @@ class CompiledDecoder(Decoder):
         most = max([len(rows.block), *(int(lengths.sum()) for _, lengths in groups)])
         widths = {"qkv": 3 * spec.width, "hidden": spec.hidden, "x": spec.width, "y": spec.width}
         self._work = [self._buffer(name, most, padded(n)) for name, n in widths.items()]
-        self._logits = self._buffer("logits", len(rows.block), padded(spec.rows))
+        self._logits = self._buffer("logits", len(rows.block), padded(spec.vocab_size))
 
         for group, lengths in groups:
             block = np.repeat(group, lengths)
@@ -96,7 +96,7 @@ class CompiledDecoder(Decoder):
         spans[:, 4] += position
         features = self._run(tokens.numpy(), np.full(live, position), spans)
         self._linears["lm_head"](features, self._logits[:live])
-        return torch.from_numpy(self._logits[:live, : self._spec.rows])
+        return torch.from_numpy(self._logits[:live, : self._spec.vocab_size])
 
     def _run(
         self, ids: Indices, positions: Indices, spans: Indices, keys_only: bool = False
