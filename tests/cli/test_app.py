@@ -88,7 +88,7 @@ def test_a_bug_shows_its_traceback_and_fails(cli, workspace, monkeypatch):
         cli("detect", CHAR)
 
 
-def test_paths_stay_text(cli, workspace):  # pitfall 26
+def test_paths_stay_text(cli, workspace):
     name = "[bold]:smile:\x1b[31m$(x) é\u202e"
     shutil.copytree(CHAR, name)
     shown = cli("detect", name).stdout
@@ -155,7 +155,7 @@ def test_an_interrupt_inside_a_c_callback_is_not_lost(cli, workspace, monkeypatc
     assert 1000 not in woke
 
 
-def test_with_no_network_and_nothing_cached(workspace, tmp_path):  # pitfall 27
+def test_id_work_succeeds_offline_and_text_work_names_the_flag(workspace, tmp_path):
     with socket.socket() as closed:  # bound but not listening, so it refuses connections
         closed.bind(("127.0.0.1", 0))
         env = {

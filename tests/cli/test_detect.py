@@ -89,7 +89,7 @@ def test_a_reward_checkpoint_is_for_scoring(detect, cli, reference):
     assert "is a reward model" in cli("detect", CHAR, "--model", path, status=1).stderr
 
 
-def test_low_ids_in_a_folder_called_charts(detect):  # pitfalls 4 and 5
+def test_neither_low_ids_nor_a_folders_name_decide_the_tokenizer(detect):
     write_bins("charts", np.arange(1500), np.arange(100))
     verdict = detect("charts")
     assert conclusion(verdict) == ("ids", 1500, "assumed")

@@ -49,7 +49,7 @@ def refused(cli, workspace):
 
     def run(flags, *more, status=1):
         before = snapshot(workspace)
-        result = cli("prepare", *flags.split(), *more, "--json", status=status)  # pitfall 28
+        result = cli("prepare", *flags.split(), *more, "--json", status=status)
         assert snapshot(workspace) == before
         assert result.json["error"]["message"].splitlines()[0] in result.stderr
         return result.stderr
@@ -144,7 +144,7 @@ def test_the_old_scripts_command_line(prepare):
 
 
 @pytest.mark.parametrize(("flags", "k"), [("--top-k 5", 5), ("--temperature 0", 1)])
-def test_top_k_and_greedy_are_applied(prepare, flags, k):  # pitfalls 20 and 21
+def test_top_k_and_greedy_are_applied(prepare, flags, k):
     prepare(flags)
     x, y, _ = old_loader(OUT, "train")
     ids = torch.from_numpy(x.astype(np.int64))
@@ -153,7 +153,7 @@ def test_top_k_and_greedy_are_applied(prepare, flags, k):  # pitfalls 20 and 21
     assert ranks[np.arange(1, 64) >= y[:, :1] * 64].max() == k - 1
 
 
-def test_char_data_with_a_gpt2_model(refused, gpt2_like):  # pitfall 1
+def test_char_data_with_a_gpt2_model_is_refused(refused, gpt2_like):
     for mode in ("text", "binary"):
         message = refused(f"--data {CHAR} --mode {mode} --model", gpt2_like)
         assert "65 ids" in message
@@ -161,19 +161,19 @@ def test_char_data_with_a_gpt2_model(refused, gpt2_like):  # pitfall 1
     assert "stale" in refused(f"--data {CHAR} --tokenization bpe --model", gpt2_like)
 
 
-def test_padding_is_never_sampled(prepare, gpt2_like):  # pitfall 2
+def test_padding_is_never_sampled(prepare, gpt2_like):
     assert open_model(gpt2_like).network()(torch.tensor([[1]])).argmax() >= 50257
     prepare(f"--data {BPE} --top-k 3 --model", gpt2_like)
     assert old_loader(OUT, "train")[0].max() < 50257
 
 
-def test_another_alphabet_of_the_same_size(refused):  # pitfall 3
+def test_another_alphabet_of_the_same_size_is_refused(refused):
     shutil.copytree(CHAR, "data/other")
     write_meta("data/other/meta.pkl", ALPHABET[::-1])
     assert "different tokens" in refused(f"--data data/other --model {MODEL}")
 
 
-def test_ids_alone(prepare, refused, gpt2_like):  # pitfall 4
+def test_unnamed_ids_run_only_on_a_model_of_their_size(prepare, refused, gpt2_like):
     ids = np.random.default_rng(0).integers(0, 1490, 2000)
     write_bins("mystery", ids[:1500], ids[1500:])
     assert "--tokenization ids" in refused("--data mystery --model", gpt2_like)
@@ -182,7 +182,7 @@ def test_ids_alone(prepare, refused, gpt2_like):  # pitfall 4
     assert (report["tokenization"], report["vocab_size"]) == ("ids", 1500)
 
 
-def test_the_meta_beside_a_file_is_found(prepare, monkeypatch):  # pitfall 6
+def test_the_meta_beside_a_file_is_found(prepare, monkeypatch):
     model = save_checkpoint("tiny.pt").absolute()
     assert prepare(f"--data {CHAR}/input.txt --json --model", model).json["tokenization"] == "char"
     monkeypatch.chdir(CHAR)
@@ -191,14 +191,14 @@ def test_the_meta_beside_a_file_is_found(prepare, monkeypatch):  # pitfall 6
     assert (report["tokenization"], report["corpus_tokens"]["train"]) == ("char", count * 3 // 4)
 
 
-def test_new_text_takes_the_checkpoints_alphabet(prepare, refused):  # and pitfall 7
+def test_new_text_takes_the_checkpoints_alphabet(prepare, refused):
     Path("new.txt").write_text("To be, or not to be.\n" * 40)
     assert "was trained on" in prepare("--data new.txt --json").json["evidence"][0]
     Path("new.txt").write_text("To be,\nor not 2 be.\n" * 40)
     assert "'2' (U+0032), 40 times, first in new.txt, line 2" in refused("--data new.txt")
 
 
-def test_text_as_windows_saves_it(prepare, refused):  # pitfalls 8 and 9
+def test_text_as_windows_saves_it_gives_the_same_samples(prepare, refused):
     text = Path(CHAR, "input.txt").read_text()
     prepare("--mode text --output-dir clean")
     Path(CHAR, "input.txt").write_text(text, "utf-8-sig", newline="\r\n")
@@ -209,14 +209,14 @@ def test_text_as_windows_saves_it(prepare, refused):  # pitfalls 8 and 9
     assert bins("clean") == bins("marked") == bins("wide")
 
 
-def test_one_bad_id_at_the_very_end(refused):  # pitfall 15
+def test_one_bad_id_at_the_very_end_is_refused(refused):
     ids = np.fromfile(f"{CHAR}/val.bin", "<u2")
     ids[-1] = 65
     ids.tofile(f"{CHAR}/val.bin")
     assert f"{CHAR}/val.bin: id 65 at token offset {len(ids) - 1}" in refused("")
 
 
-def test_a_split_one_token_short(prepare, refused):  # pitfall 16
+def test_a_split_one_token_short_is_refused_and_an_exact_fit_works(prepare, refused):
     ids = np.fromfile(f"{CHAR}/val.bin", "<u2")
     ids[:63].tofile(f"{CHAR}/val.bin")
     assert "val.bin) holds 63 tokens; one block needs 64" in refused("")
@@ -224,7 +224,7 @@ def test_a_split_one_token_short(prepare, refused):  # pitfall 16
     assert prepare("--json").json["samples"]["val"] == 10
 
 
-def test_a_copied_split_is_a_warning(prepare):  # pitfall 17
+def test_a_copied_split_is_a_warning(prepare):
     shutil.copyfile(f"{CHAR}/train.bin", f"{CHAR}/val.bin")
     assert "a copy of the training ids" in prepare().stderr
 
@@ -232,15 +232,15 @@ def test_a_copied_split_is_a_warning(prepare):  # pitfall 17
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
-        ("--temperature nan", 2, "--temperature cannot be nan"),  # pitfall 20
-        ("--block-size 65", 2, "over the context"),  # pitfall 24
+        ("--temperature nan", 2, "--temperature cannot be nan"),
+        ("--block-size 65", 2, "over the context"),
         ("--mode words", 2, "not one of text, binary"),
         ("--no-such-flag", 2, "--help"),
         ("--tokenizer-option size", 2, "KEY=VALUE"),
         ("--tokenizer-option size=1", 2, "no option 'size'"),
         ("--kernel compiled --precision float16", 2, "runs float32 on the CPU"),
         ("--device cuda:99", 1, "is not available"),
-        (f"--model {CHAR}/meta.pkl", 1, "not a torch checkpoint"),  # pitfall 19
+        (f"--model {CHAR}/meta.pkl", 1, "not a torch checkpoint"),
         ("--model out/none.pt", 1, "does not exist"),
         (f"--data {BPE}", 1, "50257 ids"),
     ],
@@ -249,7 +249,7 @@ def test_refusals(refused, flags, status, message):
     assert message in refused(flags, status=status)
 
 
-def test_a_broken_model_leaves_nothing_that_looks_complete(cli, refused):  # pitfall 20
+def test_a_broken_model_leaves_nothing_that_looks_complete(cli, refused):
     checkpoint = checkpoint_of(random_gpt())
     checkpoint["model"]["transformer.wpe.weight"][9] = torch.nan
     torch.save(checkpoint, "nan.pt")
@@ -284,13 +284,13 @@ def test_globs_and_other_widths(prepare, refused, fixtures, gpt2_like):
     llmc, wide = fixtures / "token-files/llmc", fixtures / "token-files/uint32"
     globs = "--train-bin", llmc / "*train*", "--val-bin", llmc / "*val*"
     prepare("--output-dir a --model", gpt2_like, *globs)
-    assert "--dtype uint32" in refused("--model", gpt2_like, "--data", wide)  # pitfall 13
+    assert "--dtype uint32" in refused("--model", gpt2_like, "--data", wide)
     prepare("--output-dir b --dtype uint32 --model", gpt2_like, "--data", wide)
     assert bins("a") == bins("b")
 
 
 @pytest.mark.parametrize("stray", [50_300, 60_000])
-def test_one_bad_id_among_gpt2s(cli, refused, gpt2_like, stray):  # pitfalls 2 and 15
+def test_one_bad_id_among_gpt2s_is_refused(cli, refused, gpt2_like, stray):
     ids = np.fromfile(f"{BPE}/val.bin", "<u2")
     ids[-1] = stray
     ids.tofile(f"{BPE}/val.bin")

@@ -65,7 +65,7 @@ def test_the_folder_names_its_tokenizer(cli, fixtures, tmp_path, flags):
     assert "hill?<|" in cli("validate-bins", tmp_path).stdout
 
 
-def test_wide_ids_warn_and_are_recorded(cli, workspace):  # pitfall 12
+def test_wide_ids_warn_and_are_recorded(cli, workspace):
     write_meta("wide.pkl", [chr(0x10000 + i) for i in range(70_000)])
     Path("wide.txt").write_text("".join(chr(0x10000 + i) for i in range(69_900, 70_000)), "utf-8")
     result = cli("tokenize", "wide.txt", "--meta-path", "wide.pkl", "--output-dir", "wide")

@@ -38,7 +38,7 @@ def test_real_files(cli, reference, name, kind, dtype, counts):
     ]
 
 
-def test_each_kind_of_damage_is_named(cli, fixtures):  # pitfall 14
+def test_each_kind_of_damage_is_named(cli, fixtures):
     folder = fixtures / "token-files/broken"
     report = cli("validate-bins", folder, "none.bin", "--json", status=1).json
     expected = {
@@ -58,7 +58,7 @@ def test_each_kind_of_damage_is_named(cli, fixtures):  # pitfall 14
     assert "9 problems" in cli("validate-bins", folder, "none.bin", status=1).stdout
 
 
-def test_the_last_id_of_a_long_file(cli, workspace):  # pitfall 15
+def test_a_bad_last_id_of_a_long_file_is_found(cli, workspace):
     ids = np.arange(5_000_000) % 65
     ids[-1] = 700
     write_bins(CHAR, [1, 65, 2], ids)
@@ -72,7 +72,7 @@ def test_the_last_id_of_a_long_file(cli, workspace):  # pitfall 15
     ("flags", "problem"),
     [
         (f"{CHAR} --vocab-size 60", "outside the vocabulary of 60"),
-        (f"{CHAR} --block-size 5000", "one block needs 5000"),  # pitfall 16
+        (f"{CHAR} --block-size 5000", "one block needs 5000"),
         (f"data/shakespeare --model {MODEL}", "has 65 rows"),
         (f"data/shakespeare/val.bin --meta-path {CHAR}/meta.pkl", "outside the vocabulary of 65"),
         (f"{CHAR} --meta-path {CHAR}/input.txt", "cannot be read"),
@@ -82,13 +82,13 @@ def test_expectations(cli, workspace, flags, problem):
     assert problem in cli("validate-bins", *flags.split(), "--json", status=1).json["problems"][0]
 
 
-def test_the_wrong_width(cli, fixtures):  # pitfall 13
+def test_ids_of_another_width_are_noticed(cli, fixtures):
     folder = fixtures / "token-files/uint32"
     assert "--dtype uint32" in cli("validate-bins", folder, status=1).stdout
     assert "First Boatman" in cli("validate-bins", folder, "--dtype", "UINT32").stdout
 
 
-def test_a_copied_split_is_only_a_warning(cli, workspace):  # pitfall 17
+def test_a_copied_split_is_only_a_warning(cli, workspace):
     shutil.copyfile(f"{CHAR}/train.bin", f"{CHAR}/val.bin")
     assert "a copy of the training ids" in cli("validate-bins", CHAR).stderr
 
@@ -97,7 +97,7 @@ def test_a_reward_dataset_is_sent_to_inspect(cli, fixtures):
     assert "rewardcli inspect" in cli("validate-bins", fixtures / "legacy/v1_char", status=1).stdout
 
 
-def test_a_named_tokenizer_that_is_not_at_hand(cli, fixtures, tmp_path):  # pitfall 27
+def test_ids_are_checked_when_their_tokenizer_is_not_at_hand(cli, fixtures, tmp_path):
     shutil.copytree(fixtures / "token-files/datatrove", tmp_path, dirs_exist_ok=True)
     metadata = tmp_path / "00000.ds.metadata"
     metadata.write_text(metadata.read_text().replace("gpt2", "/their/own/tokenizer.json"))

@@ -92,16 +92,14 @@ def test_numpy_files_that_are_not_tokens(tmp_path, array):
         ("<i8", "int64", None),
     ],
 )
-def test_the_wrong_width_is_noticed(
-    fixtures, tmp_path, source, written, read, likely
-):  # pitfall 13
+def test_the_wrong_width_is_noticed(fixtures, tmp_path, source, written, read, likely):
     ids = np.fromfile(fixtures / "nanogpt/data" / source / "train.bin", "<u2")
     ids.astype(written).tofile(tmp_path / "x.bin")
     fault = width_fault(open_shard(tmp_path / "x.bin", read))
     assert (fault and fault.hints[0]) == (likely and f"Add --dtype {likely}.")
 
 
-def test_bytes_and_large_vocabularies_read_as_uint16(fixtures, tmp_path):  # pitfall 13
+def test_bytes_and_large_vocabularies_read_as_uint16(fixtures, tmp_path):
     random, path = np.random.default_rng(0), tmp_path / "x.bin"
     chars = np.fromfile(fixtures / "nanogpt/data/shakespeare_char/train.bin", "<u2")[:4000]
     for ids, likely in (

@@ -47,7 +47,7 @@ def test_every_fault_is_raised_at_once(workspace):
         loader.load_from_text("data/shakespeare_char", 1.5)
 
 
-def test_an_assumed_gpt2_is_kept_but_doubted(tmp_path):  # pitfall 4
+def test_an_assumed_gpt2_is_kept_but_doubted(tmp_path):
     folder = write_bins(tmp_path, [464, 3290], [3])
     manager = TokenizationManager(folder)
     with pytest.warns(match="GPT-2 is only assumed"):

@@ -88,13 +88,13 @@ def test_long_text_really_is_cut(tokenizers, tmp_path, monkeypatch, name):
     assert max(len(text) for job in jobs for text in job) < 2000
 
 
-def test_a_bom_and_crlf_change_nothing(fixtures, tokenizers):  # pitfall 8
+def test_a_bom_and_crlf_change_nothing(fixtures, tokenizers):
     clean, saved = (corpus_at(fixtures / "text" / name) for name in ("clean.txt", "bom_crlf.txt"))
     assert encoded(saved, tokenizers["bpe"]) == encoded(clean, tokenizers["bpe"])
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252", "utf-16-le"])
-def test_other_encodings_need_the_flag(fixtures, tmp_path, tokenizers, encoding):  # pitfall 9
+def test_other_encodings_need_the_flag(fixtures, tmp_path, tokenizers, encoding):
     clean = fixtures / "text/clean.txt"
     (tmp_path / "x.txt").write_bytes(clean.read_text("utf-8").encode(encoding))
     corpus, tokenizer = corpus_at(tmp_path), tokenizers["bpe"]
@@ -103,7 +103,7 @@ def test_other_encodings_need_the_flag(fixtures, tmp_path, tokenizers, encoding)
     assert encoded(corpus, tokenizer, encoding=encoding) == encoded(corpus_at(clean), tokenizer)
 
 
-def test_unknown_characters_are_located(tmp_path, tokenizers, monkeypatch):  # pitfall 7
+def test_unknown_characters_are_located(tmp_path, tokenizers, monkeypatch):
     monkeypatch.setattr(reader, "PIECE_CHARACTERS", 4)
     (tmp_path / "x.txt").write_text("the\nthe\na€b\n€ z€\n", "utf-8")
     with pytest.raises(TokenizationError) as caught:
@@ -112,7 +112,7 @@ def test_unknown_characters_are_located(tmp_path, tokenizers, monkeypatch):  # p
     assert "'z' (U+007A), 1 time," in caught.value.message
 
 
-def test_end_of_text_in_the_text(tmp_path, tokenizers):  # pitfall 10
+def test_end_of_text_in_the_text_is_ordinary_text_unless_allowed(tmp_path, tokenizers):
     (tmp_path / "x.txt").write_text("a<|endoftext|>" + " b" * 20)
     (train, _), result = encoded(corpus_at(tmp_path), tokenizers["bpe"])
     assert 50256 not in train

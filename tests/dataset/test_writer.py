@@ -45,7 +45,7 @@ def test_what_is_unknown_or_empty_still_suits_the_old_loader(tmp_path):
 
 
 @pytest.mark.parametrize("info", [None, {"method": "ids", "vocab_size": 70_000}])
-def test_wide_ids_are_never_wrapped(tmp_path, info):  # pitfall 12
+def test_wide_ids_are_never_wrapped(tmp_path, info):
     save_reward_dataset([[65_536, 1]], [[0.5, 0.5]], tmp_path, "train", info)
     assert open_dataset(tmp_path).split("train").x.map().tolist() == [[65_536, 1]]
 
@@ -71,7 +71,7 @@ def test_a_refusal_changes_nothing(tmp_path, x, y, split, size, error):
     assert snapshot(tmp_path) == before
 
 
-def test_ids_must_fit_the_other_splits_vocabulary(tmp_path):  # pitfall 12
+def test_ids_must_fit_the_other_splits_vocabulary(tmp_path):
     save_reward_dataset(X, Y, tmp_path, "train", TokenizationInfo("char", 4))
     with pytest.raises(DatasetError, match="outside 0 to 3"):
         save_reward_dataset([[70_000, 1]], Y[:1], tmp_path, "val")

@@ -63,7 +63,7 @@ def test_every_token_equals_the_naive_loops(runtime, model, settings):
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize("rows", [65, 704])
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-def test_tokens_follow_the_models_distribution(runtime, rows, settings):  # and pitfall 21
+def test_tokens_follow_the_models_distribution(runtime, rows, settings):
     gpt, block = random_gpt(rows=rows, spread=0.4), np.array([[3, 7, 9]])
     sampling = Sampling(vocab_size=rows - 5, **settings)
     keys = keys_for(1, 3, 12_000)
@@ -114,7 +114,7 @@ def test_half_precision_stays_close(precision):
     assert (exact == half).mean() > 0.9
 
 
-def test_padding_is_masked_before_top_k():  # pitfall 2
+def test_padding_is_masked_before_top_k():
     probs = probabilities(torch.tensor([[1.0, 2, 3, 9, 9]]), Sampling(vocab_size=3, top_k=2))
     assert (probs[0] > 0).tolist() == [False, True, True]
 
@@ -141,7 +141,7 @@ def test_a_tiny_temperature_is_greedy():
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0}, SETTINGS[-1]], ids=str)
 @pytest.mark.parametrize("rows", [65, 704])
-def test_logits_that_overflow_stop_the_run(runtime, settings, rows):  # pitfall 20
+def test_logits_that_overflow_stop_the_run(runtime, settings, rows):
     gpt = random_gpt(rows=rows)
     gpt.weights["h.0.mlp.c_proj.weight"] *= 1e38
     gpt.weights["h.0.mlp.c_fc.weight"] *= 1e9

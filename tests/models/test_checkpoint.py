@@ -38,7 +38,7 @@ def test_logits_match_the_producers_own(reference, name):
 @pytest.mark.parametrize(
     "prefix", ["", "_orig_mod.", "module.", "module._orig_mod.", "_orig_mod.module."]
 )
-def test_prefixes_and_masks(tmp_path, prefix):  # pitfall 18
+def test_key_prefixes_are_dropped_and_masks_are_not_weights(tmp_path, prefix):
     gpt = random_gpt()
     checkpoint = checkpoint_of(gpt, prefix)
     checkpoint["model"][f"{prefix}transformer.h.0.attn.bias"] = torch.ones(1, 1, 16, 16)
@@ -46,7 +46,7 @@ def test_prefixes_and_masks(tmp_path, prefix):  # pitfall 18
     assert torch.equal(open_model(tmp_path).network()(IDS), gpt(IDS))
 
 
-def test_a_checkpoint_saved_on_a_gpu(tmp_path):  # pitfall 18
+def test_a_checkpoint_saved_on_a_gpu_loads_on_the_cpu(tmp_path):
     gpt = random_gpt()
     torch.save(checkpoint_of(gpt), tmp_path / "cpu.pt")
     with (
@@ -89,7 +89,7 @@ def test_a_pickled_config(tmp_path, monkeypatch, module, gelu):
         ("model_args", "n_layer", 10**9, "1,000,000,000 layers"),
     ],
 )
-def test_loading_is_strict(tmp_path, part, key, value, message):  # pitfalls 18 and 20
+def test_loading_is_strict(tmp_path, part, key, value, message):
     checkpoint = checkpoint_of(random_gpt())
     checkpoint[part][key] = value
     if value is None:
@@ -99,7 +99,7 @@ def test_loading_is_strict(tmp_path, part, key, value, message):  # pitfalls 18 
         open_model(tmp_path / "ckpt.pt").network()
 
 
-def test_bad_files_are_refused_by_cause(tmp_path, fixtures):  # pitfall 19
+def test_bad_files_are_refused_by_cause(tmp_path, fixtures):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)

@@ -94,7 +94,7 @@ def test_gpt2_needs_no_transformers(monkeypatch, tmp_path):
         open_model(tmp_path).network()
 
 
-def test_a_wide_vocabulary_and_a_generation_config(cli, tmp_path):  # pitfalls 12, 22 and 23
+def test_wide_ids_are_kept_and_a_generation_config_is_ignored(cli, tmp_path):
     save_tiny(tmp_path / "model", "llama", vocab_size=70_000)
     ids = np.random.default_rng(0).integers(60_000, 70_000, 128)
     data = write_bins(tmp_path / "data", ids[:64], ids[64:], "<u4")

@@ -55,7 +55,7 @@ def pairs_of(tmp_path, tokenizer, natural, samples, k):
     return result, lines(tmp_path / "out/train.jsonl")
 
 
-def test_a_pair_with_equal_sides_is_left_out_and_counted(tmp_path):  # pitfall 25
+def test_a_pair_with_equal_sides_is_left_out_and_counted(tmp_path):
     tokenizer = build_tokenizer("char", vocabulary=["a", "b", "ab", "ba"])
     same_ids, same_text, different = [0, 2, 0], [0, 0, 3], [0, 1, 1]
     result, rows = pairs_of(tmp_path, tokenizer, same_ids, [same_ids, same_text, different], 1)

@@ -88,7 +88,7 @@ def test_gpt2_has_one_fingerprint_everywhere(gpt2_bpe):
     assert other.info().difference(gpt2_bpe.info()) is None
 
 
-def test_two_alphabets_of_one_size_differ():  # pitfall 3
+def test_two_alphabets_of_one_size_differ():
     one, other = (build_tokenizer("char", vocabulary=list(v)).info() for v in ("abc", "abd"))
     assert "different tokens" in one.difference(other)
     assert one.difference(TokenizationInfo("char", 3)) is None
@@ -98,7 +98,7 @@ def test_two_alphabets_of_one_size_differ():  # pitfall 3
 
 
 @pytest.mark.parametrize("character", ["a", " ", "\n", "7", "é"])
-def test_a_million_of_one_character(gpt2_bpe, character):  # pitfall 11
+def test_a_million_of_one_character_encode(gpt2_bpe, character):
     text = character * 1_000_000 + "x"
     ids = gpt2_bpe.encode(text)
     assert gpt2_bpe._encoding.decode(ids.tolist()) == text
@@ -109,7 +109,7 @@ def test_a_lone_surrogate_is_encoded_as_tiktoken_does(gpt2_bpe):
     assert gpt2_bpe.encode("a\ud800b").tolist() == gpt2_bpe._encoding.encode_ordinary("a\ud800b")
 
 
-def test_no_bos_or_eos_is_added_and_nothing_is_cut(tmp_path):  # pitfall 23
+def test_no_bos_or_eos_is_added_and_nothing_is_cut(tmp_path):
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
     source = Tokenizer(models.WordLevel({"<s>": 0, "</s>": 1, "a": 2, "b": 3}))
@@ -168,7 +168,7 @@ def test_other_tiktoken_encodings(monkeypatch):
     assert tokenizer.fingerprint != gpt2.FINGERPRINT
 
 
-def test_a_download_that_hangs_is_given_up(monkeypatch):  # pitfall 27
+def test_a_download_that_hangs_is_given_up(monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(tiktoken, "get_encoding", lambda name: released.wait(30))
     monkeypatch.setattr(bpe, "_DOWNLOAD_SECONDS", 0.05)
