@@ -1,1 +1,1 @@
-"""The command line: one file a command. Only this package imports Typer or Rich."""
+"""The command line. No other package imports Typer or Rich."""

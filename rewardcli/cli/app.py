@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 from rewardcli.cli.error_boundary import ErrorBoundary
-from rewardcli.cli.help import Command
+from rewardcli.cli.parser import Command
 from rewardcli.version import __version__
 
 _MAIN, _DATA, _REWARD, _MORE = "Reward data", "Data in and out", "Reward models", "More"
 
-# (name, panel, example), in the order of --help. `commands/NAME.py` holds the function NAME.
+# Each command's name, help panel and example, in the order of --help.
+# The command itself is the function NAME in `commands/NAME.py`.
 _COMMANDS: list[tuple[str, str, str]] = [
     ("detect", _MAIN, "data/shakespeare_char"),
     ("validate-bins", _MAIN, "data/shakespeare_char"),
@@ -53,12 +54,13 @@ def _root(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
     debug: Annotated[
-        bool, typer.Option("--debug", help="Show tracebacks, in any command.")
+        bool, typer.Option("--debug", help="Show the traceback of any error.")
     ] = False,
 ) -> None:
-    """Reward-model training data from a corpus and a base language model.
+    """Make reward-model training data from a corpus and a base language model.
 
-    Each sample starts natural, ends model-sampled, and is labelled with its natural share.
+    Each sample starts with natural text and ends with text sampled from the model. Its label is
+    the share of it that is natural.
     """
 
 
@@ -67,10 +69,11 @@ for _name, _panel, _example in _COMMANDS:
     _function = getattr(import_module(f"rewardcli.cli.commands.{_identifier}"), _identifier)
     _summary = _function.__doc__.splitlines()[0]
     _line = f"rewardcli {_name} {_example}".strip()
+    # Typer would keep the docstring's line breaks, so the lines of each paragraph are joined.
     app.command(
         _name,
         cls=Command,
-        help=re.sub(r"(?<=\S)\n *(?=\S)", " ", _function.__doc__),  # Typer keeps line breaks
+        help=re.sub(r"(?<=\S)\n *(?=\S)", " ", _function.__doc__),
         rich_help_panel=_panel,
         short_help=f"{_summary}\n[dim]{_line}[/dim]",
         epilog=f"Example: {_line}",
@@ -78,8 +81,8 @@ for _name, _panel, _example in _COMMANDS:
 
 
 def main() -> None:
-    # OpenMP's threads wait for each other by spinning, for milliseconds by default. Beside one
-    # other busy process, that makes sampling many times slower.
+    # OpenMP's threads wait for each other by spinning, for milliseconds by default. When
+    # another process is busy too, that makes sampling many times slower.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     app(prog_name="rewardcli")

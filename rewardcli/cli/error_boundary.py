@@ -1,19 +1,17 @@
 """The one place where failures and interrupts become messages and exit statuses."""
 
 import io
-import re
 import signal
 import sys
 import threading
 from _thread import interrupt_main
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import typer
 
-from rewardcli.cli.help import Group
+from rewardcli.cli.parser import Group
 from rewardcli.cli.render.output import Output
 from rewardcli.errors import ConfigurationError, RewardDataPrepError, public_type
 from rewardcli.torchrun import is_follower
@@ -27,36 +25,21 @@ _PATH_FAULTS = {
 
 class ErrorBoundary(Group):
     def parse_args(self, ctx: Any, args: list[str]) -> Any:
-        if not args:  # Typer shows the help by raising
+        if not args:  # Typer shows the help by raising an exception.
             return super().parse_args(ctx, args)
-        # Read from the raw words, because a usage error stops the parser before it sees them.
-        ctx.meta["json"] = "--json" in args and not is_follower()  # one object a run
+        # These flags are read from the raw words, because a usage error can stop the parser first.
+        # Under torchrun, only the first rank prints the JSON object.
+        ctx.meta["json"] = "--json" in args and not is_follower()
         ctx.meta["debug"] = "--debug" in args
-        words = _json_after_command([_at_home(w) for w in args if w != "--debug"] or args)
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
         with _reported(ctx):
-            return super().parse_args(ctx, words)
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
         with _reported(ctx), dependable_interrupts():
             return super().invoke(ctx)
-
-
-def _json_after_command(words: list[str]) -> list[str]:
-    """The flag belongs to the command, but people also type it first."""
-    command = next((i for i, word in enumerate(words) if not word.startswith("-")), len(words))
-    before, rest = words[:command], words[command:]
-    if "--json" not in before or len(words) == 1:
-        return words
-    before.remove("--json")
-    return [*before, rest[0], "--json", *rest[1:]] if rest else before
-
-
-def _at_home(word: str) -> str:
-    """Shells leave the tilde in --flag=~/path, which is how nanoGPT's flags are written."""
-    return re.sub(r"^(--[\w-]+=)~(?=/)", lambda m: m[1] + str(Path.home()), word)
 
 
 @contextmanager
@@ -76,7 +59,7 @@ def _reported(ctx: Any) -> Iterator[None]:
 
 
 def _explain(error: BaseException) -> tuple[str, str, tuple[str, ...]]:
-    """Type, message and hints. Programs read the type, so it is never another library's name."""
+    """Return the type, message and hints. Programs read the type, so its names are our own."""
     if isinstance(error, KeyboardInterrupt):
         return "KeyboardInterrupt", "Interrupted.", ()
     if isinstance(error, RewardDataPrepError):
@@ -100,6 +83,7 @@ _RETRY_SECONDS = 0.02
 
 @contextmanager
 def dependable_interrupts() -> Iterator[None]:
+    """Treat SIGTERM like Ctrl-C, and send again any interrupt that Python drops."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -108,7 +92,7 @@ def dependable_interrupts() -> Iterator[None]:
 
     def retry(lost: "sys.UnraisableHookArgs") -> None:
         # Python drops an interrupt that lands in a C callback, as it often does while numba
-        # compiles. Sent at once, it would land in this hook and be dropped again.
+        # compiles. If we resent it at once, it would land in this hook and be dropped again.
         if lost.exc_type is KeyboardInterrupt:
             retries.append(threading.Timer(_RETRY_SECONDS, interrupt_main, [signal.SIGTERM]))
             retries[-1].start()
@@ -120,7 +104,7 @@ def dependable_interrupts() -> Iterator[None]:
     try:
         yield
     except Exception:
-        if retries:  # the callback that it cut short has left something undone
+        if retries:  # The error comes from the callback that the interrupt cut short.
             raise KeyboardInterrupt from None
         raise
     finally:

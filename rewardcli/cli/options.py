@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def choice(*flags: str, among: Iterable[str], help: str, **settings: Any) -> Any:
-    """An option that takes one of a few words, in any letter case, and completes them."""
+    """Make an option that takes one of a few words in any letter case, with tab completion."""
     words = list(among)
 
     def parse(value: str) -> str:
@@ -38,7 +38,7 @@ def _tokenizer_names() -> list[str]:
 
 
 def parse_options(pairs: list[str] | None) -> dict[str, str]:
-    """Repeated `--tokenizer-option KEY=VALUE` flags as a dict."""
+    """Turn repeated `--tokenizer-option KEY=VALUE` flags into a dict."""
     options = {}
     for pair in pairs or []:
         key, equals, value = pair.partition("=")
@@ -63,15 +63,19 @@ _TEXT = "Reading text"
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing result.")]
-OutputDir = Annotated[Path, typer.Option("--output-dir", metavar="DIR", help="Where to write.")]
-Seed = Annotated[int, typer.Option("--seed", metavar="N", help="Fixes every random choice.")]
+OutputDir = Annotated[
+    Path, typer.Option("--output-dir", metavar="DIR", help="Write the result to this folder.")
+]
+Seed = Annotated[
+    int, typer.Option("--seed", metavar="N", help="Seed every random choice with this number.")
+]
 Device = Annotated[
     str,
     typer.Option(
         "--device",
         metavar="NAME",
         autocompletion=lambda: ["auto", "cpu", "cuda", "mps"],
-        help="auto, cpu, cuda, cuda:N or mps.",
+        help="Run the model on this device: auto, cpu, cuda, cuda:N or mps.",
     ),
 ]
 Model = Annotated[
@@ -80,12 +84,15 @@ Model = Annotated[
         "--model",
         "--model-path",
         metavar="MODEL",
-        help="The base model: a checkpoint, a model folder or a hub name.",
+        help="The base model. Give a checkpoint, a model folder or a Hugging Face Hub name.",
     ),
 ]
 TrainSplit = Annotated[
     float,
-    typer.Option(metavar="SHARE", help="The share for train, when the source names no splits."),
+    typer.Option(
+        metavar="SHARE",
+        help="Put this share of the corpus in the training split, unless it is already split.",
+    ),
 ]
 Tokenization = Annotated[
     str,
@@ -93,7 +100,8 @@ Tokenization = Annotated[
         "--tokenization",
         metavar="NAME",
         autocompletion=_tokenizer_names,
-        help="auto, char, bpe, hf, ids or another registered name.",
+        help="Use this kind of tokenizer: char, bpe, hf, ids or another registered one."
+        " auto detects it.",
         rich_help_panel=_TOKENIZER,
     ),
 ]
@@ -102,7 +110,8 @@ MetaPath = Annotated[
     typer.Option(
         "--meta-path",
         metavar="FILE",
-        help="A meta.pkl or meta.json. Default: the one beside the data.",
+        help="Read the tokenizer from this meta.pkl or meta.json."
+        " The default is the one beside the data.",
         rich_help_panel=_TOKENIZER,
     ),
 ]
@@ -111,7 +120,7 @@ TokenizerPath = Annotated[
     typer.Option(
         "--tokenizer-path",
         metavar="PATH",
-        help="A local tokenizer folder or a hub name.",
+        help="Load the tokenizer from this folder or Hugging Face Hub name.",
         rich_help_panel=_TOKENIZER,
     ),
 ]
@@ -120,7 +129,7 @@ TokenizerOptions = Annotated[
     typer.Option(
         "--tokenizer-option",
         metavar="KEY=VALUE",
-        help="An option of the tokenizer. Repeatable.",
+        help="Pass an option to the tokenizer. Repeat the flag to pass several.",
         rich_help_panel=_TOKENIZER,
     ),
 ]
@@ -129,24 +138,33 @@ Dtype = Annotated[
     choice(
         "--dtype",
         among=["uint8", "int8", "uint16", "int16", "uint32", "int32", "int64"],
-        help="The id type of token files that record none. Default: uint16.",
+        help="Read token files as this integer type if they do not record one."
+        " The default is uint16.",
     ),
 ]
 Encoding = Annotated[
     str,
-    typer.Option("--encoding", metavar="NAME", help="Of text files.", rich_help_panel=_TEXT),
+    typer.Option(
+        "--encoding",
+        metavar="NAME",
+        help="Read text files in this character encoding.",
+        rich_help_panel=_TEXT,
+    ),
 ]
 TextField = Annotated[
     str,
     typer.Option(
-        "--text-field", metavar="KEY", help="Holds the text in JSONL.", rich_help_panel=_TEXT
+        "--text-field",
+        metavar="KEY",
+        help="Take the text from this field of each record.",
+        rich_help_panel=_TEXT,
     ),
 ]
 AllowSpecial = Annotated[
     bool,
     typer.Option(
         "--allow-special",
-        help="Encode text such as <|endoftext|> as its special id.",
+        help="Encode text such as <|endoftext|> as the special token that it names.",
         rich_help_panel=_TEXT,
     ),
 ]

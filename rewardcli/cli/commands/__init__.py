@@ -1,1 +1,4 @@
-"""A file for each command: it turns flags into values, calls one service and renders the result."""
+"""Each command has a file here. It turns flags into values, calls a service and shows the result.
+
+A report that is longer than one table is laid out in `render/`, under the command's name.
+"""

@@ -12,9 +12,11 @@ from rewardcli.errors import ConfigurationError
 
 
 def audit(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A Python file, or a tree of them.")],
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="The Python file or source folder to audit.")
+    ],
     report: Annotated[
-        Path | None, typer.Argument(metavar="FILE", help="With --markdown: where to write.")
+        Path | None, typer.Argument(metavar="FILE", help="The file that --markdown writes to.")
     ] = None,
     markdown: Annotated[
         bool,
@@ -25,22 +27,22 @@ def audit(
         o.choice(
             "--fail-on",
             among=["error", "warning", "note", "never"],
-            help="The mildest finding that makes the exit status 1.",
+            help="Exit with 1 if a finding is at least this severe.",
         ),
     ] = "error",
     principles: Annotated[
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="Cite this file's lines on tokenization and truncation."
-            " Default: CONSIDERATIONS.md at the root of the tree.",
+            help="Quote what this file says about tokenization and truncation."
+            " The default is CONSIDERATIONS.md at the root of the source folder.",
         ),
     ] = None,
     as_json: o.Json = False,
 ) -> None:
     """Find needless tokenization round trips in Python code.
 
-    The code is read, never run. A comment `# rewardcli: ignore` silences a line.
+    The code is read, never run. The comment `# rewardcli: ignore` silences a line.
     """
     from rewardcli.audit.markdown import to_markdown, write_markdown
     from rewardcli.cli.render.audit import render_review
@@ -53,7 +55,8 @@ def audit(
             f"audit takes one PATH, and {report} is a second.",
             "Give the folder that holds both, or put --markdown before the name of a report.",
         )
-    atexit.register(gc.freeze)  # freeing the syntax trees one by one would add a quarter
+    # Freeing the syntax trees one by one at exit would add a quarter to the run time.
+    atexit.register(gc.freeze)
     out = Output(as_json)
     with Bar(out) as bar:
         review = audit_path(path, principles, bar)

@@ -13,13 +13,17 @@ from rewardcli.cli.render.output import Output, plain
 
 def demo(
     folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="A new folder, or an earlier demo.")
+        Path,
+        typer.Argument(
+            metavar="DIR", help="A new folder for the demo, or that of an earlier demo."
+        ),
     ] = Path("demo"),
     as_json: o.Json = False,
 ) -> None:
-    """Lay out a small workspace and run the main job in it.
+    """Set up a small example, and prepare a dataset in it.
 
-    It needs no network. The dialogue is model-written; the model learnt from Tiny Shakespeare.
+    The demo needs no network. Its corpus is a model-written dialogue, and its base model was
+    trained on Tiny Shakespeare.
     """
     from rewardcli.cli.commands.inspect import inspect
     from rewardcli.services.demo import lay_out

@@ -15,7 +15,7 @@ def detect(
         Path,
         typer.Argument(
             metavar="PATH",
-            help="A corpus, a meta.pkl, a tokenizer, a model or a reward dataset.",
+            help="The corpus, meta.pkl, tokenizer, model or reward dataset to examine.",
         ),
     ],
     model: o.Model = None,
@@ -25,13 +25,13 @@ def detect(
     tokenizer_option: o.TokenizerOptions = None,
     dtype: o.Dtype = None,
     verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="Add the tokenizer's own details.")
+        bool, typer.Option("--verbose", "-v", help="Also show the details of the tokenizer.")
     ] = False,
     as_json: o.Json = False,
 ) -> None:
-    """Name the tokenizer of some data or a model, and why.
+    """Say which tokenizer some data or a model uses, and why.
 
-    With --model, also say whether the two fit, and exit with 1 if they do not.
+    With --model, also say whether that model fits the data, and exit with 1 if it does not.
     """
     from rewardcli.services.detect import detect as service
 
@@ -57,6 +57,6 @@ def detect(
     rows += [(label.capitalize(), value) for label, value in verdict.details.items()]
     out.show(facts(rows))
     out.json(verdict)
-    if verdict.next_command is None:  # the model does not fit
+    if verdict.next_command is None:  # The model does not fit the data.
         raise typer.Exit(1)
     out.next(verdict.next_command)

@@ -10,17 +10,19 @@ from rewardcli.units import size
 
 
 def export(
-    dataset: Annotated[Path, typer.Argument(metavar="DATASET", help="A reward dataset's folder.")],
+    dataset: Annotated[
+        Path, typer.Argument(metavar="DATASET", help="The folder of the reward dataset.")
+    ],
     layout: Annotated[
         str,
         o.choice(
             "--layout",
             among=["rows", "pairs", "prompts"],
-            help="Labelled samples, natural against sampled, or prompts for GRPO.",
+            help="Write labelled samples, pairs of natural and sampled text, or prompts for GRPO.",
         ),
     ] = "rows",
     format: Annotated[
-        str, o.choice("--format", among=["jsonl", "parquet"], help="The file type.")
+        str, o.choice("--format", among=["jsonl", "parquet"], help="Write files of this type.")
     ] = "jsonl",
     output_dir: o.OutputDir = Path("data/reward_export"),
     overwrite: o.Overwrite = False,
@@ -30,10 +32,10 @@ def export(
     tokenizer_option: o.TokenizerOptions = None,
     as_json: o.Json = False,
 ) -> None:
-    """Write JSONL or Parquet for other trainers.
+    """Write a dataset as JSONL or Parquet, for other trainers.
 
-    One file a split, and a card with which `datasets.load_dataset` opens the folder. Ids are
-    copied from the dataset, and never rebuilt from the text.
+    Each split gets one file, and a dataset card lets `datasets.load_dataset` open the folder.
+    Token ids are copied from the dataset, and never rebuilt from the text.
     """
     from rewardcli.dataset.export_layouts import LAYOUTS
     from rewardcli.services.export import export as service

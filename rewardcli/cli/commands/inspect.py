@@ -10,21 +10,29 @@ from rewardcli.errors import OutputError, command
 
 
 def inspect(
-    dataset: Annotated[Path, typer.Argument(metavar="DATASET", help="A reward dataset's folder.")],
+    dataset: Annotated[
+        Path, typer.Argument(metavar="DATASET", help="The folder of the reward dataset.")
+    ],
     show: Annotated[
-        int, typer.Option("--show", metavar="N", min=0, help="How many samples to show.")
+        int, typer.Option("--show", metavar="N", min=0, help="Show this many samples.")
     ] = 3,
     index: Annotated[
         list[int] | None,
-        typer.Option("--index", metavar="I", help="Show this sample, whole. Repeatable."),
+        typer.Option(
+            "--index",
+            metavar="I",
+            help="Show this sample in full. Repeat the flag to show several.",
+        ),
     ] = None,
     split: Annotated[
-        str, o.choice("--split", among=["train", "val"], help="Where shown samples come from.")
+        str, o.choice("--split", among=["train", "val"], help="Show samples from this split.")
     ] = "train",
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")] = False,
     html: Annotated[
         Path | None,
-        typer.Option("--html", metavar="FILE", help="Also write a self-contained page."),
+        typer.Option(
+            "--html", metavar="FILE", help="Also write the report as a self-contained web page."
+        ),
     ] = None,
     model: o.Model = None,
     device: o.Device = "auto",
@@ -38,7 +46,8 @@ def inspect(
 ) -> None:
     """Show a dataset and say whether it is fit to train on.
 
-    Damage fails, and exits with 1. Leakage, label noise, loops and shortcuts warn.
+    A damaged dataset makes the command exit with 1. Leakage between the splits, noisy labels,
+    repetition loops and shortcuts that give the label away are reported as warnings.
     """
     from rewardcli.cli.render.inspect import show_report
     from rewardcli.cli.render.inspect_html import is_page, write_page

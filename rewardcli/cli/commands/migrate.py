@@ -1,32 +1,28 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-from rich.padding import Padding
-from rich.text import Text
 
 from rewardcli.cli import options as o
 from rewardcli.cli.render.bar import Bar
-from rewardcli.cli.render.output import Output, facts, plain
+from rewardcli.cli.render.migrate import show_migration
+from rewardcli.cli.render.output import Output
 from rewardcli.errors import ConfigurationError, RewardDataPrepError, command, public_type
-
-if TYPE_CHECKING:
-    from rewardcli.services.migrate import Migration
 
 
 def migrate(
     datasets: Annotated[
-        list[Path], typer.Argument(metavar="DATASET", help="Folders of reward datasets.")
+        list[Path], typer.Argument(metavar="DATASET", help="The folders of the reward datasets.")
     ],
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check and show the changes; write nothing.")
+        bool, typer.Option("--dry-run", help="Show what would change, and write nothing.")
     ] = False,
     output_dir: Annotated[
         Path | None,
         typer.Option(
             "--output-dir",
             metavar="DIR",
-            help="Migrate a copy, here. Several datasets get a subfolder each.",
+            help="Migrate a copy in this folder. With several datasets, each gets a subfolder.",
         ),
     ] = None,
     overwrite: o.Overwrite = False,
@@ -38,8 +34,8 @@ def migrate(
 ) -> None:
     """Bring old datasets to the current format.
 
-    The data is checked first and never rewritten, and the old metadata is kept as a backup. It is
-    safe to stop at any point, and to run again.
+    The data is checked first and never rewritten, and the old metadata is kept as a backup. You can
+    safely stop the command at any point and run it again.
     """
     from rewardcli.services.migrate import migrate as service
 
@@ -68,7 +64,7 @@ def migrate(
             failures.append({"dataset": dataset, "type": kind, "message": message, "hints": hints})
         else:
             done.append(result)
-            _show(out, result)
+            show_migration(out, result)
 
     payload: dict[str, object] = {"ok": not failures, "datasets": done, "failures": failures}
     out.json(payload | ({"error": failures[0]} if failures else {}))
@@ -88,30 +84,3 @@ def _targets(datasets: list[Path], output_dir: Path | None) -> list[tuple[Path, 
             "Migrate them one at a time, each with its own --output-dir.",
         )
     return [(dataset, output_dir / name) for dataset, name in zip(datasets, names, strict=True)]
-
-
-def _show(out: Output, result: "Migration") -> None:
-    if not result.changes:
-        outcome = f"is up to date (version {result.to_version})"
-    elif result.from_version == result.to_version:
-        outcome = f"stays at version {result.to_version}"
-    else:
-        outcome = f"goes from version {result.from_version} to {result.to_version}"
-    headline = Text.assemble(plain(result.output_dir, "bold"), " ", (outcome, "green"))
-    if result.output_dir != result.dataset:
-        headline += plain(f", as a copy of {result.dataset}")
-    if result.dry_run and result.changes:
-        headline.append(" (dry run: nothing was written)", "yellow")
-    out.show(headline)
-
-    rows: list[tuple[str, object]] = [
-        (f"{step.from_version} -> {step.to_version}", step.change) for step in result.steps
-    ]
-    for file in result.changes:
-        rows.append((file.action, file.name))
-        rows += [("", plain(f"- {line}", "red")) for line in file.removed]
-        rows += [("", plain(f"+ {line}", "green")) for line in file.added]
-    if rows:
-        out.show(Padding(facts(rows), (0, 0, 0, 2), expand=False))
-    for missing in result.warnings:
-        out.warn(f"{result.output_dir}: {missing} A later run with the flag fills that in.")

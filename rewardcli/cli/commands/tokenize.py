@@ -14,7 +14,10 @@ _RECORDINGS = "Reading recordings"
 def tokenize(
     inputs: Annotated[
         list[Path],
-        typer.Argument(metavar="INPUT", help="Text, JSONL or recordings, or folders of them."),
+        typer.Argument(
+            metavar="INPUT",
+            help="The text files, JSONL files or sensor recordings to read, or folders of them.",
+        ),
     ],
     output_dir: o.OutputDir,
     train_split: o.TrainSplit = 0.9,
@@ -30,7 +33,7 @@ def tokenize(
         str | None,
         typer.Option(
             metavar="A,B,...",
-            help="The columns to read. Default: all but the time.",
+            help="Read only these columns. By default, every column but the time is read.",
             rich_help_panel=_RECORDINGS,
         ),
     ] = None,
@@ -39,7 +42,7 @@ def tokenize(
         o.choice(
             "--decimal-mark",
             among=["point", "comma"],
-            help="For tables whose numbers leave it open.",
+            help="Say which decimal mark a table uses, if its numbers could be read either way.",
             rich_help_panel=_RECORDINGS,
         ),
     ] = None,
@@ -47,19 +50,20 @@ def tokenize(
         bool,
         typer.Option(
             "--ignore-time",
-            help="Take rows as evenly spaced, even if the time column skips.",
+            help="Treat the rows as evenly spaced in time, even if the time column has gaps.",
             rich_help_panel=_RECORDINGS,
         ),
     ] = False,
     as_json: o.Json = False,
 ) -> None:
-    """Write nanoGPT's train.bin and val.bin.
+    """Tokenize a corpus into nanoGPT's train.bin and val.bin.
 
-    --tokenization char learns the sorted alphabet unless --meta-path gives one. With auto, the
-    metadata beside the input decides, and GPT-2's BPE is used where there is none.
+    --tokenization char builds its vocabulary from the characters of the corpus, unless --meta-path
+    gives one. With auto, the metadata beside the input decides, and GPT-2's BPE is used where
+    there is none.
 
-    conv, processor_based and phase_space read sensor recordings (CSV, TSV, .npy, .npz) and are
-    fitted on the training split, unless --tokenizer-path gives a fitted one.
+    The conv, processor_based and phase_space tokenizers read sensor recordings (CSV, TSV, .npy,
+    .npz). They are fitted on the training split, unless --tokenizer-path gives a fitted one.
     """
     from rewardcli.corpus.recordings.options import RecordingOptions
     from rewardcli.corpus.text import TextOptions

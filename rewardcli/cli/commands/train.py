@@ -8,8 +8,7 @@ from rich.text import Text
 
 from rewardcli.cli import options as o
 from rewardcli.cli.render.bar import Bar
-from rewardcli.cli.render.drawing import column_chart
-from rewardcli.cli.render.output import Output, facts, plain, table
+from rewardcli.cli.render.output import Output, column_chart, facts, plain, table
 from rewardcli.errors import command
 from rewardcli.units import duration
 

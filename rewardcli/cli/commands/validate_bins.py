@@ -1,32 +1,34 @@
-from os.path import commonpath
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.text import Text
 
 from rewardcli.cli import options as o
 from rewardcli.cli.render.bar import Bar
-from rewardcli.cli.render.output import Output, facts, plain, table
-
-if TYPE_CHECKING:
-    from rewardcli.services.validate_bins import FileReport
-
-_MOST_PREVIEWS = 4
+from rewardcli.cli.render.output import Output
+from rewardcli.cli.render.validate_bins import show_files
 
 
 def validate_bins(
     paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH", help="Token files, folders or globs.")
+        list[Path],
+        typer.Argument(
+            metavar="PATH", help="The token files to check, or folders or globs of them."
+        ),
     ],
     model: o.Model = None,
     vocab_size: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Every id must be below this.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="Check that every token id is below this number."),
     ] = None,
     block_size: Annotated[
         int | None,
         typer.Option(
-            min=2, metavar="N", help="Each split must hold a block. Default: the model's."
+            min=2,
+            metavar="N",
+            help="Check that each split holds a block of this many tokens."
+            " The default is the model's context length.",
         ),
     ] = None,
     dtype: o.Dtype = None,
@@ -38,7 +40,7 @@ def validate_bins(
 ) -> None:
     """Check token files from first byte to last.
 
-    Reports every problem, and exits with 1 if there is one.
+    The command reports every problem that it finds, and exits with 1 if there is any.
     """
     from rewardcli.services import validate_bins as service
 
@@ -51,7 +53,7 @@ def validate_bins(
         found = service.validate_bins(paths, expected, bar)
 
     if found.files:
-        _show_files(out, found.files)
+        show_files(out, found.files)
     out.remarks(found.warnings, found.notes)
     for problem in found.problems:
         out.problem(problem.message, problem.hints)
@@ -68,24 +70,3 @@ def validate_bins(
         raise typer.Exit(1)
     tokens = sum(file.tokens or 0 for file in found.files)
     out.show(Text(f"No problems in {tokens:,} tokens.", "bold green"))
-
-
-def _show_files(out: Output, files: list["FileReport"]) -> None:
-    folder = Path(commonpath([file.path.absolute().parent for file in files]))
-    names = [file.path.absolute().relative_to(folder) for file in files]
-    numbers = ("Tokens", "Range", "Ids used")
-    grid = table("File", "Format", "Type", *numbers, right=numbers)
-    for name, file in zip(names, files, strict=True):
-        if file.tokens is None:
-            grid.add_row(plain(name, "red"), "unreadable")
-            continue
-        used = f"{file.distinct_ids:,}{'' if file.distinct_is_exact else '+'}"
-        used += f"/{file.vocab_size:,}" if file.vocab_size else ""
-        span = f"{file.min_id}-{file.max_id}"
-        grid.add_row(plain(name), file.format, file.dtype, f"{file.tokens:,}", span, used)
-    previews = [
-        (str(n), repr(f.preview[:120])) for n, f in zip(names, files, strict=True) if f.preview
-    ]
-    out.show(grid, "")
-    if previews:
-        out.show(facts(previews[:_MOST_PREVIEWS]), "")

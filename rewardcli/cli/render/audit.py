@@ -1,4 +1,4 @@
-"""An audit's review in the terminal: inventory, flow map, then findings, the gravest last."""
+"""An audit's review in the terminal: the inventory, the flow map, then the findings, worst last."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -9,9 +9,9 @@ from rewardcli.units import duration, size
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_QUIET_SECONDS = 0.3  # quicker tasks are never drawn
+_QUIET_SECONDS = 0.3  # A task that ends sooner than this is never drawn.
 _FIRST_LINE_SECONDS = 5.0
-_SETTLING_SECONDS = 10.0  # a rate taken during the first prefill would promise hours
+_SETTLING_SECONDS = 10.0  # A rate measured during the first prefill would be far too low.
 _LONGEST_LINE_GAP = 300.0
 
 
@@ -32,7 +32,7 @@ class Bar:
         self.clear()
 
     def clear(self) -> None:
-        """Take the bar down, before printing something else."""
+        """Remove the bar, so that something else can be printed."""
         if self._live:
             self._live.stop()
         self._live = self._task = None
@@ -43,7 +43,7 @@ class Bar:
             self.clear()
             self._task, self._started, self._done_at_start = task, now, done
             self._next_line = _FIRST_LINE_SECONDS
-        if not total:  # a step of unknown length
+        if not total:  # The length of this step is unknown.
             if self._console.is_interactive:
                 self._draw(task, 0, None, "")
             return

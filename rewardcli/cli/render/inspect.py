@@ -1,16 +1,17 @@
-"""The report of `inspect`, for the terminal and for JSON."""
+"""The report of `inspect`, as the terminal shows it."""
 
 from collections.abc import Sequence
 
+from rich.console import RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from rewardcli.cli.render.drawing import column_chart
-from rewardcli.cli.render.output import Output, facts, plain, table
-from rewardcli.cli.render.samples import show_previews
+from rewardcli.cli.render.output import Output, column_chart, facts, glyphs, plain, table
 from rewardcli.quality.check import Check
+from rewardcli.quality.preview import Preview, Trace
 from rewardcli.services.inspect import Report, SplitSummary
+from rewardcli.tokenization.debug import sparkline
 from rewardcli.units import size
 
 SPLIT_HEADERS = ("Split", "Samples", "Blocks", "N", "Type", "Size", "Mean label")
@@ -18,6 +19,8 @@ SIDE_HEADERS = ("Under the model", "Log-probability", "Entropy")
 
 _STYLES = {"pass": "green", "warn": "bold yellow", "fail": "bold red", "skipped": "dim"}
 _HISTOGRAM_LINES, _HISTOGRAM_COLUMNS = 3, 64
+_NATURAL, _SAMPLED = "green", "magenta"
+_SIDE = 150  # A shortened sample shows this many characters on each side of the crossover.
 
 
 def split_cells(split: SplitSummary) -> tuple[str, ...]:
@@ -34,7 +37,7 @@ def split_cells(split: SplitSummary) -> tuple[str, ...]:
 
 
 def side_cells(report: Report) -> list[tuple[str, ...]]:
-    """Nats a token on each side of K; empty without --model."""
+    """Give the nats per token on each side of K. There are no rows without --model."""
     sides = report.figures("model").get("sides", {})
     return [(side, f"{m['log_p']:.3f}", f"{m['entropy']:.3f}") for side, m in sides.items()]
 
@@ -46,7 +49,7 @@ def show_report(out: Output, report: Report, whole_samples: bool) -> None:
     if report.charted:
         _show_histogram(out, report.charted[0])
     if report.previews:
-        show_previews(out, report.previews, whole_samples)
+        _show_previews(out, report.previews, whole_samples)
         out.show("")
     if sides := side_cells(report):
         out.show(_table(SIDE_HEADERS, sides), "")
@@ -87,3 +90,43 @@ def _checks(checks: Sequence[Check]) -> Table:
         status = Text(check.status, _STYLES[check.status])
         grid.add_row(status, Text(check.name, faint), plain(check.detail, faint))
     return grid
+
+
+def _show_previews(out: Output, previews: Sequence[Preview], whole: bool) -> None:
+    legend = ("natural", _NATURAL), " ", _marker(out), " ", ("sampled", _SAMPLED)
+    out.show(Text.assemble(("Samples  ", "bold"), *legend))
+    for sample in previews:
+        body = _sparklines(out, sample.traces) if sample.traces else _text(out, sample, whole)
+        out.show(plain(f"  {sample.title}", "dim"), Padding(body, (0, 0, 0, 4), expand=False))
+
+
+def _marker(out: Output) -> Text:
+    return Text(glyphs(out, "┃"), "bold")
+
+
+def _text(out: Output, sample: Preview, whole: bool) -> Text:
+    natural, sampled, more = sample.natural, sample.sampled, glyphs(out, "…")
+    if not whole and len(natural) > _SIDE:
+        natural = more + natural[-_SIDE:]
+    if not whole and len(sampled) > _SIDE:
+        sampled = sampled[:_SIDE] + more
+    newline = glyphs(out, "↵")
+    return Text.assemble(
+        plain(natural.replace("\n", newline), _NATURAL),
+        _marker(out),
+        plain(sampled.replace("\n", newline), _SAMPLED),
+        overflow="fold",
+    )
+
+
+def _sparklines(out: Output, traces: Sequence[Trace]) -> RenderableType:
+    room = max(8, out.chart_width - 10 - max(len(trace.label) for trace in traces))
+    rows = []
+    for trace in traces:
+        values = [*trace.natural, *trace.sampled]
+        width = min(room, len(values))
+        bars = glyphs(out, sparkline(values, width))
+        cut = round(width * len(trace.natural) / max(len(values), 1))
+        line = Text.assemble((bars[:cut], _NATURAL), _marker(out), (bars[cut:], _SAMPLED))
+        rows.append((trace.label, line))
+    return facts(rows)

@@ -8,16 +8,16 @@ from rewardcli.quality.preview import Trace
 from rewardcli.services.inspect import SplitSummary
 
 _WIDTH, _HEIGHT = 400, 120
-_LEFT, _TOP, _BASE = 40, 8, 102  # the plot area; its right edge is the chart's
+_LEFT, _TOP, _BASE = 40, 8, 102  # The plot area runs to the right edge of the chart.
 _MOST_POINTS = 2000
 
 
 class Html(str):
-    """Markup of our own. Any other string that reaches `tag` is escaped."""
+    """Markup that we wrote. Any other string that reaches `tag` is escaped."""
 
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
-    """`class_` gives `class`, and `text_anchor` gives `text-anchor`."""
+    """Make an element. Write `class_` for `class`, and `text_anchor` for `text-anchor`."""
     pairs = (
         f' {key.rstrip("_").replace("_", "-")}="{escape(_number(value))}"'
         for key, value in attributes.items()
@@ -59,7 +59,7 @@ def histogram(split: SplitSummary) -> Html:
 
 
 def bars(title: str, values: Mapping[str, float], form: str, scale: float) -> Html:
-    """A bar for each value; one as large as `scale`, or the largest, is full length."""
+    """Draw a bar for each value. Full length stands for `scale`, or the largest value if more."""
     parts, start, room = [], 68, _WIDTH - 125
     for number, (name, value) in enumerate(values.items()):
         y, length = 4 + 24 * number, max(1.0, room * value / max(scale, *values.values()))
@@ -73,7 +73,7 @@ def bars(title: str, values: Mapping[str, float], form: str, scale: float) -> Ht
 
 
 def profile(distance: Sequence[int], log_p: Sequence[float], entropy: Sequence[float]) -> Html:
-    """The two lines meet, right of K, if the model drew the tokens at temperature 1."""
+    """Plot surprise and entropy. They meet after K if this model sampled at temperature 1."""
     surprise = [-value for value in log_p]
     top, span = max(*surprise, *entropy, 1e-9), max(distance[-1] - distance[0], 1)
 

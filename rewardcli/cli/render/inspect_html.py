@@ -57,7 +57,7 @@ def _body(report: Report) -> Iterator[Html]:
         yield tag("h2", "Charts")
         yield tag("div", *figures, class_="charts")
     if sides := side_cells(report):
-        yield tag("h2", "Each side of K, in nats a token")
+        yield tag("h2", "Each side of K, in nats per token")
         yield _numbers(SIDE_HEADERS, sides)
     if report.previews:
         yield tag("h2", "Samples: ", *_two_parts("natural ", " sampled"))

@@ -1,11 +1,11 @@
-"""One output object for people and for JSON. Results go to stdout, the rest to stderr."""
+"""Output for people or as JSON. Results go to stdout, and everything else goes to stderr."""
 
 import dataclasses
 import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console, RenderableType
@@ -17,16 +17,20 @@ _UNSAFE = re.compile(
     "[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 _PIPED_WIDTH = 10_000
+_EIGHTHS = " ▁▂▃▄▅▆▇█"
+_ASCII = str.maketrans(
+    {"┃": ">>>", "↵": "\\n", "…": "...", "█": "#"} | dict(zip("▁▂▃▄▅▆▇", "_.:-=+*", strict=True))
+)
 
 
 def plain(value: object, style: str = "") -> Text:
-    """Anything that came from a user or a file, as text that no terminal will act on."""
+    """Turn a value from a user or a file into text that no terminal will act on."""
     escaped = _UNSAFE.sub(lambda m: m[0].encode("unicode_escape").decode(), str(value))
     return Text(escaped, style=style)
 
 
 def facts(rows: Iterable[tuple[str, object]]) -> Table:
-    """Labels and values in two columns."""
+    """Lay out labels and values in two columns."""
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim", no_wrap=True)
     grid.add_column(overflow="fold")
@@ -36,7 +40,7 @@ def facts(rows: Iterable[tuple[str, object]]) -> Table:
 
 
 def table(*headers: str, right: Iterable[str] = ()) -> Table:
-    """An empty table in the house style; `right` names the columns of numbers."""
+    """Make an empty table in our style. `right` names the columns to align right."""
     result = Table(box=None, header_style="bold", pad_edge=False)
     numbers = set(right)
     for header in headers:
@@ -48,10 +52,10 @@ class _Console(Console):
     def __init__(self, stderr: bool = False) -> None:
         super().__init__(markup=False, emoji=False, highlight=False, stderr=stderr)
         if not (self.is_terminal or "COLUMNS" in os.environ):
-            self.width = _PIPED_WIDTH  # a row stays one line, for grep and sort
+            self.width = _PIPED_WIDTH  # Each row stays on one line, for grep and sort.
 
     def on_broken_pipe(self) -> None:
-        """`| head` has seen enough, which is no reason to stop the work or change its status."""
+        """A reader such as `head` has left. The work goes on, and its exit status is unchanged."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
@@ -65,11 +69,11 @@ class Output:
 
     @property
     def chart_width(self) -> int:
-        """For drawings, which would otherwise fill any width."""
+        """Charts get 80 columns in piped output, which otherwise has no limit on its width."""
         return 80 if self.stdout.width == _PIPED_WIDTH else self.stdout.width
 
     def show(self, *renderables: RenderableType) -> None:
-        """Part of the result, for people. Silent under --json."""
+        """Print part of the result for people. Under --json, this prints nothing."""
         for renderable in () if self.as_json else renderables:
             if self.stdout.is_terminal:
                 self.stdout.print(renderable)
@@ -79,14 +83,14 @@ class Output:
             self.write("\n".join(line.rstrip(" ") for line in captured.get().split("\n")))
 
     def write(self, text: str) -> None:
-        """To stdout as it is. Bypasses Rich, which would wrap it."""
+        """Write text to stdout unchanged. This bypasses Rich, which would wrap it."""
         try:
-            print(text, end="", flush=True)  # which also allows for a closed stdout
+            print(text, end="", flush=True)  # Unlike stdout.write, print allows a closed stdout.
         except BrokenPipeError:
             self.stdout.on_broken_pipe()
 
     def json(self, payload: object) -> None:
-        """The result, for programs, with the warnings and notes given so far."""
+        """Under --json, print the result together with the warnings and notes given so far."""
         if self.as_json:
             self._dump(_jsonable(payload) | self._remarks)
 
@@ -94,7 +98,7 @@ class Output:
         self.write(json.dumps(content, indent=2) + "\n")
 
     def next(self, command: str, label: str = "Next") -> None:
-        """What to try next, unwrapped so that it can be copied."""
+        """Suggest a command to run next. It is never wrapped, so that it can be copied."""
         if not self.as_json:
             self.stdout.print()
             line = Text.assemble((f"{label}: ", "dim"), plain(command, "cyan"))
@@ -123,16 +127,31 @@ class Output:
             self._dump({"error": {"type": kind, "message": message, "hints": hints}})
 
     def problem(self, message: str, hints: Iterable[str] = ()) -> None:
-        """A fault that a checking command found, which is part of its result."""
+        """Print a fault that a checking command found. It is a result, so it goes to stdout."""
         if not self.as_json:
             _labelled(self.stdout, "problem", "red", message)
             for hint in hints:
                 _labelled(self.stdout, "hint", "cyan", hint)
 
 
+def glyphs(out: Output, drawing: str) -> str:
+    """Replace our drawing characters with stand-ins if the console can show only ASCII."""
+    return drawing.translate(_ASCII) if out.stdout.options.ascii_only else drawing
+
+
+def column_chart(out: Output, shares: Sequence[float], lines: int) -> list[str]:
+    """Draw a column for each share of the full height, and return the lines from the top down."""
+    heights = [math.ceil(8 * lines * share) for share in shares]
+    bars = glyphs(out, _EIGHTHS)
+    return [
+        "".join(bars[min(max(height - 8 * line, 0), 8)] for height in heights)
+        for line in reversed(range(lines))
+    ]
+
+
 def _labelled(console: Console, label: str, colour: str, message: str) -> None:
     tag, text = Text(f"{label}: ", f"bold {colour}"), plain(message)
-    # Logs are searched by the line, and a command must survive being copied.
+    # We do not wrap in logs, which are searched by line, nor a command that may be copied.
     if not console.is_terminal or re.search("(:|&&) rewardcli ", message):
         console.print(Text.assemble(tag, text), soft_wrap=True)
     else:

@@ -1,0 +1,60 @@
+"""What `prepare` shows: the plan before it samples, and one line when it has finished."""
+
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from rewardcli.cli.render.output import Output, facts, plain
+from rewardcli.units import duration, size
+
+if TYPE_CHECKING:
+    from rewardcli.services.prepare.config import RewardDataConfig
+    from rewardcli.services.prepare.report import Report
+
+_HUGE_TOKENS = 10**9
+
+
+def show_plan(out: Output, config: "RewardDataConfig", plan: "Report") -> None:
+    def by_split(counts: dict[str, int]) -> str:
+        return " + ".join(f"{count:,} {split}" for split, count in counts.items())
+
+    limits = {"temperature": config.temperature, "top-k": config.top_k, "top-p": config.top_p}
+    sampling = [f"{name} {value:.7g}" for name, value in limits.items() if value is not None]
+    machine = [plan.device, plan.precision, f"{plan.kernel} kernel"]
+    unused = sum(plan.corpus_tokens.values()) - sum(plan.blocks.values()) * plan.block_size
+    left_out = f" ({unused:,} tokens left out)" if unused else ""
+    rows = {
+        "Model": f"{plan.model} ({plan.model_summary})",
+        "Corpus": f"{plan.corpus_summary} ({plan.mode} mode)",
+        "Tokenizer": f"{plan.tokenization}, {plan.vocab_size:,} ids: {plan.evidence[0]}",
+        "Blocks": f"{by_split(plan.blocks)}, of {plan.block_size:,} tokens{left_out}",
+        "Samples": f"{by_split(plan.samples)}, {size(plan.bytes)}",
+        "Sampling": ", ".join([*sampling, f"seed {config.seed}"]),
+        "Machine": ", ".join(machine + [f"{plan.ranks} ranks"] * (plan.ranks > 1)),
+    }
+    out.show(facts(rows.items()), "")
+    out.remarks(plan.warnings, plan.notes)
+    total = sum(plan.samples.values())
+    if total * plan.block_size // 2 >= _HUGE_TOKENS or plan.bytes >= 10**10:
+        out.warn(
+            f"This is a huge job: {total:,} samples, {size(plan.bytes)}. --max-blocks makes it "
+            "smaller, and --dry-run times it."
+        )
+    if plan.resumed_samples:
+        out.note(f"Resuming: {plan.resumed_samples:,} of {total:,} samples are already done.")
+
+
+def outcome(report: "Report") -> Text:
+    total = sum(report.samples.values())
+    if report.estimated_seconds is not None:
+        rate = total * report.block_size / 2 / report.estimated_seconds
+        headline = "Dry run: nothing was written."
+        time = duration(report.estimated_seconds)
+        detail = f"Sampling would take about {time} ({rate:,.0f} tokens/s)."
+    elif report.up_to_date:
+        headline, detail = f"{report.output_dir} is up to date:", f"{total:,} samples."
+    else:
+        rate = report.generated_tokens / report.sampling_seconds
+        headline = f"Wrote {total:,} samples to {report.output_dir}"
+        detail = f"in {duration(report.sampling_seconds)} ({rate:,.0f} tokens/s)."
+    return Text.assemble(plain(headline, "bold green"), " ", detail)
