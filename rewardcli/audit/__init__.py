@@ -1,8 +1,12 @@
 """Traces text and token ids through Python source, without running it.
 
-`service.audit_path` is the way in. `project` reads the files into `source` objects. `engine` runs
-their functions on abstract `values`, which carry `facts`, in the order of `schedule`: `statements`
-and `expressions` work on a `frame` and the `toplevel` names, `calls` follows a call, and `library`
-knows those that leave the tree. `rules` watches the tokenizer calls, which `names` recognises.
-`gaps` has the caps on all this work. `review` is the result.
+`rewardcli.services.audit` drives this package and builds the `review`, which is the result.
+
+- `project` reads the files into `source` objects.
+- `engine` runs their functions in the order of `schedule`. It runs them on abstract `values`, which
+  carry `facts` about where some text or ids came from.
+- `statements` and `expressions` evaluate the code on the variables of a `frame`. `calls` follows a
+  call inside the audited tree, and `library` knows what calls to other libraries return.
+- `rules` watches the tokenizer calls, which `names` recognises, and decides what is a finding.
+- `gaps` holds the limits on all this work.
 """

@@ -9,29 +9,22 @@ import ast
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 from rewardcli.audit import calls, gaps, names
 from rewardcli.audit.facts import Site
-from rewardcli.audit.frame import Frame, Variables
+from rewardcli.audit.frame import Frame, Globals, Outcome, Variables
 from rewardcli.audit.gaps import Cut
 from rewardcli.audit.project import TOO_DEEP, Project
 from rewardcli.audit.rules import Rules
 from rewardcli.audit.schedule import Root, Schedule
 from rewardcli.audit.source import Class, Function, Module, find_method
 from rewardcli.audit.statements import Walker
-from rewardcli.audit.toplevel import Globals
-from rewardcli.audit.values import NOTHING, Call, Value, join
+from rewardcli.audit.values import NOTHING, Call, Scope, Value, join
 from rewardcli.progress import Progress
 
 # A call that brings neither text nor ids can still set up objects that get some later. A function
 # runs for such calls until they add up to this many lines; after that, its summary stands in.
 _SPARE_LINES = 200
-
-
-class Outcome(NamedTuple):
-    result: Value
-    changed: Variables  # the arguments that were changed in place
 
 
 class _OutOfSteps(Exception):
@@ -45,7 +38,7 @@ class Engine:
         self.carriers: set[str] = set()  # the names of functions that return text
         self.schedule = Schedule(project)
         self.globals = Globals(self)
-        self._deferred: list[tuple[Function, Variables, Frame | None, bool]] = []
+        self._deferred: list[tuple[Function, Variables, Scope | None, bool]] = []
         self._texts_deferred: set[tuple[Function, str, Site]] = set()  # by parameter and source
         self._spare_lines: Counter[Function] = Counter()
         # What is known of functions, classes and modules.
@@ -81,7 +74,7 @@ class Engine:
         self.rules.gaps.add((function.module, function.line, why))
 
     def _run_deferred(
-        self, function: Function, arguments: Variables, outer: Frame | None, is_recursive: bool
+        self, function: Function, arguments: Variables, outer: Scope | None, is_recursive: bool
     ) -> None:
         result, changed = self.run(function, arguments, outer, called=True)
         # A recursion's caller has the result of its base case; any other caller is long gone.
@@ -132,6 +125,7 @@ class Engine:
         return news.has_text
 
     def wake(self, roots: list[Root]) -> None:
+        """Queue these roots to run again, and forget what they returned before."""
         for function in self.schedule.wake(roots):
             self._outcomes.pop(function, None)
 
@@ -174,9 +168,11 @@ class Engine:
         return self._results[function]
 
     def call(self, frame: Frame, call: Call) -> Value:
+        """Follow a call, and return its result."""
         return calls.follow(frame, call)
 
     def spend(self) -> None:
+        """Count one statement towards the limit of the root that is running."""
         self._statements += 1
         if self._statements > gaps.STATEMENTS:
             raise _OutOfSteps
@@ -185,7 +181,7 @@ class Engine:
         self,
         function: Function,
         arguments: Variables,
-        outer: Frame | None = None,
+        outer: Scope | None = None,
         called: bool = False,
     ) -> Outcome:
         """Run a function. `called`: a parameter without an argument takes its default."""
@@ -215,7 +211,7 @@ class Engine:
             known[key] = outcome
         return outcome
 
-    def _defer(self, function: Function, arguments: Variables, outer: Frame | None) -> None:
+    def _defer(self, function: Function, arguments: Variables, outer: Scope | None) -> None:
         """Run a call later, on an empty stack, if it brings new text."""
         is_recursive = function in self._stack
         if not is_recursive:
@@ -231,6 +227,7 @@ class Engine:
             self._deferred.append((function, arguments, outer, is_recursive))
 
     def walk(self, frame: Frame) -> None:
+        """Run the body of the frame's function, then the nested functions that it never calls."""
         self._stack.append(frame.function)  # an overflow leaves the culprit on top
         Walker(frame).run()
         for nested in list(frame.nested.values()):
@@ -260,6 +257,7 @@ class Engine:
         return replace(value, cls=cls) if cls else value
 
     def blank(self, cls: Class, ref: str = "") -> Value:
+        """An instance of a class before its constructor has run."""
         line = self.project.lineage(cls)
         titles = (names.last_name(base) for ancestor in line for base in ancestor.node.bases)
         tokenizer = any(map(names.is_tokenizer_class, [cls.node.name, *titles]))

@@ -1,23 +1,57 @@
-"""The variables of one run of one function."""
+"""The variables of one run of one function, and the global names of modules."""
 
 import ast
+import builtins
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import NamedTuple, Protocol
 
 from rewardcli.audit import names
 from rewardcli.audit.facts import Site
 from rewardcli.audit.gaps import Cut
+from rewardcli.audit.project import Project
+from rewardcli.audit.rules import Rules
+from rewardcli.audit.schedule import Root, Schedule
 from rewardcli.audit.source import Class, Function, FunctionNode, Module, find_method
-from rewardcli.audit.values import NOTHING, Call, Target, Value, join
-
-if TYPE_CHECKING:
-    from rewardcli.audit.engine import Engine
+from rewardcli.audit.values import NOTHING, Call, Scope, Target, Value, join
 
 Variables = dict[str, Value]
 
+_BUILTINS = frozenset(dir(builtins))
+
+
+class Outcome(NamedTuple):
+    result: Value
+    changed: Variables  # the arguments that were changed in place
+
+
+class Tracer(Protocol):
+    """What running code may ask of the engine. `engine.Engine` documents each method."""
+
+    project: Project
+    rules: Rules
+    schedule: Schedule
+    globals: "Globals"
+    carriers: set[str]
+
+    def call(self, frame: "Frame", call: Call) -> Value: ...
+    def run(
+        self, function: Function, arguments: Variables, outer: Scope | None, called: bool
+    ) -> Outcome: ...
+    def walk(self, frame: "Frame") -> None: ...
+    def wake(self, roots: list[Root]) -> None: ...
+    def spend(self) -> None: ...
+    def is_worth_running(
+        self, function: Function, receiver: Value, inputs: list[Value]
+    ) -> bool: ...
+    def summary(self, function: Function, inputs: Iterable[Value]) -> Value: ...
+    def typed(self, value: Value, annotation: ast.expr | None, module: Module) -> Value: ...
+    def blank(self, cls: Class, ref: str) -> Value: ...
+    def instance(self, cls: Class) -> Value: ...
+
 
 class Frame:
-    def __init__(self, engine: "Engine", function: Function, outer: "Frame | None" = None) -> None:
+    def __init__(self, engine: Tracer, function: Function, outer: Scope | None = None) -> None:
         self.engine = engine
         self.function = function
         self.module = function.module
@@ -122,6 +156,55 @@ class Frame:
         line = self.engine.project.lineage(instance.cls) if instance.cls else []
         method = find_method(line[line.index(owner) + 1 :], name) if owner in line else None
         return bound_method(method, instance) if method else NOTHING
+
+
+class Globals:
+    """The global names of every module."""
+
+    def __init__(self, engine: Tracer) -> None:
+        self._engine = engine
+        self._project = engine.project
+        self._frames: dict[Module, Frame] = {}
+        self._fixed: dict[tuple[Module, str], Value] = {}  # definitions, imports and builtins
+        self._written: dict[tuple[Module, str], Value] = {}  # by functions
+
+    def run(self, module: Module, again: bool = False) -> Frame:
+        """The top level of a module, once it has run."""
+        if again or module not in self._frames:
+            frame = self._frames[module] = Frame(self._engine, module.symbols.top)
+            self._engine.walk(frame)
+        return self._frames[module]
+
+    def read(self, module: Module, name: str) -> Value:
+        place = module, name
+        if known := self._fixed.get(place):
+            return known
+        home, name = self._project.home(module, name)
+        if definition := self._project.definition(home, name):
+            return self._fixed.setdefault(place, Value(targets=(Target(definition),)))
+        is_builtin = name in _BUILTINS and f"\n{name} =" not in home.text
+        if imported := home.symbols.imports.get(name, name if is_builtin else ""):
+            value = identified(Value(refs=frozenset([imported])), name, home.file, home)
+            return self._fixed.setdefault(place, value)
+        value = NOTHING
+        if home.relevant or home.symbols.top in self._engine.schedule.woken:
+            value = self.run(home).variables.get(name, NOTHING)
+        value = join(value, self._written.get((home, name), value))
+        return identified(value, name, home.file, home)
+
+    def member(self, module: Module, name: str) -> Value:
+        """`module.name`, which may be a submodule."""
+        submodule = self._project.module(f"{module.name.removesuffix('.__init__')}.{name}", module)
+        if submodule and name not in module.symbols.imports:
+            return Value(targets=(Target(submodule),))
+        return self.read(module, name)
+
+    def write(self, module: Module, name: str, value: Value) -> None:
+        place = self._project.home(module, name)
+        kept = self._written.get(place, NOTHING)
+        if value.adds_to(kept):
+            self._written[place] = join(kept, value)
+            self._engine.wake(self._engine.schedule.functions_with(name))
 
 
 @lru_cache(maxsize=1 << 14)

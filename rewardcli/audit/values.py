@@ -5,14 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from rewardcli.audit import gaps, names
 from rewardcli.audit.facts import Fact, Site, ordered, rank
 from rewardcli.audit.source import Class, Definition
-
-if TYPE_CHECKING:
-    from rewardcli.audit.frame import Frame
 
 # A field's key is a position, an attribute or a dict key, or one of these two.
 Key = int | str
@@ -23,13 +20,24 @@ ENTRY = "<entry>"  # the values of a dict, under unknown keys
 _MAX_SIZE, _MAX_REFS, _MAX_IDS, _MAX_ALTERNATIVES = 120, 4, 6, 6
 
 
+class Scope(Protocol):
+    """The variables around a nested function, which it can read and change."""
+
+    variables: dict[str, "Value"]
+    outer: "Scope | None"
+
+    def read(self, name: str) -> "Value": ...
+
+    def update(self, name: str, value: "Value") -> None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Target:
     """Something of the tree that a value may be, or (a string) a tokenizer's bound method."""
 
     definition: Definition | str
     receiver: "Value | None" = None
-    closure: "Frame | None" = None
+    closure: Scope | None = None
     args: tuple["Value", ...] = ()  # set by functools.partial
     kwargs: tuple[tuple[Key, "Value"], ...] = ()
 

@@ -1,4 +1,4 @@
-"""`audit_path`: from a file or a folder to a review."""
+"""The `audit` command: trace the Python code in a file or folder, and build the review."""
 
 import gc
 import platform
@@ -20,7 +20,7 @@ from rewardcli.audit.suggestions import suggest
 from rewardcli.errors import InputError
 from rewardcli.progress import Progress, silent
 
-_MAX_CODE = 160  # characters quoted of a line
+_MAX_CODE = 160  # A longer line of code is shortened when it is quoted.
 
 
 def audit_path(path: Path, principles: Path | None = None, progress: Progress = silent) -> Review:
@@ -48,7 +48,7 @@ def _review(engine: Engine, citations: Mapping[str, tuple[Place, ...]]) -> Revie
         )
     comments = Comments(modules)
     faults = {f: trail for f, trail in engine.rules.faults() if was_read(f.source, f.sink)}
-    # By line, since two calls on one line are one finding to the reader.
+    # Faults are grouped by line, because two calls on one line are one finding to the reader.
     by_line = {fault: (fault.kind, _place(fault.source), _place(fault.sink)) for fault in faults}
     findings = {
         by_line[fault]: _finding(fault, trail, citations)
@@ -75,7 +75,7 @@ def _review(engine: Engine, citations: Mapping[str, tuple[Place, ...]]) -> Revie
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Little becomes garbage, and scanning the trees again and again would double the time."""
+    """An audit makes little garbage, and rescanning its syntax trees would double the run time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -86,7 +86,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _inventory(modules: list[Module], calls: Mapping[Site, str]) -> tuple[Entry, ...]:
-    """The calls that the trace met, and the definitions that are named like a reward."""
+    """List the calls that the trace met, and the definitions whose names mention a reward."""
     lines = {(site.module, site.node.lineno, role) for site, role in calls.items()}
     for module in modules:
         if module.relevant:
@@ -117,7 +117,7 @@ def _finding(
 
 
 def _flows(trails: list[list[Step]], findings: Iterable[Finding]) -> tuple[Flow, ...]:
-    """The trails as a forest, in which those that start alike share their start."""
+    """Build the flow map. Trails that begin with the same steps share those steps in one tree."""
     kinds: dict[tuple[Step, Step], set[str]] = defaultdict(set)
     for finding in findings:
         for step in finding.steps[:-1]:
