@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ StrPath = str | os.PathLike[str]
 LOCK = ".rewardcli-lock"
 WORK = ".rewardcli-work"  # in a dataset's folder, while it is being written
 WHOLE_FILE_LIMIT = 256 * 10**6
+_KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link", stat.S_IFIFO: "pipe"}
 
 
 def read_small(path: Path) -> bytes:
@@ -60,12 +62,71 @@ def stamp(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+def kind_of(path: Path) -> str | None:
+    """What is at `path`, in a word, without following a link. None if nothing is."""
+    try:
+        mode = path.lstat().st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return _KINDS.get(stat.S_IFMT(mode), "device")
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse an output folder that is not a folder and cannot become one."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        kind = kind_of(nearest)
+        what = "link that does not lead to a folder" if kind == "link" else kind
+        raise OutputError(f"{nearest} is a {what}.", "Give a folder, new or existing, to write to.")
+
+
+class _WriteError(OutputError, OSError):
+    """Also an OSError, so that a caller may catch a full disk as either."""
+
+
+@contextmanager
+def write_errors(folder: Path, *hints: str) -> Iterator[None]:
+    """Report the system's errors about `folder` as failed writes. Others pass through."""
+    try:
+        yield
+    except OSError as error:
+        path = Path(error.filename).absolute() if isinstance(error.filename, str | Path) else None
+        is_elsewhere = path and not (
+            path.is_relative_to(folder.absolute()) or path in folder.absolute().parents
+        )
+        if is_elsewhere or not error.errno or isinstance(error, OutputError | BrokenPipeError):
+            raise
+        failure = _WriteError(
+            f"Could not write {error.filename if path else f'to {folder}'}: {error.strerror}.",
+            *(hints or ["Any earlier result is unchanged. Fix the cause, then try again."]),
+        )
+        failure.errno = error.errno
+        raise failure from error
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put `path` in errors that name no file, as those of `write` and `fsync` do not."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
+def sync_file(path: Path) -> None:
+    # Windows syncs only a file that is open for writing.
+    with naming(path), path.open("rb" if os.name == "posix" else "rb+") as file:
+        os.fsync(file.fileno())
+
+
 def sync_folder(folder: Path) -> None:
     """Make renames and removals in `folder` durable. Windows has no such call."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            with naming(folder):
+                os.fsync(descriptor)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network mounts cannot
                 raise
@@ -80,8 +141,9 @@ def replacing(path: Path, writer: str = "") -> Iterator[BinaryIO]:
     Where two processes may write the same path, each names itself as `writer`.
     """
     partial = path.with_name(f".{path.name}{writer}.partial")
+    partial.unlink(missing_ok=True)  # a killed run may have left one
     try:
-        with partial.open("wb") as file:
+        with naming(path), partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -97,20 +159,20 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """One writer at a time. The operating system drops the lock when its owner dies.
+def locked(folder: Path, patience: float = 0) -> Iterator[None]:
+    """Let one writer at a time into `folder`, waiting up to `patience` seconds for another.
 
-    The folder is made if need be, and goes again if the writer leaves nothing in it.
+    The operating system drops the lock when its owner dies. The folder is made if it is missing,
+    and removed again if the writer leaves nothing in it.
     """
     from filelock import FileLock, Timeout
 
+    check_folder(folder)
     created = [path for path in (folder, *folder.parents) if not path.exists()]
-    if not (existing := created[-1].parent if created else folder).is_dir():
-        raise OutputError(f"{existing} is a file.", "Give a folder, new or existing, to write to.")
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK)
     try:
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=patience)
     except Timeout as error:
         raise OutputError(
             f"Another rewardcli run is writing to {folder}.",
@@ -119,7 +181,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        # While it is held: filelock turns down a lock on a file that has been unlinked.
+        # Unlink before releasing: filelock turns down a lock on a file that has been unlinked.
         with suppress(OSError):
             (folder / LOCK).unlink()
         lock.release()
