@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from rewardcli.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from rewardcli.corpus.loader import DataLoader as DataLoader
+    from rewardcli.compat import DataLoader as DataLoader
+    from rewardcli.compat import TokenizationManager as TokenizationManager
     from rewardcli.dataset.loader import RewardDataset as RewardDataset
     from rewardcli.dataset.loader import create_reward_dataloaders as create_reward_dataloaders
     from rewardcli.dataset.save import save_reward_dataset as save_reward_dataset
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     )
     from rewardcli.tokenization.base import BaseTokenizer as BaseTokenizer
     from rewardcli.tokenization.info import TokenizationInfo as TokenizationInfo
-    from rewardcli.tokenization.manager import TokenizationManager as TokenizationManager
     from rewardcli.tokenization.registry import build_tokenizer as build_tokenizer
 
 _EXPORTS = {
@@ -41,7 +41,7 @@ _EXPORTS = {
     "BinaryFileError": "errors",
     "ConfigurationError": "errors",
     "ConfigurationValidator": "services.prepare.validation",
-    "DataLoader": "corpus.loader",
+    "DataLoader": "compat",
     "DatasetError": "errors",
     "InputError": "errors",
     "MissingExtraError": "errors",
@@ -52,7 +52,7 @@ _EXPORTS = {
     "RewardDataset": "dataset.loader",
     "TokenizationError": "errors",
     "TokenizationInfo": "tokenization.info",
-    "TokenizationManager": "tokenization.manager",
+    "TokenizationManager": "compat",
     "TokenizationMismatchError": "errors",
     "build_tokenizer": "tokenization.registry",
     "create_reward_dataloaders": "dataset.loader",

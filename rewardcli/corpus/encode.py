@@ -11,15 +11,15 @@ import numpy as np
 
 from rewardcli.corpus import text as reader
 from rewardcli.corpus.layout import TextCorpus
-from rewardcli.corpus.shard import usable_cores
+from rewardcli.corpus.shard import Offsets, usable_cores
 from rewardcli.corpus.text import Piece, TextOptions, find_characters, read_pieces
 from rewardcli.errors import InputError, TokenizationError
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.base import BaseTokenizer, Ids, UnknownCharacterError, id_dtype
 
-_MOST_THREADS = 32  # about what one reader can feed
+_MOST_THREADS = 32  # one reading thread cannot keep more than these busy
 
-Job = list[str | None]  # texts to encode apart; None stands between two documents
+Batch = list[str | None]  # each text is encoded alone, and None separates two documents
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,12 @@ def encode_corpus(
     train_split: float,
     options: TextOptions,
     progress: Progress = silent,
+    indexes: Mapping[str, IO[bytes]] | None = None,
 ) -> Encoded:
-    """Write each split's ids to its file in `outputs`."""
+    """Write each split's ids to its file in `outputs`.
+
+    Each file in `indexes` gets, as int64, the byte of the output at which each document ends.
+    """
     sizes = _count_characters(corpus, options, progress)
     tokenizer.encode("")  # load it here, not in every thread at once
     total = sum(sizes)
@@ -48,11 +52,13 @@ def encode_corpus(
     pieces = _Pieces(read_pieces(corpus.files, options))
     try:
         for split, (start, stop) in spans.items():
-            jobs = cut_into_jobs(pieces.take(stop - start), tokenizer)
-            for job, ids in _in_parallel(jobs, tokenizer, options.allow_special):
+            batches = cut_into_batches(pieces.take(stop - start), tokenizer)
+            for batch, ids, ends in _in_parallel(batches, tokenizer, options.allow_special):
+                if indexes:
+                    indexes[split].write(((ends + tokens[split]) * ids.itemsize).data)
                 outputs[split].write(ids.data)
                 tokens[split] += len(ids)
-                for text in filter(None, job):
+                for text in filter(None, batch):
                     done += len(text)
                     if special.pattern and not seen:
                         seen = special.search(text)
@@ -70,7 +76,7 @@ def encode_corpus(
 
 
 def _count_characters(corpus: TextCorpus, options: TextOptions, progress: Progress) -> list[int]:
-    """In the train files and in the val files. This pass also finds any fault in the text."""
+    """The characters of the train files and of the val files. Faults in the text show up here."""
     total = sum(path.stat().st_size for path in corpus.files)
     sizes = [0, 0]
     for i, paths in enumerate((corpus.train, corpus.val)):
@@ -101,50 +107,52 @@ class _Pieces:
             yield piece
 
 
-def cut_into_jobs(pieces: Iterable[Piece], tokenizer: BaseTokenizer) -> Iterator[Job]:
-    """Small documents share a job; a long one is cut only where its tokenizer allows."""
-    job: Job = []
+def cut_into_batches(pieces: Iterable[Piece], tokenizer: BaseTokenizer) -> Iterator[Batch]:
+    """Small documents share a batch; a long one is cut only where its tokenizer allows."""
+    batch: Batch = []
     size = 0
     open_text: list[str] = []  # the current document since its last cut
     for piece in pieces:
         text = piece.text
         if open_text and piece.starts_document:
-            job += ["".join(open_text), None]
+            batch += ["".join(open_text), None]
             open_text = []
         elif open_text and (cut := tokenizer.cut_point(text, 1)) is not None:
-            job.append("".join([*open_text, text[:cut]]))
+            batch.append("".join([*open_text, text[:cut]]))
             open_text, text = [], text[cut:]
         open_text.append(text)
         size += len(piece.text)
-        if job and size >= reader.PIECE_CHARACTERS:
-            yield job
-            job, size = [], 0
+        if batch and size >= reader.PIECE_CHARACTERS:
+            yield batch
+            batch, size = [], 0
     if open_text:
-        yield [*job, "".join(open_text)]
+        yield [*batch, "".join(open_text)]
 
 
 def _in_parallel(
-    jobs: Iterable[Job], tokenizer: BaseTokenizer, allow_special: bool
-) -> Iterator[tuple[Job, Ids]]:
+    batches: Iterable[Batch], tokenizer: BaseTokenizer, allow_special: bool
+) -> Iterator[tuple[Batch, Ids, Offsets]]:
+    """Yields each batch in order, with its ids and the offsets at which documents end in them."""
     encode = tokenizer.encode_special if allow_special else tokenizer.encode
     size = tokenizer.vocab_size
     between = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
 
-    def run(job: Job) -> tuple[Job, Ids]:
-        parts = [np.asarray(between if text is None else encode(text)) for text in job]
+    def run(batch: Batch) -> tuple[Batch, Ids, Offsets]:
+        parts = [np.asarray(between if text is None else encode(text)) for text in batch]
         ids = np.concatenate([part for part in parts if len(part)] or [np.empty(0, np.uint8)])
         if len(ids) and not 0 <= ids.min() <= ids.max() < size:  # the cast below would wrap it
             raise TokenizationError(
                 f"The {tokenizer.name} tokenizer gave ids from {ids.min()} to {ids.max()}, "
                 f"outside its vocabulary of {size}."
             )
-        return job, ids.astype(id_dtype(size), copy=False)
+        ends = np.cumsum(list(map(len, parts)), dtype="<i8")[[text is None for text in batch]]
+        return batch, ids.astype(id_dtype(size), copy=False), ends
 
     cores = min(usable_cores(), _MOST_THREADS)
-    running: deque[Future[tuple[Job, Ids]]] = deque()
+    running: deque[Future[tuple[Batch, Ids, Offsets]]] = deque()
     with ThreadPoolExecutor(cores) as pool:
-        for job in jobs:
-            running.append(pool.submit(run, job))
+        for batch in batches:
+            running.append(pool.submit(run, batch))
             if len(running) > 2 * cores:  # bounds the memory
                 yield running.popleft().result()
         while running:

@@ -4,14 +4,14 @@ import re
 import struct
 import tokenize
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rewardcli.corpus.shard import Shard
+from rewardcli.corpus.shard import Offsets, Shard
 from rewardcli.errors import BinaryFileError, first_line
 from rewardcli.files import read_small, refuse_lfs_pointer, stamp
 from rewardcli.tokenization import gpt2
@@ -61,7 +61,7 @@ def looks_like_text(head: bytes) -> bool:
 def _counted(
     path: Path, name: str, dtype: Any, offset: int, count: int, by: str, claim: Claim | None = None
 ) -> Shard:
-    """A shard whose length is on record, which the file's size must bear out."""
+    """A shard whose token count is recorded in `by`. The file's size must agree with it."""
     dtype = np.dtype(dtype)
     size, expected = path.stat().st_size, offset + count * dtype.itemsize
     if size != expected:
@@ -132,7 +132,16 @@ def _megatron(path: Path, head: bytes) -> Shard | None:
         )
     lengths = Shard(index, "index", np.dtype("<i4"), 34, sequences)
     count = sum(int(chunk.sum(dtype=np.int64)) for chunk in lengths.chunks())
-    return _counted(path, "megatron", _MEGATRON_TYPES[code], 0, count, index.name)
+    shard = _counted(path, "megatron", _MEGATRON_TYPES[code], 0, count, index.name)
+
+    def document_index() -> Iterator[Offsets]:
+        starts = np.memmap(index, "<i8", "r", 34 + 4 * sequences, (sequences,))
+        edges = Shard(index, "index", np.dtype("<i8"), 34 + 12 * sequences, documents)
+        for numbers in edges.chunks():  # each is the number of a document's first sequence
+            yield np.asarray(starts[numbers[(numbers > 0) & (numbers < sequences)]])
+        yield np.array([count * shard.dtype.itemsize])
+
+    return replace(shard, document_index=document_index)
 
 
 def _datatrove(path: Path, head: bytes) -> Shard | None:
@@ -160,7 +169,13 @@ def _datatrove(path: Path, head: bytes) -> Shard | None:
     shards = [
         _counted(path, "datatrove", f"<u{width}", 0, n, by, claim) for by, n in counts.items()
     ]
-    return shards[0]
+    if index.name not in counts:
+        return shards[0]
+
+    def document_index() -> Iterator[Offsets]:
+        return (chunk.astype(np.int64) * int(width) for chunk in ends.chunks())
+
+    return replace(shards[0], document_index=document_index)
 
 
 def _headerless(path: Path, head: bytes, given: str | None) -> Shard:

@@ -30,7 +30,7 @@ class Scan:
     largest_but_strays: int
     high_share: float
     distinct: int
-    """Exact for the first four million ids; from there on, one id in 256 is looked at."""
+    """The number of different ids. After the first four million, only one id in 256 is counted."""
 
     @property
     def distinct_is_exact(self) -> bool:
@@ -59,7 +59,7 @@ def scan(shards: Sequence[Shard], progress: Progress = silent) -> list[Scan]:
 
 
 def _stretch(shard: Shard, start: int) -> tuple[int, int, int, Ids]:
-    """Of the ids from `start`: their bytes, the smallest, the largest, and those to be counted."""
+    """Reads one stretch, and returns its size in bytes, its extreme ids and a sample of it."""
     part = shard.part(start, min(start + _COUNTED_IN_FULL, shard.count))
     bounds = [(chunk.min(), chunk.max()) for chunk in part.chunks()]
     lows, tops = zip(*bounds, strict=True)
@@ -81,16 +81,16 @@ def spread(scans: Sequence[Scan]) -> IdSpread:
     return IdSpread(count, max(s.largest for s in scans), high / count, usual)
 
 
-def glance(shards: Sequence[Shard]) -> IdSpread:
-    """The spread of each file's first ids, which is enough to tell a tokenizer by."""
+def spread_of_first_ids(shards: Sequence[Shard]) -> IdSpread:
+    """Reads only the start of each file, which is enough to detect a tokenizer."""
     return spread(scan([shard.part(0, min(shard.count, _COUNTED_IN_FULL)) for shard in shards]))
 
 
 def width_fault(shard: Shard) -> BinaryFileError | None:
-    """Ids read at the wrong width leave a pattern."""
+    """Notices the pattern that ids leave when they are read as the wrong integer type."""
     if shard.width_is_recorded:
         return None
-    ids = np.trim_zeros(shard.read(0, min(shard.count, 1 << 16)), "b")  # a tail is its own fault
+    ids = np.trim_zeros(shard.read(0, min(shard.count, 1 << 16)), "b")  # see `tail_fault`
     if len(ids) < 32 or not (guess := _likelier_type(ids)):
         return None
     dtype, pattern = guess
@@ -106,7 +106,7 @@ def _likelier_type(ids: Ids) -> tuple[str, str] | None:
     columns = data[: len(data) // 8 * 8].reshape(-1, 8)
     if len(np.unique(columns[:, 0])) > 1:
         if width < 8 and not columns[:, 3:].any():
-            return "int64", "only the first of every 8 bytes' ids is set"
+            return "int64", "the last 5 of every 8 bytes are 0"
         upper = columns.view("<u2")[:, 1::2].max()
         if width < 4 and (upper == 0 or (upper < 16 and columns.view("<u2").max() > 4096)):
             return "uint32", "every second id is 0" + (" or tiny" if upper else "")

@@ -3,13 +3,14 @@
 import os
 import tempfile
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rewardcli.errors import BinaryFileError
 from rewardcli.files import stamp
@@ -17,6 +18,10 @@ from rewardcli.tokenization.base import Ids
 from rewardcli.tokenization.meta import Claim
 
 CHUNK_BYTES = 1 << 20  # stays in the processor's cache between the read and the scan
+
+Offsets = NDArray[np.int64]
+# Gives, in rising batches, the byte of a token file at which each of its documents ends.
+DocumentIndex = Callable[[], Iterator[Offsets]]
 
 
 def usable_cores() -> int:
@@ -36,9 +41,10 @@ class Shard:
     """What its header or side files say about the tokenizer."""
     width_is_recorded: bool = True
     unnamed: IO[bytes] | None = field(default=None, compare=False)
-    """Holds the ids instead of `path`: a temporary file that vanishes with the process."""
+    """A temporary file that holds the ids in place of `path`, and vanishes with the process."""
     opened_as: tuple[int, int] | None = None
     """The file's stamp when its header was read."""
+    document_index: DocumentIndex | None = field(default=None, compare=False)
 
     def read(self, start: int, stop: int) -> Ids:
         ids = np.empty(stop - start, self.dtype)
@@ -46,7 +52,7 @@ class Shard:
         return ids
 
     def chunks(self) -> Iterator[Ids]:
-        """Every id, through one buffer: a chunk is valid until the next is asked for."""
+        """Yields every id. The chunks share a buffer, so each is valid only until the next."""
         step = CHUNK_BYTES // self.dtype.itemsize
         buffer = np.empty(min(step, self.count), self.dtype)
         for start in range(0, self.count, step):
@@ -68,6 +74,18 @@ class Shard:
                 f"{self.path} was rewritten while it was being read.",
                 "Run the command again once nothing writes to it.",
             )
+
+    def document_ends(self, end_of_text: int | None) -> Iterator[Offsets]:
+        """Token offsets from the index, or where there is none, just past each `end_of_text`."""
+        if self.document_index:
+            for places in self.document_index():
+                ends = (places - self.offset) // self.dtype.itemsize
+                yield ends[(ends > 0) & (ends <= self.count)]
+            return
+        position = 0
+        for chunk in self.chunks():
+            yield np.flatnonzero(chunk == end_of_text) + position + 1
+            position += len(chunk)
 
     def part(self, start: int, stop: int) -> "Shard":
         return replace(self, offset=self.offset + start * self.dtype.itemsize, count=stop - start)
@@ -99,6 +117,18 @@ class TokenSequence:
     def chunks(self) -> Iterator[Ids]:
         for shard in self.shards:
             yield from shard.chunks()
+
+    def document_ends(self, end_of_text: int | None) -> Iterator[Offsets]:
+        """Strictly rising offsets, in batches. The last is the length of the sequence."""
+        last = 0
+        for start, shard in zip(self._starts, self.shards, strict=False):
+            for ends in shard.document_ends(end_of_text):
+                ends = np.unique(ends + start)  # an index may list empty documents
+                if len(ends := ends[ends > last]):
+                    last = int(ends[-1])
+                    yield ends
+        if last < len(self):
+            yield np.array([len(self)], np.int64)
 
     def array(self) -> Ids:
         """A read-only memory map. Several shards are first joined in a temporary file."""

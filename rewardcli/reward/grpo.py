@@ -15,7 +15,6 @@ from rewardcli.reward.store import Reward, open_reward
 from rewardcli.tokenization.base import BaseTokenizer, IdsLike
 from rewardcli.tokenization.fit import rows_fit
 from rewardcli.tokenization.hf import HfTokenizer
-from rewardcli.tokenization.manager import TokenizationManager
 
 
 def reward_function(
@@ -107,10 +106,9 @@ class _Leading(HfTokenizer):
 
 def _check_tokenizer(reward: Reward, tokenizer: Any) -> None:
     recorded = reward.tokenization
-    if isinstance(tokenizer, TokenizationManager):
-        given = tokenizer.tokenizer.info()
-    elif isinstance(tokenizer, BaseTokenizer):
-        given = tokenizer.info()
+    ours = getattr(tokenizer, "tokenizer", tokenizer)  # a TokenizationManager holds one
+    if isinstance(ours, BaseTokenizer):
+        given = ours.info()
     elif hasattr(tokenizer, "backend_tokenizer"):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "tokenizer.json")

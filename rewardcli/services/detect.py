@@ -1,4 +1,4 @@
-"""`detect`: the verdict on a path, and the command to try next."""
+"""`detect`: names the tokenizer of what is at a path, and the command to try next."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -7,8 +7,8 @@ from pathlib import Path
 from rewardcli import hub
 from rewardcli.corpus.formats import open_shard, read_head
 from rewardcli.corpus.layout import Corpus, TextCorpus, corpus_at, is_reward_dataset
-from rewardcli.corpus.loader import claims_of, recorded_dtype
-from rewardcli.corpus.scan import glance, width_fault
+from rewardcli.corpus.load import claims_of, recorded_dtype
+from rewardcli.corpus.scan import spread_of_first_ids, width_fault
 from rewardcli.corpus.shard import Shard
 from rewardcli.errors import (
     InputError,
@@ -35,7 +35,7 @@ from rewardcli.tokenization.registry import restore
 
 
 @dataclass(frozen=True, kw_only=True)
-class Verdict:
+class DetectReport:
     path: Path
     kind: str
     method: str
@@ -46,7 +46,7 @@ class Verdict:
     evidence: tuple[str, ...]
     contradictions: tuple[str, ...]
     fits: bool | None
-    """With the model that was given, if one was."""
+    """Whether the given model fits the tokenizer; None if no model was given."""
     fit_detail: str | None
     details: dict[str, str]
     next_command: str | None
@@ -58,7 +58,7 @@ def detect(
     model_name: str | None = None,
     dtype: str | None = None,
     verbose: bool = False,
-) -> Verdict:
+) -> DetectReport:
     found = _examine(path, choice, dtype)
     model = open_base_model(model_name) if model_name else None
     evidence = replace(evidence_of(model), claims=found.evidence.claims, ids=found.evidence.ids)
@@ -69,7 +69,7 @@ def detect(
     if model:
         try:
             check_fit(detection, evidence, model.name)
-            fits, fit_detail = True, f"{model.name} has {model.vocab_size:,} rows"
+            fits, fit_detail = True, f"{model.name} has a vocabulary of {model.vocab_size:,}"
             if (padding := model.vocab_size - info.vocab_size) > 0:
                 fit_detail += f"; the last {padding} are padding and are never sampled"
         except TokenizationMismatchError as error:
@@ -87,7 +87,7 @@ def detect(
         if model and fits and "--model" not in words:
             words += ["--model", model.name]
         words += [*choice.flags(), *(["--dtype", dtype] if dtype else [])]
-    return Verdict(
+    return DetectReport(
         path=path,
         kind=found.kind,
         method=info.method,
@@ -209,7 +209,7 @@ def _token_files(path: Path, corpus: Corpus, claims: list[Claim], dtype: str | N
     files = [*corpus.train[:_MOST_FILES], *corpus.val[:_MOST_FILES]]
     shards = [open_shard(file, dtype or recorded_dtype(claims)) for file in files]
     faults = [] if dtype else [fault for shard in shards if (fault := width_fault(shard))]
-    evidence = Evidence(claims=[*claims, *claims_of(shards)], ids=glance(shards))
+    evidence = Evidence(claims=[*claims, *claims_of(shards)], ids=spread_of_first_ids(shards))
     if faults:
         doubts = [" ".join([fault.message, *fault.hints]) for fault in faults]
         return _PathFacts("token files", evidence, ["validate-bins", path], doubts)
@@ -225,7 +225,7 @@ def _dataset(path: Path, claims: list[Claim]) -> _PathFacts:
         claims = [claim_of(info, f"{record} records {info}"), *claims]
     tables = [split.x for split in dataset.splits.values() if split.x.map().size]
     shards = [Shard(t.path, "dataset", t.dtype, 0, t.rows * t.columns) for t in tables]
-    evidence = Evidence(claims=claims, ids=glance(shards) if shards else None)
+    evidence = Evidence(claims=claims, ids=spread_of_first_ids(shards) if shards else None)
     return _PathFacts(f"reward dataset, format {dataset.version}", evidence, ["inspect", path])
 
 

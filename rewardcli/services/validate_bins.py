@@ -1,4 +1,4 @@
-"""`validate-bins`: every byte of every token file, and every problem with them."""
+"""`validate-bins`: reads every byte of some token files, and reports every problem in them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rewardcli.corpus.formats import open_shard
 from rewardcli.corpus.layout import by_split, expand, is_reward_dataset, shards_of
-from rewardcli.corpus.loader import COPIED_SPLIT, claims_of, recorded_dtype
+from rewardcli.corpus.load import COPIED_SPLIT, claims_beside, claims_of, recorded_dtype
 from rewardcli.corpus.scan import Scan, range_fault, same_ids, scan, spread, tail_fault, width_fault
 from rewardcli.corpus.shard import Shard, TokenSequence
 from rewardcli.errors import ConfigurationError, InputError, RewardDataPrepError, command
@@ -16,15 +16,13 @@ from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.debug import for_display
 from rewardcli.tokenization.detection import IDS_REACH, Detection, Evidence, TokenizerChoice, weigh
 from rewardcli.tokenization.fit import check_fit
-from rewardcli.tokenization.info import IDS_ONLY
-from rewardcli.tokenization.meta import find_meta, read_meta
 
 _PREVIEW_TOKENS = 40
 
 
 @dataclass(frozen=True)
 class FileReport:
-    """Facts are None for a file that could not be read."""
+    """A file that could not be read has only its path here."""
 
     path: Path
     format: str | None = None
@@ -40,7 +38,7 @@ class FileReport:
 
 
 @dataclass
-class Findings:
+class BinsReport:
     files: list[FileReport] = field(default_factory=list)
     problems: list[RewardDataPrepError] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -58,8 +56,8 @@ class Expectations:
 
 def validate_bins(
     patterns: Sequence[Path], expected: Expectations, progress: Progress = silent
-) -> Findings:
-    found = Findings()
+) -> BinsReport:
+    found = BinsReport()
     evidence = Evidence()
     if expected.model:
         model = open_model(expected.model)
@@ -90,13 +88,12 @@ def _validate_folder(
     paths: list[Path],
     expected: Expectations,
     evidence: Evidence,
-    found: Findings,
+    found: BinsReport,
     progress: Progress,
 ) -> None:
     claims = []
     try:
-        meta = expected.choice.meta_path or find_meta(paths[0])
-        claims = [read_meta(meta)] if meta else []
+        claims = claims_beside(paths[0], expected.choice)
     except RewardDataPrepError as error:
         found.problems.append(error)
 
@@ -128,7 +125,7 @@ def _validate_folder(
             "checked. Give --meta-path, --model or --vocab-size."
         )
     tokenizer = None
-    if known and known.method != IDS_ONLY:
+    if known:
         tokenizer, reason = for_display(known)
         found.notes += [reason] if reason else []
 
@@ -138,13 +135,15 @@ def _validate_folder(
         if shard.path not in misread:
             found.problems += filter(None, [range_fault(result, limit), tail_fault(shard)])
         head = shard.read(0, min(shard.count, _PREVIEW_TOKENS))
-        is_readable = tokenizer and head.min() >= 0 and head.max() < tokenizer.vocab_size
-        text = tokenizer.decode(head) if tokenizer and is_readable else " ".join(map(str, head))
+        text = " ".join(map(str, head))
+        is_known = tokenizer and head.min() >= 0 and head.max() < tokenizer.vocab_size
+        if tokenizer and is_known and tokenizer.display_kind != "numbers":
+            text = tokenizer.decode(head)
         found.files.append(replace(report, preview=text))
     _check_splits(shards, expected.block_size, found)
 
 
-def _detect(expected: Expectations, evidence: Evidence, found: Findings) -> Detection | None:
+def _detect(expected: Expectations, evidence: Evidence, found: BinsReport) -> Detection | None:
     detection = None
     try:
         detection = weigh(expected.choice, evidence)
@@ -174,7 +173,7 @@ def _report(result: Scan, method: str | None, vocab_size: int | None) -> FileRep
     )
 
 
-def _check_splits(shards: list[Shard], block_size: int | None, found: Findings) -> None:
+def _check_splits(shards: list[Shard], block_size: int | None, found: BinsReport) -> None:
     by_path = {shard.path: shard for shard in shards}
     train, val = (TokenSequence([by_path[p] for p in paths]) for paths in by_split(list(by_path)))
     if same_ids(train, val):

@@ -31,6 +31,11 @@ class TokenizerChoice:
     def method(self) -> str | None:
         return None if self.name.lower() == "auto" else self.name.lower()
 
+    @property
+    def may_ignore_meta(self) -> bool:
+        """Whether a meta file is given with a tokenizer that has vocabulary files of its own."""
+        return self.meta_path is not None and self.method in ("bpe", "hf")
+
     def flags(self) -> list[object]:
         """The words that give this choice to another command."""
         pairs: list[tuple[str, object]] = [

@@ -118,3 +118,10 @@ def restore(info: TokenizationInfo, options: Mapping[str, Any] | None = None) ->
             "Give the original with --tokenizer-path or --meta-path.",
         )
     return tokenizer
+
+
+def block_alignment_of(info: TokenizationInfo) -> int:
+    """The tokenizer is built only if its class sets an alignment, since building may download."""
+    if tokenizer_class(info.method).block_alignment is BaseTokenizer.block_alignment:
+        return 1
+    return restore(info).block_alignment

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rewardcli import InputError, RewardDataPrepError, TokenizationError, build_tokenizer, files
 from rewardcli.corpus import text as reader
-from rewardcli.corpus.encode import cut_into_jobs, encode_corpus
+from rewardcli.corpus.encode import cut_into_batches, encode_corpus
 from rewardcli.corpus.layout import TextCorpus, corpus_at
 from rewardcli.corpus.text import TextOptions, read_pieces
 
@@ -84,8 +84,10 @@ def test_every_cut_that_bpe_offers_is_safe(tokenizers, name, text):
 def test_long_text_really_is_cut(tokenizers, tmp_path, monkeypatch, name):
     monkeypatch.setattr(reader, "PIECE_CHARACTERS", 1000)
     (tmp_path / "x.txt").write_text("the ab, It.\n" * 1000)
-    jobs = list(cut_into_jobs(read_pieces([tmp_path / "x.txt"], TextOptions()), tokenizers[name]))
-    assert max(len(text) for job in jobs for text in job) < 2000
+    batches = list(
+        cut_into_batches(read_pieces([tmp_path / "x.txt"], TextOptions()), tokenizers[name])
+    )
+    assert max(len(text) for batch in batches for text in batch) < 2000
 
 
 def test_a_bom_and_crlf_change_nothing(fixtures, tokenizers):

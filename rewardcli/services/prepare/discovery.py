@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rewardcli.corpus.layout import Corpus, TextCorpus, corpora_at
-from rewardcli.corpus.loader import DataLoader
+from rewardcli.corpus.load import CorpusOptions, ModelToFit, detect_tokenizer
+from rewardcli.corpus.text import TextOptions
 from rewardcli.errors import (
     ConfigurationError,
     ModelError,
@@ -16,13 +17,14 @@ from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import evidence_of, open_base_model
 from rewardcli.services.prepare.config import RewardDataConfig, choice_of
 from rewardcli.services.prepare.validation import given_corpus
-from rewardcli.tokenization.manager import TokenizationManager
 
-_FIRST_DEFAULT = "shakespeare"  # the old script's data folder
+_PREFERRED_FOLDER = "shakespeare"  # prepare_reward_data.py reads this folder by default
 
 
 @dataclass(frozen=True)
-class Pair:
+class Candidate:
+    """A model and a corpus that a run might use together."""
+
     model: LanguageModel
     corpus: Corpus
 
@@ -31,37 +33,39 @@ class Pair:
         return self.corpus.train[0].parent
 
 
-def discover(config: RewardDataConfig) -> Pair:
+def discover(config: RewardDataConfig) -> Candidate:
     rejected: list[str] = []
     models = [open_base_model(config.model_path)] if config.model_path else _models(rejected)
     given = given_corpus(config)
     corpora = [given] if given else _corpora(config.input_mode)
-    pairs = [Pair(model, corpus) for model in models for corpus in corpora]
-    if not pairs:
+    candidates = [Candidate(model, corpus) for model in models for corpus in corpora]
+    if not candidates:
         raise _nothing_found(bool(models), bool(corpora), config, rejected)
-    if len(pairs) == 1:  # if it is wrong, the checks that follow say so more exactly
-        return pairs[0]
+    if len(candidates) == 1:  # if it is wrong, the checks that follow say so more exactly
+        return candidates[0]
 
     fitting = []
-    for pair in pairs:
+    for candidate in candidates:
         try:
-            _glance(config, pair, is_given=given is not None)
-            fitting.append(pair)
+            _check_candidate(config, candidate, is_given=given is not None)
+            fitting.append(candidate)
         except ConfigurationError:
             raise
         except RewardDataPrepError as error:
-            rejected.append(f"{pair.model.name} with {pair.folder}: {error.message}")
+            rejected.append(f"{candidate.model.name} with {candidate.folder}: {error.message}")
     if not fitting:
         raise TokenizationMismatchError(
             _listing("No model and corpus here fit each other and the flags:", rejected),
             "Name a pair with --model and --data to see more about it.",
         )
 
-    if any(pair.model.dataset == pair.folder.absolute().name for pair in fitting):
+    if any(candidate.model.dataset == candidate.folder.absolute().name for candidate in fitting):
         fitting = _narrowed(fitting, lambda p: p.model.dataset in (None, p.folder.absolute().name))
-    fitting = _narrowed(fitting, lambda pair: pair.folder.name == _FIRST_DEFAULT)
+    fitting = _narrowed(fitting, lambda candidate: candidate.folder.name == _PREFERRED_FOLDER)
     if len(fitting) > 1:
-        choices = [f"--model {pair.model.name} --data {pair.folder}" for pair in fitting]
+        choices = [
+            f"--model {candidate.model.name} --data {candidate.folder}" for candidate in fitting
+        ]
         raise ConfigurationError(
             _listing("Several pairs of a model and a corpus fit:", choices),
             "Add the flags of the one that you mean.",
@@ -69,8 +73,17 @@ def discover(config: RewardDataConfig) -> Pair:
     return fitting[0]
 
 
-def _narrowed(pairs: list[Pair], keep: Callable[[Pair], bool]) -> list[Pair]:
-    return list(filter(keep, pairs)) or pairs
+def corpus_options(config: RewardDataConfig) -> CorpusOptions:
+    text = TextOptions(
+        encoding=config.encoding, text_field=config.text_field, allow_special=config.allow_special
+    )
+    return CorpusOptions(
+        choice=choice_of(config), text=text, dtype=config.dtype, train_split=config.train_split
+    )
+
+
+def _narrowed(candidates: list[Candidate], keep: Callable[[Candidate], bool]) -> list[Candidate]:
+    return list(filter(keep, candidates)) or candidates
 
 
 def _listing(title: str, lines: list[str]) -> str:
@@ -100,11 +113,10 @@ def _corpora(mode: str | None) -> list[Corpus]:
     return found
 
 
-def _glance(config: RewardDataConfig, pair: Pair, is_given: bool) -> None:
-    """Raises if the pair does not fit, or if the folder's own metadata is against the flags."""
-    manager = TokenizationManager._with(choice_of(config), evidence_of(pair.model))
-    DataLoader(manager)._glance(pair.corpus, config.dtype)
-    detection = manager._fitted_to(pair.model.name)
+def _check_candidate(config: RewardDataConfig, candidate: Candidate, is_given: bool) -> None:
+    """Raises if the model does not fit the corpus, or the folder's metadata contradicts a flag."""
+    model = ModelToFit(candidate.model.name, evidence_of(candidate.model))
+    detection = detect_tokenizer(candidate.corpus, corpus_options(config), model)
     if detection.contradictions and not is_given and config.tokenization != "auto":
         raise TokenizationMismatchError(f"{detection.contradictions[0]}.")
 

@@ -1,4 +1,4 @@
-"""From a configuration to a job that is known to be sound. Every refusal of the inputs is here."""
+"""Turns a configuration into a checked job. Bad inputs are refused here, before any sampling."""
 
 import hashlib
 from collections.abc import Iterator
@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rewardcli.corpus.layout import Corpus, TextCorpus
-from rewardcli.corpus.loader import DataLoader
+from rewardcli.corpus.layout import Corpus
+from rewardcli.corpus.load import ModelToFit, load_corpus
 from rewardcli.corpus.shard import TokenSequence
-from rewardcli.corpus.text import TextOptions
 from rewardcli.dataset.manifest import SPLITS, ModelRecord, Settings, Split
 from rewardcli.dataset.work import Identity
 from rewardcli.errors import ConfigurationError, InputError
@@ -18,12 +17,11 @@ from rewardcli.generation.plan import SplitPlan
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import evidence_of
 from rewardcli.progress import Progress
-from rewardcli.services.prepare.config import RewardDataConfig, choice_of
-from rewardcli.services.prepare.discovery import discover
+from rewardcli.services.prepare.config import RewardDataConfig
+from rewardcli.services.prepare.discovery import corpus_options, discover
 from rewardcli.services.prepare.validation import ConfigurationValidator, corpus_warnings
 from rewardcli.tokenization.base import Ids, id_dtype
 from rewardcli.tokenization.detection import Detection
-from rewardcli.tokenization.manager import TokenizationManager
 
 _HASHED_WHOLE = 1 << 27  # ids; past that, a capped run hashes only the blocks that it uses
 
@@ -49,7 +47,7 @@ class Job:
 
     @property
     def expected_tokens(self) -> int:
-        """That the model will write: K is uniform, so half of each row."""
+        """The tokens that the model will write. K is uniform, so that is half of each row."""
         return sum(self.samples.values()) * self.block_size // 2
 
     @property
@@ -99,7 +97,7 @@ class Job:
         )
 
     def _hash_ids(self, split: Split, progress: Progress) -> str:
-        """Of ids and not of files, so that text and its token files are the same corpus."""
+        """Hashes the ids and not the files, so that text and its token files count as the same."""
         tokens, plan = self.tokens[split], self.plans[split]
         total, chunks = len(tokens), tokens.chunks()
         if total > _HASHED_WHOLE and plan.blocks < plan.available:
@@ -120,8 +118,8 @@ class Job:
 
 def plan_job(config: RewardDataConfig, progress: Progress) -> Job:
     warnings = list(ConfigurationValidator().check(config))
-    pair = discover(config)
-    model, corpus = pair.model, pair.corpus
+    found = discover(config)
+    model, corpus = found.model, found.corpus
     warnings += corpus_warnings(config, corpus)
     block_size = config.block_size or model.default_block_size
     if model.context and block_size > model.context:
@@ -130,32 +128,21 @@ def plan_job(config: RewardDataConfig, progress: Progress) -> Job:
             f"Use --block-size {model.context} or less.",
         )
 
-    manager = TokenizationManager._with(choice_of(config), evidence_of(model))
-    loader = DataLoader(manager)
-    if isinstance(corpus, TextCorpus):
-        loader._glance(corpus)
-        manager._fitted_to(model.name)  # before encoding, which may take minutes
-        options = TextOptions(
-            encoding=config.encoding,
-            text_field=config.text_field,
-            allow_special=config.allow_special,
-        )
-        splits = loader._text(corpus, config.train_split, options, progress)
-    else:
-        splits = loader._tokens(corpus, config.train_split, config.dtype, progress)
-    detection = manager._fitted_to(model.name)
+    to_fit = ModelToFit(model.name, evidence_of(model))
+    loaded = load_corpus(corpus, corpus_options(config), to_fit, progress)
+    detection = loaded.detection
 
-    warnings += [*splits.warnings, *(f"{text}." for text in detection.contradictions)]
+    warnings += [*loaded.warnings, *(f"{text}." for text in detection.contradictions)]
     if config.top_k and config.top_k >= detection.info.vocab_size:
         warnings.append(f"--top-k has no effect: there are only {detection.info.vocab_size} ids.")
     plans = {
         split: SplitPlan(
             split=split,
-            tokens=len(splits.tokens[split]),
+            tokens=len(loaded.splits[split]),
             block_size=block_size,
             per_block=config.samples_per_chunk,
             seed=config.seed,
-            alignment=manager.block_alignment,
+            alignment=loaded.block_alignment,
             max_blocks=config.max_blocks,
         )
         for split in SPLITS
@@ -168,10 +155,10 @@ def plan_job(config: RewardDataConfig, progress: Progress) -> Job:
         model=model,
         corpus=corpus,
         detection=detection,
-        tokens=splits.tokens,
+        tokens=loaded.splits,
         plans=plans,
         warnings=tuple(dict.fromkeys(warnings)),
-        notes=splits.notes,
+        notes=loaded.notes,
     )
 
 

@@ -10,7 +10,13 @@ from rewardcli import hub
 from rewardcli.corpus.layout import Corpus, TextCorpus, TokenCorpus, corpus_at, expand, shards_of
 from rewardcli.corpus.text import TextOptions
 from rewardcli.errors import ConfigurationError, InputError
-from rewardcli.services.prepare.config import RewardDataConfig, changed, flag_of, parse_size
+from rewardcli.services.prepare.config import (
+    RewardDataConfig,
+    changed,
+    choice_of,
+    flag_of,
+    parse_size,
+)
 from rewardcli.tokenization.registry import tokenizer_class
 
 _WORDS = {
@@ -43,7 +49,7 @@ class Validation:
 
 class ConfigurationValidator:
     def validate(self, config: RewardDataConfig) -> Validation:
-        """Every problem, each with its fix, and warnings about flags that will not take effect."""
+        """Returns every problem with its fix, and warnings about flags that have no effect."""
         problems = [*_bad_values(config), *_bad_paths(config)]
         corpus = None
         if not problems:
@@ -53,11 +59,18 @@ class ConfigurationValidator:
                 problems.append(
                     Problem(error.message, " ".join(error.hints or ["Check --data."]), False)
                 )
-        warnings = [*_idle_flags(config), *(corpus_warnings(config, corpus) if corpus else ())]
+        warnings = [
+            *_flags_with_no_effect(config),
+            *(corpus_warnings(config, corpus) if corpus else ()),
+        ]
         return Validation(tuple(problems), tuple(warnings))
 
+    def validate_config(self, config: RewardDataConfig) -> bool:
+        """Whether the configuration has no problem."""
+        return self.validate(config).ok
+
     def check(self, config: RewardDataConfig) -> tuple[str, ...]:
-        """The warnings; or one error that lists every problem."""
+        """Returns the warnings, or raises one error that lists every problem."""
         result = self.validate(config)
         if result.ok:
             return result.warnings
@@ -71,7 +84,7 @@ class ConfigurationValidator:
 
 
 def given_corpus(config: RewardDataConfig) -> Corpus | None:
-    """The corpus that the flags name; None leaves it to discovery."""
+    """The corpus that the flags name, or None if they leave it to be discovered."""
     if config.train_bin and config.val_bin:
         return TokenCorpus(shards_of(config.train_bin), shards_of(config.val_bin))
     if config.data_path:
@@ -147,14 +160,14 @@ def _bad_paths(config: RewardDataConfig) -> Iterator[Problem]:
         yield missing("output_dir", "Give a folder, new or existing.", "is, or is under, a file")
 
 
-def _idle_flags(config: RewardDataConfig) -> Iterator[str]:
+def _flags_with_no_effect(config: RewardDataConfig) -> Iterator[str]:
     given = changed(config)
     if config.temperature == 0:
         for name in sorted(given.keys() & {"top_k", "top_p"}):
             yield f"{flag_of(name)} has no effect at --temperature 0, which is greedy."
     if config.train_bin and config.val_bin and config.data_path:
         yield "--data is ignored: --train-bin and --val-bin win over it."
-    if config.meta_path and config.tokenization in ("bpe", "hf"):
+    if choice_of(config).may_ignore_meta:
         yield f"--meta-path has no effect unless it names the {config.tokenization} tokenizer."
 
 

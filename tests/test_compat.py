@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 from helpers import write_bins
 
-from rewardcli import BinaryFileError, ConfigurationError, DataLoader, TokenizationManager
+from rewardcli import (
+    BinaryFileError,
+    ConfigurationError,
+    ConfigurationValidator,
+    DataLoader,
+    RewardDataConfig,
+    TokenizationManager,
+)
 
 
 def check_text_gives_nanogpts_ids(folder):
@@ -53,3 +60,36 @@ def test_an_assumed_gpt2_is_kept_but_doubted(tmp_path):
     with pytest.warns(match="GPT-2 is only assumed"):
         DataLoader(manager).load_from_binary(folder / "train.bin", folder / "val.bin")
     assert manager.decode([464, 3290]) == "The dog"
+
+
+def test_the_manager_checks_ids_and_describes_itself(workspace):
+    manager = TokenizationManager()
+    assert manager.validate_tokens([0]) is False
+    assert manager.get_tokenization_info() == {
+        "method": None, "vocab_size": None, "meta_path": None, "is_initialized": False,
+    }  # fmt: skip
+    meta = "data/shakespeare_char/meta.pkl"
+    manager.load_char_tokenization(meta)
+    assert manager.get_tokenization_info() == {
+        "method": "char", "vocab_size": 65, "meta_path": meta, "is_initialized": True,
+    }  # fmt: skip
+    lists = ([], [0, 64], np.array([3], "<u2"), [65], [-1], [1.5], [2**70])
+    assert [manager.validate_tokens(ids) for ids in lists] == [True] * 3 + [False] * 4
+
+
+def test_the_loader_describes_two_splits(workspace):
+    loader = DataLoader(TokenizationManager("data/shakespeare_char"))
+    assert loader.get_data_info(np.array([4, 2, 9], "<u2"), [7]) == {
+        "train_size": 3, "val_size": 1, "total_size": 4, "train_split_ratio": 0.75,
+        "tokenization_method": "char", "vocab_size": 65,
+        "train_token_range": (2, 9), "val_token_range": (7, 7),
+    }  # fmt: skip
+    empty = loader.get_data_info([], [])
+    assert empty["train_split_ratio"] == 0
+    assert not empty.keys() & {"train_token_range", "val_token_range"}
+
+
+def test_validate_config_answers_yes_or_no(workspace):
+    validate = ConfigurationValidator().validate_config
+    assert validate(RewardDataConfig(data_path="data/shakespeare_char")) is True
+    assert validate(RewardDataConfig(data_path="data/nowhere")) is False
