@@ -7,6 +7,8 @@ from os.path import commonprefix
 from typing import Any, Literal
 
 from rewardcli.dataset.reader import SplitData
+from rewardcli.dataset.samples import Integers
+from rewardcli.tokenization.base import Ids
 
 Record = dict[str, Any]
 Decode = Callable[[list[int]], str]
@@ -33,10 +35,13 @@ class Passage:
 
 @dataclass(frozen=True)
 class Sample:
+    """One of `Samples`, as plain lists without padding."""
+
     row: Passage
     k: int
+    label: list[float]
     natural: Passage
-    """Its block, which its siblings share; the row itself where the dataset holds no blocks."""
+    """The natural row of its block, or the row itself if the dataset stores no natural rows."""
 
 
 @dataclass(frozen=True)
@@ -56,20 +61,23 @@ class Layout:
 
 
 def samples(split: SplitData, start: int, stop: int, decode: Decode | None) -> Iterator[Sample]:
-    rows = [Passage(ids, decode) for ids in split.x.read(start, stop).tolist()]
-    crossovers = split.crossovers(split.y.read(start, stop)).tolist()
-    blocks, per_block = rows, split.per_block or 1
-    if split.natural:
-        stored = split.natural.read(start // per_block, -(-stop // per_block))
-        blocks = [Passage(ids, decode) for ids in stored.tolist()]
-    for index, (row, k) in enumerate(zip(rows, crossovers, strict=True), start % per_block):
-        yield Sample(row, k, blocks[index // per_block])
+    batch = split.read(start, stop)
+    rows = naturals = _passages(batch.ids, batch.length, decode)
+    if batch.natural is not None:
+        blocks = _passages(batch.natural.ids, batch.natural.length, decode)
+        naturals = [blocks[block] for block in batch.block.tolist()]  # each is decoded only once
+    return map(Sample, rows, batch.k.tolist(), batch.exact_labels.tolist(), naturals)
+
+
+def _passages(ids: Ids, lengths: Integers, decode: Decode | None) -> list[Passage]:
+    return [
+        Passage(row[:length].tolist(), decode) for row, length in zip(ids, lengths, strict=True)
+    ]
 
 
 def _row(sample: Sample) -> Record:
-    row, k, size = sample.row, sample.k, len(sample.row.ids)
-    text = {} if row.text is None else {"text": row.text}
-    return {"input_ids": row.ids, **text, "k": k, "label": [k / size, (size - k) / size]}
+    text = {} if sample.row.text is None else {"text": sample.row.text}
+    return {"input_ids": sample.row.ids, **text, "k": sample.k, "label": sample.label}
 
 
 def _pair(sample: Sample) -> Record | None:

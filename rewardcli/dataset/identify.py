@@ -163,11 +163,11 @@ def _source_corpora(dataset: Dataset, folder: Path) -> Iterator[Claim]:
 def _first_passage(dataset: Dataset) -> bytes | None:
     """The longest natural part among the first rows, as it would stand in a token file."""
     train = dataset.splits.get("train")
-    if not (train and train.samples) or train.x.size_fault() or train.y.size_fault():
+    if not (train and train.samples) or any(table.size_fault() for table in train.tables):
         return None
-    crossover = train.crossovers(train.y.read(0, 32))
-    row = int(crossover.argmax())
-    ids = train.x.read(row, row + 1)[0, : crossover[row]]
+    first = train.read(0, 32)
+    row = int(first.k.argmax())
+    ids = first.ids[row, : first.k[row]]
     return ids.tobytes() if len(ids) >= _PROOF_TOKENS and len(set(ids.tolist())) > 4 else None
 
 

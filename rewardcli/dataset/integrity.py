@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rewardcli.dataset.manifest import SPLITS
-from rewardcli.dataset.reader import Dataset, SplitData, Table
+from rewardcli.dataset.reader import Dataset, SplitData
+from rewardcli.dataset.samples import Samples
 from rewardcli.dataset.staging import data_names
+from rewardcli.dataset.table import Table
 from rewardcli.errors import DatasetError, command
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.detection import HIGH_IDS, IdSpread
@@ -83,7 +85,7 @@ class _Pass:
         self.digests = {table.path.name: hashlib.sha256() for table in tables}
         self._vocab_size = dataset.tokenization.vocab_size if dataset.tokenization else 1 << 32
         self._progress = progress
-        self._done, self._total = 0, sum(table.path.stat().st_size for table in tables)
+        self._done, self._total = 0, sum(table.size for table in tables)
         self._first: dict[str, str] = {}
         self._bad_rows: Counter[str] = Counter()
         self._ids = self._high_ids = self._largest = 0
@@ -100,26 +102,26 @@ class _Pass:
 
     def read_split(self, split: SplitData) -> NDArray[np.int64]:
         histogram = np.zeros(split.block_size + 1 if split.samples else 1, np.int64)
-        for start, stop in split.x.spans():
-            x, y = self._read(split.x, start, stop), self._read(split.y, start, stop)
-            crossover = split.crossovers(y)
-            histogram += np.bincount(crossover, minlength=len(histogram))
-            self._check_ids(split.x, start, x)
-            labelled = self._check_labels(split, start, y, crossover)
-            self._check_prefixes(split, start, x, crossover * labelled)
-        for table in filter(None, (split.natural, split.offsets)):
-            for start, stop in table.spans():
-                rows = self._read(table, start, stop)
+        for start, samples in split.windows():
+            # The ids and labels are their files' bytes, so one read serves the checksums too.
+            self._hash(split.x, samples.ids)
+            self._hash(split.y, samples.labels)
+            histogram += np.bincount(samples.k, minlength=len(histogram))
+            self._check_ids(split.x, start, samples.ids)
+            is_sound = self._check_labels(split, start, samples)
+            self._check_prefixes(split, start, samples, is_sound)
+        for table in (table for table in split.tables if table not in (split.x, split.y)):
+            for start, stop in table.windows():
+                rows = table.read(start, stop)
+                self._hash(table, rows)
                 if table is split.natural:
                     self._check_ids(table, start, rows)
         return histogram
 
-    def _read(self, table: Table, start: int, stop: int) -> NDArray[Any]:
-        rows = table.read(start, stop)
+    def _hash(self, table: Table, rows: NDArray[Any]) -> None:
         self.digests[table.path.name].update(rows.data)
         self._done += rows.nbytes
         self._progress("Checking the data", self._done, self._total, "bytes")
-        return rows
 
     def _note(self, kind: str, bad: NDArray[Any], describe: Callable[[int], str]) -> None:
         if bad.any():
@@ -139,18 +141,15 @@ class _Pass:
             position = int(outside[row].argmax())
             return (
                 f"{table.path.name} has id {ids[row, position]} at row {start + row}, position "
-                f"{position}, outside the vocabulary of {self._vocab_size} ids."
+                f"{position}, outside the vocabulary of {self._vocab_size:,} ids."
             )
 
         self._note("ids", ids.max(axis=1) >= self._vocab_size, describe)
 
-    def _check_labels(
-        self, split: SplitData, start: int, y: NDArray[Any], crossover: NDArray[np.int64]
-    ) -> NDArray[np.bool]:
+    def _check_labels(self, split: SplitData, start: int, samples: Samples) -> NDArray[np.bool]:
         """Returns which rows have a sound label."""
-        size = split.block_size
-        exact = np.stack([crossover, size - crossover], axis=1) / size
-        sound: NDArray[np.bool] = (np.abs(y - exact) <= _LABEL_TOLERANCE).all(axis=1)
+        y, exact = samples.labels, samples.exact_labels
+        sound = np.asarray((np.abs(y - exact) <= _LABEL_TOLERANCE).all(axis=1))
 
         def describe(row: int) -> str:
             natural, sampled = y[row].tolist()
@@ -161,7 +160,7 @@ class _Pass:
             elif min(natural, sampled) < 0:
                 cause = "is outside 0 to 1"
             else:
-                cause = f"is not a multiple of 1/{size}"
+                cause = f"is not a multiple of 1/{samples.length[row] - samples.prompt_length[row]}"
             return (
                 f"{split.y.path.name} has the label [{natural:.6g}, {sampled:.6g}] at row "
                 f"{start + row}, which {cause}."
@@ -171,18 +170,17 @@ class _Pass:
         return sound
 
     def _check_prefixes(
-        self, split: SplitData, start: int, x: NDArray[Any], crossover: NDArray[np.int64]
+        self, split: SplitData, start: int, samples: Samples, is_sound: NDArray[np.bool]
     ) -> None:
-        if not (split.natural and split.per_block):
+        if samples.natural is None:
             return
-        block = np.arange(start, start + len(x)) // split.per_block
-        differs = x != split.natural.take(block)
+        differs = samples.ids != samples.natural.ids[samples.block]
         first = differs.argmax(axis=1)
         self._note(
             "prefixes",
-            differs.any(axis=1) & (first < crossover),
+            differs.any(axis=1) & (first < samples.k) & is_sound,
             lambda row: (
                 f"Row {start + row} of {split.x.path.name} is labelled natural for "
-                f"{crossover[row]} tokens, but leaves its natural block at position {first[row]}."
+                f"{samples.k[row]} tokens, but leaves its natural block at position {first[row]}."
             ),
         )

@@ -1,74 +1,36 @@
-"""Opens a dataset of any version. Needs no torch."""
+"""Opens a dataset of any format version, and reads it as `Samples`. It does not need torch.
 
+An open dataset is the one that its folder held at that moment. If another takes its place, the
+next read raises an error, so that no command mixes the two.
+"""
+
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rewardcli.dataset import staging
-from rewardcli.dataset.manifest import SPLITS, Manifest, SplitRecord, read_manifest
+from rewardcli.dataset.manifest import MANIFEST, SPLITS, Manifest, SplitRecord, read_manifest
 from rewardcli.dataset.metadata import metadata_name, read_metadata
+from rewardcli.dataset.samples import Integers, NaturalRows, Samples
+from rewardcli.dataset.table import FileState, Table, changed_while_read, file_state
 from rewardcli.dataset.work import progress_of
-from rewardcli.errors import DatasetError, TokenizationMismatchError, command
+from rewardcli.errors import DatasetError, RewardDataPrepError, TokenizationMismatchError, command
 from rewardcli.files import StrPath, sha256
+from rewardcli.tokenization.base import Ids
 from rewardcli.tokenization.info import TokenizationInfo
 
-_WINDOW_BYTES = 1 << 22
-
-
-@dataclass(frozen=True)
-class Table:
-    """A file of equal rows."""
-
-    path: Path
-    dtype: np.dtype[Any]
-    rows: int
-    columns: int
-
-    def size_fault(self) -> str | None:
-        expected = self.rows * self.columns * self.dtype.itemsize
-        if not self.path.is_file():
-            return f"{self.path} is missing"
-        if (size := self.path.stat().st_size) != expected:
-            return (
-                f"{self.path} has {size:,} bytes, but {self.rows:,} rows of {self.columns:,} "
-                f"{self.dtype.name} need {expected:,}"
-            )
-        return None
-
-    def map(self) -> NDArray[Any]:
-        """The whole file, read-only and memory-mapped."""
-        if fault := self.size_fault():
-            raise DatasetError(f"{fault}.", "Copy or make the dataset again.")
-        if not self.rows * self.columns:
-            return np.empty((self.rows, self.columns), self.dtype)
-        return np.memmap(self.path, self.dtype, "r", shape=(self.rows, self.columns))
-
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        """A copy of some rows. Unlike a pass over the map, passes of this keep memory flat."""
-        return np.array(self.map()[start:stop])
-
-    @property
-    def window(self) -> int:
-        """How many rows to hold at a time."""
-        return max(1, _WINDOW_BYTES // max(1, self.columns * self.dtype.itemsize))
-
-    def spans(self) -> Iterator[tuple[int, int]]:
-        """(start, stop) of each window of rows, for a pass with `read`."""
-        starts = range(0, self.rows, self.window)
-        return ((start, min(start + self.window, self.rows)) for start in starts)
-
-    def take(self, rows: NDArray[np.int64]) -> NDArray[Any]:
-        """A copy of ascending `rows`. Each window has its own map, so memory stays flat."""
-        groups = np.split(rows, np.flatnonzero(np.diff(rows // self.window)) + 1)
-        return np.concatenate([np.array(self.map()[group]) for group in groups])
+_OPEN_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
 class SplitData:
+    """One split. Its tables are for code that handles bytes; all other code reads `Samples`."""
+
     name: str
     x: Table
     y: Table
@@ -87,21 +49,62 @@ class SplitData:
         return self.x.columns
 
     @property
+    def blocks(self) -> int | None:
+        """How many natural blocks are stored. None for a dataset that keeps none."""
+        return self.natural.rows if self.natural else None
+
+    @property
     def per_block(self) -> int | None:
-        return self.samples // self.natural.rows if self.natural and self.natural.rows else None
+        return self.samples // self.blocks if self.blocks else None
 
     @property
     def tables(self) -> list[Table]:
         return [table for table in (self.x, self.y, self.natural, self.offsets) if table]
 
-    def crossovers(self, labels: NDArray[Any]) -> NDArray[np.int64]:
-        """The K of each label [..., 2]; in 0..N even where the label is damaged."""
-        share = np.nan_to_num(labels[..., 0]).clip(0, 1).astype(np.float64)
-        crossover: NDArray[np.int64] = np.rint(share * self.block_size).astype(np.int64)
-        return crossover
+    def read(self, start: int, stop: int) -> Samples:
+        """The samples from `start` to `stop`, or to the end if that comes first."""
+        rows = np.arange(start, min(stop, self.samples))
+        return self._samples(rows, self.x.read(start, stop))
+
+    def take(self, rows: Integers) -> Samples:
+        """The samples with these ascending indices."""
+        return self._samples(rows, self.x.take(rows))
+
+    def windows(self) -> Iterator[tuple[int, Samples]]:
+        """All samples, a few megabytes at a time, each lot with the index of its first."""
+        return ((start, self.read(start, stop)) for start, stop in self.x.windows())
+
+    def labels(self) -> Iterator[NDArray[np.float32]]:
+        """All stored labels, as [rows, 2] a few megabytes at a time. No ids are read."""
+        return (self.y.read(*window) for window in self.y.windows())
+
+    def _samples(self, rows: Integers, ids: Ids) -> Samples:
+        labels = self.y.take(rows)
+        if not self.per_block:
+            return Samples(ids, labels)
+        blocks, block = np.unique(rows // self.per_block, return_inverse=True)
+        return Samples(ids, labels, self.take_natural(blocks), block)
+
+    @property
+    def natural_rows(self) -> int:
+        """How many rows `take_natural` has to choose from."""
+        return self.blocks or self.samples
+
+    def take_natural(self, rows: Integers) -> NaturalRows:
+        """Some natural blocks or, if none are stored, the natural parts of some samples."""
+        if not (self.blocks and self.natural and self.offsets):
+            samples = self.take(rows)
+            return NaturalRows(samples.ids, samples.k)
+        offset = self.offsets.take(rows)[:, 0].astype(np.int64)
+        return NaturalRows(self.natural.take(rows), np.full(len(rows), self.block_size), offset)
+
+    def confirm(self) -> None:
+        """Raises unless the folder still holds the files that were opened."""
+        for table in (self.x, self.y):
+            table.open().close()
 
     def record(self, known: Mapping[str, str] | None = None) -> SplitRecord:
-        """Its entry in the manifest, or the one it would have. `known` checksums save a read."""
+        """The split's entry in the manifest, or the one it would have. `known` has checksums."""
         paths, known = [table.path for table in self.tables], known or {}
         return self.stored or SplitRecord(
             samples=self.samples,
@@ -109,6 +112,37 @@ class SplitData:
             dtype="uint16" if self.x.dtype.itemsize == 2 else "uint32",
             sha256={path.name: known.get(path.name) or sha256(path) for path in paths},
         )
+
+
+class MappedSplit:
+    """A split's ids and labels, memory-mapped for fast access to one sample at a time.
+
+    It keeps the files open, so it goes on reading them after others are moved into their place.
+    """
+
+    def __init__(self, split: SplitData) -> None:
+        self._files: list[tuple[Table, FileIO]] = []
+        weakref.finalize(self, _close, self._files)
+        for table in (split.x, split.y):
+            self._files.append((table, table.open()))
+        ids, labels = (table.map_file(file) for table, file in self._files)
+        self._all = Samples(ids, labels)
+
+    def pair(self, index: int) -> tuple[Integers, NDArray[np.float32]]:
+        """A copy of one sample's ids and label."""
+        self._confirm()  # reading the map of a file that has been cut would crash the process
+        ids, label = self._all.ids[index].astype(np.int64), self._all.labels[index].copy()
+        self._confirm()
+        return ids, label
+
+    def _confirm(self) -> None:
+        for table, file in self._files:
+            table.confirm(file)
+
+
+def _close(files: list[tuple[Table, FileIO]]) -> None:
+    for _, file in files:
+        file.close()
 
 
 @dataclass(frozen=True)
@@ -129,8 +163,27 @@ class Dataset:
 
 
 def open_dataset(data_dir: StrPath) -> Dataset:
-    """Reads the descriptions only: a data file of the wrong size fails when it is mapped."""
+    """Reads the manifest and metadata only. A data file of the wrong size fails when it is read."""
     folder = Path(data_dir)
+    for _ in range(_OPEN_ATTEMPTS):
+        before = _states(folder)
+        try:
+            dataset = _open(folder)
+        except (RewardDataPrepError, FileNotFoundError):
+            if _states(folder) == before:
+                raise
+        else:
+            if _states(folder) == before:
+                return dataset
+    raise changed_while_read(folder)
+
+
+def _states(folder: Path) -> list[FileState | None]:
+    names = [name for s in SPLITS for name in (*staging.data_names(s), metadata_name(s))]
+    return [file_state(folder / name) for name in (*names, MANIFEST)]
+
+
+def _open(folder: Path) -> Dataset:
     if not folder.is_dir():
         raise DatasetError(
             f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}."
@@ -171,7 +224,7 @@ def _from_manifest(folder: Path, manifest: Manifest, described: dict[str, Path])
         )
         if split not in described:
             continue
-        # The old script may have written here since, and it knows nothing of the manifest.
+        # A program that knows nothing of the manifest may have rewritten the split since.
         text = read_metadata(described[split])
         if text.samples != record.samples or (
             text.samples and text.block_size != record.block_size
@@ -194,15 +247,19 @@ def _from_manifest(folder: Path, manifest: Manifest, described: dict[str, Path])
 def _split(
     folder: Path, name: str, samples: int, size: int, dtype: str, record: SplitRecord | None = None
 ) -> SplitData:
-    x, y, natural, offsets = (folder / file for file in staging.data_names(name))
-    ids = np.dtype(dtype).newbyteorder("<")
-    blocks = record.blocks if record else None
+    x, y, natural, offsets = staging.data_names(name)
+    blocks, checksums = (record.blocks, record.sha256) if record else (None, {})
+
+    def table(file: str, dtype: str, rows: int, columns: int) -> Table:
+        little_endian = np.dtype(dtype).newbyteorder("<")
+        return Table(folder / file, little_endian, rows, columns, checksums.get(file))
+
     return SplitData(
         name,
-        Table(x, ids, samples, size),
-        Table(y, np.dtype("<f4"), samples, 2),
-        None if blocks is None else Table(natural, ids, blocks, size),
-        None if blocks is None else Table(offsets, np.dtype("<u8"), blocks, 1),
+        table(x, dtype, samples, size),
+        table(y, "float32", samples, 2),
+        None if blocks is None else table(natural, dtype, blocks, size),
+        None if blocks is None else table(offsets, "uint64", blocks, 1),
         record,
     )
 

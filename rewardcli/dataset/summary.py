@@ -1,4 +1,4 @@
-"""What a dataset says about itself, in words and in the old loader's figures. Needs no torch."""
+"""Describes a dataset: where it came from, and statistics of its labels. It does not need torch."""
 
 import math
 from pathlib import PurePath
@@ -51,11 +51,11 @@ def provenance(dataset: Dataset, info: TokenizationInfo | None) -> dict[str, str
 
 
 def stats(split: SplitData, info: TokenizationInfo | None) -> dict[str, Any]:
-    """The old loader's `get_stats`. The label figures of an empty split are NaN."""
+    """What `RewardDataset.get_stats` returns. The label statistics of an empty split are NaN."""
     # Columns: natural, sampled, their sum.
     low, high, total, squares = np.full(3, np.inf), np.full(3, -np.inf), np.zeros(3), np.zeros(3)
-    for start, stop in split.y.spans():
-        y = split.y.read(start, stop).astype(np.float64)
+    for labels in split.labels():
+        y = labels.astype(np.float64)
         y = np.column_stack([y, y.sum(axis=1)])
         low, high = np.minimum(low, y.min(axis=0)), np.maximum(high, y.max(axis=0))
         total, squares = total + y.sum(axis=0), squares + (y * y).sum(axis=0)

@@ -27,7 +27,7 @@ def signal(train: SplitData, val: SplitData, rng: np.random.Generator) -> Check:
     if train.samples < 5 * _FEWEST_ROWS:
         return too_few(_NAME, train.samples, "train samples", 5 * _FEWEST_ROWS)
     size = train.block_size
-    known = int(NaturalText.table(train).rows * _REFERENCE_SHARE)
+    known = int(train.natural_rows * _REFERENCE_SHARE)
     text = NaturalText.read(train, draw_rows(0, known, _REFERENCE_TOKENS // size, 8, rng))
     tokens = min(max(_ROW_TOKENS, _AMPLE_ROWS * size), _MOST_TOKENS)
     fit, test = draw(train, tokens, rng, known * (train.per_block or 1)), draw(val, tokens, rng)
@@ -35,12 +35,12 @@ def signal(train: SplitData, val: SplitData, rng: np.random.Generator) -> Check:
     novelty = np.column_stack([_novelty(text, order, fit, test) for order in _ORDERS])
     novelty -= novelty[: len(fit)].mean(axis=0)
     novelty /= novelty[: len(fit)].std(axis=0).clip(1e-6)
-    inputs, labels = novelty[: len(fit)], fit.k / size
+    inputs, labels = novelty[: len(fit)], fit.exact_labels[:, 0]
     gram = inputs.T @ inputs + _RIDGE * np.eye(len(_ORDERS))
     weights = np.linalg.solve(gram, inputs.T @ (labels - labels.mean()))
     guesses = (labels.mean() + novelty[len(fit) :] @ weights).clip(0, 1)
 
-    truth = test.k / test.block_size
+    truth = test.exact_labels[:, 0]
     mse, constant = (float(np.mean((guess - truth) ** 2)) for guess in (guesses, labels.mean()))
     finding = (
         f"A quick n-gram baseline has a validation MSE of {mse:.4f}, against {constant:.4f} for a "
@@ -66,5 +66,10 @@ def signal(train: SplitData, val: SplitData, rng: np.random.Generator) -> Check:
 def _novelty(text: NaturalText, order: int, *excerpts: Excerpt) -> Array:
     """For each row, the share of its n-grams that `text` lacks."""
     known = GramSet(text.grams(order))
-    missing = (known.find(hashes(e.x, order)[:, order - 1 :]) < 0 for e in excerpts)
-    return np.concatenate([rows.sum(axis=1) / max(rows.shape[1], 1) for rows in missing])
+    shares = []
+    for excerpt in excerpts:
+        is_missing = known.find(hashes(excerpt.ids, order)[:, order - 1 :]) < 0
+        end = np.arange(order - 1, excerpt.block_size)
+        counts = (end >= excerpt.prompt_length[:, None]) & (end < excerpt.length[:, None])
+        shares.append((is_missing & counts).sum(axis=1) / counts.sum(axis=1).clip(min=1))
+    return np.concatenate(shares)

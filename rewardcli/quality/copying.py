@@ -12,20 +12,20 @@ _LIMIT = 0.05
 
 
 def label_noise(sample: Excerpt) -> Check:
-    if sample.truth is None:
+    if sample.natural is None:
         return skipped(_NAME, "The dataset does not hold the true continuations.")
     size = sample.block_size
     length = min(sample.tokens_for(_COPY_BITS), size // 2)
     if length < sample.tokens_for(_SHORTEST_BITS):
         return skipped(_NAME, f"Blocks of {size} tokens are too short to tell a copy from a guess.")
-    has_room = size - sample.k >= length
+    has_room = sample.length - sample.k >= length
     if has_room.sum() < FEWEST_ROWS:
         return too_few(_NAME, int(has_room.sum()), "long sampled parts")
 
-    departs = (sample.x != sample.truth) & sample.is_sampled
-    copied = np.where(departs.any(axis=1), departs.argmax(axis=1), size) - sample.k
+    departs = (sample.ids != sample.natural.ids[sample.block]) & sample.is_sampled
+    copied = np.where(departs.any(axis=1), departs.argmax(axis=1), sample.length) - sample.k
     copies = rate(copied >= length, has_room, sample.block)
-    label_error = float(copied.mean() / size)
+    label_error = float(np.mean(copied / (sample.length - sample.prompt_length).clip(min=1)))
     return judged(
         _NAME,
         copies.at_least > _LIMIT,

@@ -29,12 +29,11 @@ def loops(sample: Excerpt) -> Check:
         return too_few("loops", count, "sampled parts")
 
     # Later positions have more to repeat, so natural text is weighed at the sampled positions.
-    ids, known = sample.natural
-    is_known = np.arange(size) < known[:, None]
+    ids, is_known = sample.known_natural.ids, sample.known_natural.is_natural
     by_position = (_repeats(ids, width) & is_known).sum(axis=0) / is_known.sum(axis=0).clip(1)
     natural = float(np.average(by_position, weights=sample.is_sampled.sum(axis=0)))
-    hits = (_repeats(sample.x, width) & sample.is_sampled).sum(axis=1)
-    sampled = rate(hits, size - sample.k, sample.block)
+    hits = (_repeats(sample.ids, width) & sample.is_sampled).sum(axis=1)
+    sampled = rate(hits, sample.length - sample.k, sample.block)
     return judged(
         "loops",
         sampled.at_least > _allowed(natural, _LOOP_MARGIN),
@@ -55,14 +54,15 @@ def duplicates(sample: Excerpt) -> Check:
         return skipped(
             "duplicates", f"Blocks of {size} tokens are short enough to match by chance."
         )
-    has_room = size - sample.k >= width
+    has_room = sample.length - sample.k >= width
     if has_room.sum() < FEWEST_ROWS:
         return too_few("duplicates", int(has_room.sum()), "long sampled parts")
 
-    is_copy = _seen_before(sample.x[has_room, -width:])
+    ending = sample.length[has_room, None] + np.arange(-width, 0)
+    is_copy = _seen_before(np.take_along_axis(sample.ids[has_room], ending, axis=1))
     sampled = rate(is_copy, np.ones(len(is_copy)), sample.block[has_room])
-    ids, known = sample.natural
-    natural_copies = _seen_before(ids[known >= width, :width])
+    blocks = sample.known_natural
+    natural_copies = _seen_before(blocks.ids[blocks.length >= width, :width])
     natural = float(natural_copies.sum() / max(len(natural_copies), 1))
     return judged(
         "duplicates",

@@ -28,10 +28,10 @@ def drift(sample: Excerpt, tokenizer: BaseTokenizer, rng: np.random.Generator) -
     if len(sample) < FEWEST_ROWS:
         return too_few(_NAME, len(sample), "samples")
     sample = sample.thinned(max(_TOKENS, FEWEST_ROWS * sample.block_size), rng)
-    changed = np.array([_changes(ids, tokenizer) for ids in sample.x])
+    changed = _changed_rows(sample.ids, sample.length, tokenizer)
     sampled = rate(changed, np.ones(len(changed)), sample.block)
-    blocks = zip(*sample.natural, strict=True)
-    natural = float(np.mean([_changes(ids[:known], tokenizer) for ids, known in blocks]))
+    blocks = sample.known_natural
+    natural = float(_changed_rows(blocks.ids, blocks.length, tokenizer).mean())
     lengths = max(1.0, sample.block_size / _USUAL_TOKENS)
     usual = min(1 - (1 - _USUAL_SHARE) ** lengths, _USUAL_AT_MOST)
     return judged(
@@ -44,6 +44,10 @@ def drift(sample: Excerpt, tokenizer: BaseTokenizer, rng: np.random.Generator) -
         natural=natural,
         sampled=sampled.value,
     )
+
+
+def _changed_rows(ids: Array, lengths: Array, tokenizer: BaseTokenizer) -> Array:
+    return np.array([_changes(row[:n], tokenizer) for row, n in zip(ids, lengths, strict=True)])
 
 
 def _changes(ids: Array, tokenizer: BaseTokenizer) -> bool:

@@ -1,51 +1,24 @@
 """The seeded subsample that the statistics work on, so that their cost has a ceiling."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
 
-from rewardcli.dataset.blocks import infer_blocks, most_natural_rows
 from rewardcli.dataset.reader import SplitData
+from rewardcli.dataset.samples import Samples
 from rewardcli.quality.check import Array
 
 _RUN = 40  # neighbouring rows are drawn together: a block's samples are, and duplicates with them
 
 
 @dataclass(frozen=True)
-class Excerpt:
-    x: Array  # [rows, N]
-    k: Array  # [rows]
-    block: Array  # [rows], ascending; equal for the samples of one block
-    truth: Array | None  # [rows, N]: each row's natural block, where those are stored
-
-    def __len__(self) -> int:
-        return len(self.x)
-
-    @property
-    def block_size(self) -> int:
-        return int(self.x.shape[1])
-
-    @cached_property
-    def is_sampled(self) -> Array:
-        """[rows, N]"""
-        sampled: Array = np.arange(self.block_size) >= self.k[:, None]
-        return sampled
-
-    @cached_property
-    def natural(self) -> tuple[Array, Array]:
-        """Each block once: its ids [blocks, N], and how many of them are known [blocks]."""
-        longest = most_natural_rows(self.k, self.block)
-        if self.truth is None:
-            return self.x[longest], self.k[longest]
-        return self.truth[longest], np.full(len(longest), self.block_size)
-
+class Excerpt(Samples):
     @cached_property
     def natural_ids(self) -> Array:
-        ids, known = self.natural
-        flat: Array = ids[np.arange(self.block_size) < known[:, None]]
-        return flat
+        """All the natural text that is known, with each block once, as one flat array."""
+        return self.known_natural.ids[self.known_natural.is_natural]
 
     @cached_property
     def bits_per_token(self) -> float:
@@ -59,9 +32,7 @@ class Excerpt:
 
     def thinned(self, tokens: int, rng: np.random.Generator) -> "Excerpt":
         count = min(len(self), max(1, tokens // self.block_size))
-        rows = np.sort(rng.choice(len(self), count, replace=False))
-        truth = None if self.truth is None else self.truth[rows]
-        return Excerpt(self.x[rows], self.k[rows], self.block[rows], truth)
+        return self.select(np.sort(rng.choice(len(self), count, replace=False)))
 
 
 def draw_rows(start: int, stop: int, wanted: int, run: int, rng: np.random.Generator) -> Array:
@@ -75,8 +46,5 @@ def draw_rows(start: int, stop: int, wanted: int, run: int, rng: np.random.Gener
 def draw(split: SplitData, tokens: int, rng: np.random.Generator, start: int = 0) -> Excerpt:
     run = min(split.per_block or _RUN, _RUN)
     rows = draw_rows(start, split.samples, tokens // split.block_size, run, rng)
-    x, k = split.x.take(rows), split.crossovers(split.y.take(rows))
-    if split.natural and split.per_block:
-        block = rows // split.per_block
-        return Excerpt(x, k, block, split.natural.take(block))
-    return Excerpt(x, k, infer_blocks(x, k), None)
+    samples = split.take(rows)
+    return Excerpt(*(getattr(samples, field.name) for field in fields(samples)))

@@ -1,11 +1,10 @@
 """N-grams as 64-bit hashes, and a split's natural text as a stream of them."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-from rewardcli.dataset.reader import SplitData, Table
+from rewardcli.dataset.reader import SplitData
 from rewardcli.quality.check import Array
 
 _BASE = 0x9E3779B97F4A7C15
@@ -60,26 +59,22 @@ class NaturalText:
     ids: Array  # [rows, N]
     depth: Array  # [rows, N]: the length of the unbroken natural text that ends with each id
 
-    @staticmethod
-    def table(split: SplitData) -> Table:
-        return split.natural or split.x
-
     @classmethod
     def read(cls, split: SplitData, rows: Array) -> "NaturalText":
-        """`rows` of `table(split)`, ascending."""
-        ids, length = cls.table(split).take(rows), np.arange(1, split.block_size + 1)
-        if split.offsets is None:
-            crossover = split.crossovers(split.y.take(rows))
-            return cls(ids, length * (length <= crossover[:, None]))
-        # Blocks that follow one another in the corpus are one text.
-        offsets, number = split.offsets.take(rows)[:, 0].astype(np.int64), np.arange(len(rows))
-        is_first = np.diff(offsets, prepend=-split.block_size - 1) != split.block_size
-        before = number - np.maximum.accumulate(number * is_first)
-        return cls(ids, before[:, None] * split.block_size + length)
-
-    @cached_property
-    def tokens(self) -> int:
-        return int(np.count_nonzero(self.depth))
+        """`rows` are ascending indices for `split.take_natural`."""
+        natural = split.take_natural(rows)
+        depth = np.arange(1, split.block_size + 1)
+        if natural.offset is not None:
+            # Rows that follow one another in the corpus are one text.
+            is_first = np.ones(len(rows), bool)
+            is_first[1:] = np.diff(natural.offset) != split.block_size
+            is_first[1:] |= natural.length[:-1] != split.block_size
+            number = np.arange(len(rows))
+            rows_before = number - np.maximum.accumulate(number * is_first)
+            depth = rows_before[:, None] * split.block_size + depth
+            if natural.length.min(initial=split.block_size) == split.block_size:
+                return cls(natural.ids, depth)
+        return cls(natural.ids, depth * natural.is_natural)
 
     def grams(self, width: int) -> Array:
         result: Array = hashes(self.ids, width)[self.depth >= width]

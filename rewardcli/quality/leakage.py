@@ -21,7 +21,7 @@ def leakage(
 ) -> Check:
     """A subsample of the validation text is looked for in all of the train text."""
     size = val.block_size
-    rows = draw_rows(0, NaturalText.table(val).rows, _TOKENS // size, -(-1024 // size), rng)
+    rows = draw_rows(0, val.natural_rows, _TOKENS // size, -(-1024 // size), rng)
     text = NaturalText.read(val, rows)
     width = min(sample.tokens_for(_PASSAGE_BITS), int(text.depth.max()) * 3 // 4)
     if width < (shortest := sample.tokens_for(_SHORTEST_BITS)):
@@ -34,7 +34,7 @@ def leakage(
 
     wanted = GramSet(passages)
     in_train = np.zeros(len(wanted.keys), bool)
-    total, step = NaturalText.table(train).rows, max(1, _TOKENS // train.block_size)
+    total, step = train.natural_rows, max(1, _TOKENS // train.block_size)
     overlap = -(-width // train.block_size)  # for passages that span two steps
     for start in range(0, total, step):
         progress("Looking for leakage", start, total)

@@ -49,7 +49,7 @@ def likelihood(
         sampling = replace(
             sampling, temperature=settings.temperature, top_k=settings.top_k, top_p=settings.top_p
         )
-    log_p, entropy, log_q, q_entropy = _measure(sample.x, model, sampling, device, progress)
+    log_p, entropy, log_q, q_entropy = _measure(sample.ids, model, sampling, device, progress)
 
     is_possible = np.isfinite(log_q[is_sampled])
     impossible = float(1 - is_possible.mean())
@@ -65,8 +65,10 @@ def likelihood(
         sigmas = _SIGMAS_IF_SUSPECT  # and no more: a converted or re-saved model is the same one
         finding += f" The model's files are not those of {manifest.model.name} on record."
 
-    sides = {"natural": ~is_sampled, "sampled": is_sampled}
-    distance = np.arange(1, sample.block_size) - sample.k[:, None]
+    position = np.arange(1, sample.block_size)
+    is_scored = (position >= sample.prompt_length[:, None]) & (position < sample.length[:, None])
+    sides = {"natural": is_scored & ~is_sampled, "sampled": is_sampled}
+    distance = np.where(is_scored, position - sample.k[:, None], _REACH)  # off the profile
     near = [d for d in range(-_REACH, _REACH) if (distance == d).any()]
     return judged(
         _NAME,

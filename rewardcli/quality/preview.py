@@ -25,6 +25,8 @@ class Preview:
     index: int
     crossover: int
     block_size: int
+    prompt_length: int
+    length: int
     natural: str = ""
     sampled: str = ""
     traces: tuple[Trace, ...] = ()
@@ -32,10 +34,10 @@ class Preview:
 
     @property
     def title(self) -> str:
+        natural, sampled = self.crossover - self.prompt_length, self.length - self.crossover
         return (
-            f"{self.split} {self.index}: {self.crossover} natural + "
-            f"{self.block_size - self.crossover} sampled tokens, "
-            f"label {self.crossover / max(self.block_size, 1):.3f}"
+            f"{self.split} {self.index}: {natural} natural + {sampled} sampled tokens, "
+            f"label {natural / max(natural + sampled, 1):.3f}"
         )
 
 
@@ -49,11 +51,12 @@ def require_index(split: SplitData, index: int) -> None:
 
 def preview(split: SplitData, tokenizer: BaseTokenizer, index: int) -> Preview:
     require_index(split, index)
-    ids = split.x.read(index, index + 1)[0]
-    crossover = int(split.crossovers(split.y.read(index, index + 1))[0])
+    sample = split.read(index, index + 1)
+    prompt_length, crossover, length = sample.spans[0].tolist()
+    ids = sample.ids[0, :length]
     if ids.max(initial=0) >= tokenizer.vocab_size:  # a damaged row is the one worth seeing
         tokenizer = IdsTokenizer(1 << 32)
-    place = split.name, index, crossover, split.block_size
+    place = split.name, index, crossover, split.block_size, prompt_length, length
     if whole := debug.traces(tokenizer, ids):
         head = debug.traces(tokenizer, ids[:crossover]) or {}
         parts = (Trace(label, head[label], whole[label][len(head[label]) :]) for label in whole)

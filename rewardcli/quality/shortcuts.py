@@ -27,7 +27,7 @@ def shortcuts(sample: Excerpt, tokenizer: BaseTokenizer) -> Check:
     if (count := int(sample.is_sampled.any(axis=1).sum())) < FEWEST_ROWS:
         return too_few("shortcuts", count, "sampled parts")
 
-    row, sampled = np.nonzero(sample.is_sampled)[0], sample.x[sample.is_sampled]
+    row, sampled = np.nonzero(sample.is_sampled)[0], sample.ids[sample.is_sampled]
     is_foreign = ~np.isin(sampled, natural)
     row, foreign = row[is_foreign], sampled[is_foreign].astype(np.int64)
     ids, index, counts = np.unique(foreign, return_inverse=True, return_counts=True)

@@ -1,11 +1,12 @@
 """A split of a dataset in memory: checked, cut down to a budget, and grouped by block."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from rewardcli.dataset.blocks import infer_blocks, most_natural_rows
 from rewardcli.dataset.reader import Dataset, SplitData
+from rewardcli.dataset.samples import Samples
 from rewardcli.errors import DatasetError, command
 from rewardcli.reward.boundary.ngrams import Array
 
@@ -15,15 +16,36 @@ _HELD_OUT_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Examples:
-    rows: Array  # [S, N] ids
-    labels: Array  # [S] natural shares
-    boundaries: Array  # [S] each sample's K
-    block: Array  # [S] sorted: the block that each sample began as
-    natural: Array | None  # [blocks, N]
+    samples: Samples
+
+    @property
+    def rows(self) -> Array:
+        """[S, N] ids"""
+        return self.samples.ids
+
+    @cached_property
+    def labels(self) -> Array:
+        """[S] natural shares"""
+        return self.samples.labels[:, 0].astype(np.float64)
+
+    @property
+    def boundaries(self) -> Array:
+        """[S] each sample's K"""
+        return self.samples.k
+
+    @property
+    def block(self) -> Array:
+        """[S] sorted: the block that each sample began as"""
+        return self.samples.block
+
+    @property
+    def natural(self) -> Array | None:
+        """[blocks, N]"""
+        return None if self.samples.natural is None else self.samples.natural.ids
 
     @property
     def block_size(self) -> int:
-        return int(self.rows.shape[1])
+        return self.samples.block_size
 
     @property
     def blocks(self) -> int:
@@ -40,10 +62,8 @@ class Examples:
 
     def most_natural(self) -> tuple[Array, Array]:
         """For each block, the row that holds the most of it, and how many tokens that is."""
-        if self.natural is not None:
-            return self.natural, np.full(self.blocks, self.block_size)
-        longest = most_natural_rows(self.boundaries, self.block)
-        return self.rows[longest], self.boundaries[longest]
+        known = self.samples.known_natural
+        return known.ids, known.length
 
 
 def load_examples(dataset: Dataset, name: str, max_tokens: int) -> Examples:
@@ -54,8 +74,9 @@ def load_examples(dataset: Dataset, name: str, max_tokens: int) -> Examples:
             f"{split.block_size:,} tokens. Training needs samples of 2 or more in both splits.",
             "Prepare it again from a larger corpus, or with a smaller --block-size.",
         )
-    chosen, blocks = _choose(split, max(max_tokens // split.block_size, 2 * LEAST_BLOCKS))
-    rows, labels = split.x.map()[chosen], split.y.map()[chosen, 0].astype(np.float64)
+    chosen = _choose(split, max(max_tokens // split.block_size, 2 * LEAST_BLOCKS))
+    examples = Examples(split.take(chosen))
+    labels = examples.labels
     inspect = f"See what else is wrong: {command('inspect', dataset.folder)}"
     if len(bad := np.flatnonzero(~((labels >= 0) & (labels <= 1)))):
         raise DatasetError(
@@ -63,12 +84,6 @@ def load_examples(dataset: Dataset, name: str, max_tokens: int) -> Examples:
             "not a share from 0 to 1.",
             inspect,
         )
-    k = split.crossovers(labels[:, None])
-    if split.natural and blocks is not None:
-        block = np.repeat(np.arange(len(blocks)), len(chosen) // len(blocks))
-        examples = Examples(rows, labels, k, block, split.natural.map()[blocks])
-    else:
-        examples = Examples(rows, labels, k, infer_blocks(rows, k), None)
     if (info := dataset.tokenization) and examples.largest_id >= info.vocab_size:
         raise DatasetError(
             f"The {name} split of {dataset.folder} holds id {examples.largest_id:,}, outside its "
@@ -78,14 +93,14 @@ def load_examples(dataset: Dataset, name: str, max_tokens: int) -> Examples:
     return examples
 
 
-def _choose(split: SplitData, most: int) -> tuple[Array, Array | None]:
-    """At most `most` samples and their blocks, spread evenly over the split."""
-    if not (split.natural and split.per_block):
-        return _spread(split.samples, most), None
+def _choose(split: SplitData, most: int) -> Array:
+    """The indices of at most `most` samples, spread evenly over the split."""
+    if not (split.blocks and split.per_block):
+        return _spread(split.samples, most)
     # More natural text teaches more than more samples of the same text, so samples give way first.
-    each = min(split.per_block, max(2, most // split.natural.rows))
-    blocks = _spread(split.natural.rows, most // each)
-    return (blocks[:, None] * split.per_block + np.arange(each)).ravel(), blocks
+    each = min(split.per_block, max(2, most // split.blocks))
+    blocks = _spread(split.blocks, most // each)
+    return np.ravel(blocks[:, None] * split.per_block + np.arange(each))
 
 
 def _spread(total: int, most: int) -> Array:

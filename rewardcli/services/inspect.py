@@ -233,8 +233,8 @@ def _summary(split: SplitData, scanned: Scan) -> SplitSummary:
         split.name,
         split.samples,
         split.block_size,
-        split.natural.rows if split.natural else None,
+        split.blocks,
         split.x.dtype.name,
-        sum(table.path.stat().st_size for table in split.tables if table.path.is_file()),
+        sum(table.size for table in split.tables),
         scanned.crossovers.get(split.name),
     )

@@ -196,8 +196,8 @@ def _copy(
     dry_run: bool,
     progress: Progress,
 ) -> list[FileChange]:
-    sources = [table.path for split in dataset.splits.values() for table in split.tables]
-    files = [FileChange(path.name, "copy") for path in sources]
+    sources = [table for split in dataset.splits.values() for table in split.tables]
+    files = [FileChange(table.path.name, "copy") for table in sources]
     files += [FileChange(name, "create") for name in descriptions(manifest)]
     if dry_run:
         return files if _needs_copy(manifest, target, overwrite, progress) else []
@@ -208,10 +208,10 @@ def _copy(
             return files if was_stopped else []
         staging.discard_work(target)
         (target / staging.WORK).mkdir()
-        done, total = 0, sum(path.stat().st_size for path in sources)
-        for path in sources:
-            with path.open("rb") as source, replacing(target / staging.WORK / path.name) as copy:
-                while chunk := source.read(1 << 24):
+        done, total = 0, sum(table.size for table in sources)
+        for table in sources:
+            with replacing(target / staging.WORK / table.path.name) as copy:
+                for chunk in table.chunks():
                     done += copy.write(chunk)
                     progress("Copying", done, total, "bytes")
         publish_dataset(target, manifest)

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from quality.synthetic import healthy, old_info, write, write_old
 
 from rewardcli import DatasetError
-from rewardcli.dataset import reader
 from rewardcli.dataset.metadata import Metadata, read_metadata
 from rewardcli.dataset.reader import open_dataset
 
@@ -70,10 +69,10 @@ def test_a_newer_version_is_refused_by_name(tmp_path):
         open_dataset(tmp_path)
 
 
-def test_take_and_spans_agree_with_the_map_across_windows(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "_WINDOW_BYTES", 1000)
+def test_take_and_read_give_the_stored_rows_across_windows(tmp_path, monkeypatch):
+    monkeypatch.setattr("rewardcli.dataset.table._WINDOW_BYTES", 1000)
     splits = healthy((12, 4))
     table, x = open_dataset(write(tmp_path, splits)).split("train").x, splits["train"].x
-    assert np.array_equal(np.concatenate([table.read(*span) for span in table.spans()]), x)
+    assert np.array_equal(np.concatenate([table.read(*span) for span in table.windows()]), x)
     for rows in ([], [0, 6, 7, 7, 30, 47]):
         assert np.array_equal(table.take(np.array(rows, int)), x[rows])

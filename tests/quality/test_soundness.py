@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from quality.synthetic import checks, healthy, poke, tripped, write, write_old
 
-from rewardcli.dataset import reader
+from rewardcli.dataset import table
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "_WINDOW_BYTES", 1000)  # 7 rows, so that windows cut blocks
+    monkeypatch.setattr(table, "_WINDOW_BYTES", 1000)  # 7 rows, so that windows cut blocks
     return write(tmp_path / "data")
 
 

@@ -9,6 +9,7 @@ from reward.world import N, encode, imitate, prose
 
 from rewardcli import build_tokenizer, save_reward_dataset
 from rewardcli.dataset.reader import open_dataset
+from rewardcli.dataset.samples import Samples
 from rewardcli.errors import ModelError
 from rewardcli.progress import silent
 from rewardcli.reward.early_stopping import fit
@@ -186,7 +187,9 @@ def test_training_stops_at_a_nan():
 
 def test_metrics_on_a_case_worked_by_hand():
     labels = np.array([0.25, 0.75, 0.25, 0.75])
-    val = Examples(np.zeros((4, 8)), labels, labels * 8, np.array([0, 0, 1, 1]), None)
+    val = Examples(
+        Samples(np.zeros((4, 8)), np.c_[labels, 1 - labels], None, np.array([0, 0, 1, 1]))
+    )
     metrics = measure(val, np.array([0.25, 0.75, 0.75, 0.75]), np.array([0.5, 0.75]), guess=0.5)
     assert (metrics.val_mse, metrics.constant_mse) == (0.0625, 0.0625)
     assert (metrics.boundary_error, metrics.constant_boundary_error) == (1, 2)
