@@ -54,10 +54,10 @@ def card(
     return "\n".join(lines).encode()
 
 
-def earlier_export(folder: Path) -> list[Path]:
-    """The files of an export to `folder`, its card last. Refuses a README that is not a card."""
+def earlier_export(folder: Path) -> list[str]:
+    """The card in `folder` and the files that it lists. Refuses a README that is not a card."""
     path = folder / CARD
-    if not path.exists():
+    if not path.is_file():
         return []
     text = read_small(path).decode("utf-8-sig", "replace")
     if not (text.startswith("---") and _TAG in text.splitlines()):
@@ -66,4 +66,4 @@ def earlier_export(folder: Path) -> list[Path]:
             "Choose another --output-dir; --overwrite does not replace it.",
         )
     names = re.findall(r"^    path: ((?:train|val)\.(?:jsonl|parquet))\s*$", text, re.MULTILINE)
-    return [*(folder / name for name in names), path]
+    return [*names, CARD]

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -15,8 +14,9 @@ from rewardcli.dataset.integrity import verified
 from rewardcli.dataset.reader import SplitData, open_dataset
 from rewardcli.dataset.summary import provenance
 from rewardcli.errors import DatasetError, OutputError, require
-from rewardcli.files import StrPath, locked, replacing, write_atomically
+from rewardcli.files import StrPath, naming
 from rewardcli.progress import Progress, silent
+from rewardcli.publish import check_names, staged, swap
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 
 _TOKENS_AT_ONCE = 1 << 19  # also the size of a Parquet row group
@@ -55,34 +55,35 @@ def export(
         )
     if format == "parquet":
         require("pyarrow.parquet", "parquet", "Writing Parquet")
-    paths = {split.name: folder / f"{split.name}.{format}" for split in splits}
-    taken = [path for path in (*earlier_export(folder), *paths.values()) if path.exists()]
-    if taken and not overwrite:
-        raise OutputError(
-            f"{taken[0]} already exists.", "Add --overwrite, or choose another --output-dir."
-        )
+    names = {split.name: f"{split.name}.{format}" for split in splits}
 
-    found = identify(dataset, choice, verified(dataset, progress).ids)
-    decode, warnings = _decoder(found)
-    columns = {name: c for name, c in shape.columns.items() if decode or c.kind != "text"}
-    files = []
-    with locked(folder):
-        with ExitStack() as finished:  # no file appears until all are whole
-            for split in splits:
-                batches = _batches(split, shape, decode, progress)
-                if first := next(batches, None):
-                    file = finished.enter_context(replacing(paths[split.name]))
+    with staged(folder) as stage:
+        owned = earlier_export(folder)
+        check_names(folder, [*names.values(), CARD], owned)
+        if owned and not overwrite:
+            raise OutputError(
+                f"{folder} already holds an export.",
+                "Add --overwrite, or choose another --output-dir.",
+            )
+        found = identify(dataset, choice, verified(dataset, progress).ids)
+        decode, warnings = _decoder(found)
+        columns = {name: c for name, c in shape.columns.items() if decode or c.kind != "text"}
+        files = []
+        for split in splits:
+            batches, name = _batches(split, shape, decode, progress), names[split.name]
+            if first := next(batches, None):
+                with naming(folder / name), (stage / name).open("wb") as file:
                     rows = _WRITERS[format](file, columns, chain([first], batches))
                     counts = rows, split.samples - rows, file.tell()
-                    files.append(ExportedFile(split.name, paths[split.name], *counts))
-            if not files:
-                cause = f"in every sample, {shape.left_out}" if splits else "it has no samples"
-                raise DatasetError(f"{dataset.folder} has nothing to export: {cause}.")
-            for path in earlier_export(folder):  # never a mixture of two exports
-                path.unlink(missing_ok=True)
-        write_atomically(
-            folder / CARD, card(layout, columns, files, provenance(dataset, found.info))
-        )
+                files.append(ExportedFile(split.name, folder / name, *counts))
+        if not files:
+            cause = f"in every sample, {shape.left_out}" if splits else "it has no samples"
+            raise DatasetError(f"{dataset.folder} has nothing to export: {cause}.")
+        with naming(folder / CARD):
+            (stage / CARD).write_bytes(
+                card(layout, columns, files, provenance(dataset, found.info))
+            )
+        swap(stage, owned, last=[CARD])
 
     for name, split in dataset.splits.items():
         if name not in {file.split for file in files}:
