@@ -1,8 +1,9 @@
 """`tokenize`: from text or recordings to a nanoGPT data folder."""
 
+import filecmp
 import json
-import os
 import pickle
+import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,15 +14,17 @@ from rewardcli.corpus.layout import TextCorpus, by_split, corpus_at, expand, tex
 from rewardcli.corpus.recordings.options import SUFFIXES, RecordingOptions
 from rewardcli.corpus.text import TextOptions, read_pieces
 from rewardcli.errors import ConfigurationError, InputError, OutputError
-from rewardcli.files import StrPath, locked, scratch, sync_folder
+from rewardcli.files import StrPath, kind_of, read_json_object
 from rewardcli.progress import Progress, silent
+from rewardcli.publish import check_names, files_in, staged, swap
 from rewardcli.tokenization.base import BaseTokenizer, id_dtype
 from rewardcli.tokenization.detection import Evidence, TokenizerChoice, unfitted, weigh
 from rewardcli.tokenization.meta import META_NAMES, find_meta, is_meta, read_meta
 from rewardcli.tokenization.registry import restore
 
 _BINS = {"train": "train.bin", "val": "val.bin"}
-_STAGE = ".rewardcli-tokenize"
+_RECORD = "meta.json"
+_STAGE_OF_0_1 = ".rewardcli-tokenize"  # a killed run of that release left it behind
 _AS_FOUND = RecordingOptions()
 _FOR_RECORDINGS = "For sensor streams, add --tokenization processor_based, phase_space or conv."
 
@@ -56,38 +59,40 @@ def tokenize(
         raise ConfigurationError(
             f"--train-split is {train_split}.", "Give a share between 0 and 1."
         )
-    if not overwrite and (old := [n for n in _BINS.values() if (output_dir / n).exists()]):
-        metadata = [name for name in META_NAMES if is_meta(output_dir / name)]
-        raise OutputError(
-            f"{output_dir} already holds {', '.join(old + metadata)}.",
-            "Add --overwrite to replace them, or choose another --output-dir.",
-        )
-    tokenizer, evidence = _tokenizer(choice, inputs[0])
-
     summary, warnings = None, []
-    with locked(output_dir), scratch(output_dir / _STAGE) as stage:
+    with staged(output_dir) as stage:
+        shutil.rmtree(output_dir / _STAGE_OF_0_1, ignore_errors=True)
+        _check_bins(output_dir, overwrite)
+        tokenizer, evidence = _tokenizer(choice, inputs[0])
         with ExitStack() as stack:
             files = {s: stack.enter_context((stage / n).open("wb")) for s, n in _BINS.items()}
             if tokenizer.input_kind == "signal":
                 from rewardcli.corpus.recordings.encode import encode_recordings
+                from rewardcli.tokenization.signal.store import JSON_NAME, TENSORS_NAME
 
+                if tokenizer.needs_fit:  # its files exist only after the work, so check the names
+                    names = [*META_NAMES, JSON_NAME, TENSORS_NAME]
+                    check_names(output_dir, names, _owned(output_dir, tokenizer, names))
                 read = encode_recordings(
                     inputs, tokenizer, files, train_split, recordings, progress
                 )
                 tokens, notes = read.tokens, read.notes
                 summary, warnings = read.summary, list(read.warnings)
+                written, owned = _stage_tokenizer(tokenizer, stage, overwrite)
             else:
                 corpus = _text_corpus(inputs)
                 warnings += corpus.warnings
                 if tokenizer.needs_fit:
                     progress("Learning the vocabulary", 0, 0)
                     tokenizer.fit(piece.text for piece in read_pieces(corpus.files, options))
+                written, owned = _stage_tokenizer(tokenizer, stage, overwrite)
                 encoded = encode_corpus(corpus, tokenizer, files, train_split, options, progress)
                 tokens, notes = encoded.tokens, encoded.notes
                 if tables := [path for path in corpus.files if path.suffix.lower() in SUFFIXES]:
                     warnings.append(f"{tables[0]} was read as text. {_FOR_RECORDINGS}")
-        _describe(tokenizer, stage)
-        written, removed = _move_in(stage, output_dir, overwrite)
+        removed = [name for name in owned if name not in written]
+        # The ids leave first and arrive last, so they never stand beside the wrong vocabulary.
+        swap(stage, owned, last=list(_BINS.values()))
     warnings += [
         f"Removed {output_dir / name}, which described another tokenizer." for name in removed
     ]
@@ -107,7 +112,7 @@ def tokenize(
         dtype=dtype,
         tokens=tokens,
         recordings=summary,
-        written=written,
+        written=tuple(written),
         warnings=tuple(warnings),
         notes=notes,
     )
@@ -147,44 +152,75 @@ def _only_recordings(path: Path) -> bool:
     return not text_files(path) and any(p.suffix.lower() in SUFFIXES for p in path.iterdir())
 
 
-def _describe(tokenizer: BaseTokenizer, folder: Path) -> None:
-    """nanoGPT takes any meta.pkl for a character vocabulary, so most tokenizers get none."""
-    meta = tokenizer.nanogpt_meta()
-    if meta is not None:
-        (folder / "meta.pkl").write_bytes(pickle.dumps(meta, protocol=4))
-    if meta is None or "itos" not in meta or id_dtype(tokenizer.vocab_size).itemsize > 2:
-        tokenizer.save(folder)
-        path = folder / "meta.json"
-        content = json.loads(path.read_bytes()) | {"dtype": id_dtype(tokenizer.vocab_size).name}
-        path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+def _check_bins(folder: Path, overwrite: bool) -> None:
+    check_names(folder, _BINS.values(), _BINS.values())
+    if not overwrite and (old := [name for name in _BINS.values() if (folder / name).exists()]):
+        metadata = [name for name in META_NAMES if is_meta(folder / name)]
+        raise OutputError(
+            f"{folder} already holds {', '.join(old + metadata)}.",
+            "Add --overwrite to replace them, or choose another --output-dir.",
+        )
 
 
-def _move_in(stage: Path, output_dir: Path, overwrite: bool) -> tuple[tuple[str, ...], list[str]]:
-    """Old ids leave first and new ids arrive last, so ids never stand by the wrong vocabulary.
+def _stage_tokenizer(
+    tokenizer: BaseTokenizer, stage: Path, overwrite: bool
+) -> tuple[list[str], list[str]]:
+    """Write the files that describe `tokenizer`, and check that they can be moved into place.
 
-    Returns the names of the new files, and of the stale metadata that was removed.
+    Returns the names of the new result's files, and of the old files that they replace.
     """
-    names = sorted((p.name for p in stage.iterdir()), key=lambda n: (n in _BINS.values(), n))
-    stale = [name for name in META_NAMES if name not in names and is_meta(output_dir / name)]
-    for name in [] if overwrite else [*names, *stale]:
-        old, new = output_dir / name, stage / name
-        if old.exists() and not (new.exists() and _same(old, new)):
+    folder, dtype, meta = stage.parent, id_dtype(tokenizer.vocab_size), tokenizer.nanogpt_meta()
+    # nanoGPT takes any meta.pkl for a character vocabulary, so most tokenizers get none.
+    if meta is not None:
+        (stage / "meta.pkl").write_bytes(pickle.dumps(meta, protocol=4))
+    if meta is None or "itos" not in meta or dtype.itemsize > 2:
+        tokenizer.save(stage)
+    written = files_in(stage)
+    owned = _owned(folder, tokenizer, written)
+
+    # A file that already says the same stays as it is. It may be the one that the user gave us.
+    for name in set(written) - {*_BINS.values(), _RECORD}:
+        may_replace = name in owned and kind_of(folder / name) == "file"
+        if not (may_replace and overwrite) and _is_same(folder / name, stage / name):
+            (stage / name).unlink()
+            owned = [other for other in owned if other != name]
+    if (record := stage / _RECORD).exists():
+        own = [name for name in files_in(stage) if name not in (*_BINS.values(), *META_NAMES)]
+        content = json.loads(record.read_bytes()) | {"dtype": dtype.name, "files": own}
+        record.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+    check_names(folder, files_in(stage), owned)
+    for name in [] if overwrite else owned:
+        if not (name == _RECORD and _is_same(folder / name, record)):
             raise OutputError(
-                f"{old} exists, and does not describe this tokenizer.",
+                f"{folder / name} exists, and does not describe this tokenizer.",
                 "Add --overwrite to replace it, or choose another --output-dir.",
             )
-    for name in [*_BINS.values(), *stale]:
-        (output_dir / name).unlink(missing_ok=True)
-    for name in names:
-        with (stage / name).open("rb+") as file:
-            os.fsync(file.fileno())
-        (stage / name).replace(output_dir / name)
-    stage.rmdir()
-    sync_folder(output_dir)
-    return tuple(sorted(names)), stale
+    return written, owned
 
 
-def _same(old: Path, new: Path) -> bool:
-    if old.name in META_NAMES:
-        return read_meta(old).info().difference(read_meta(new).info()) is None
-    return old.read_bytes() == new.read_bytes()
+def _owned(folder: Path, tokenizer: BaseTokenizer, new_names: list[str]) -> list[str]:
+    """The files that --overwrite may replace: ids, metadata, and what the metadata lists.
+
+    Ids and metadata count whoever wrote them, since nanoGPT's own data folders have no record.
+    """
+    names = [*_BINS.values(), *(name for name in META_NAMES if is_meta(folder / name))]
+    match read_json_object(folder / _RECORD, OutputError) if _RECORD in names else {}:
+        case {"options": {}, "files": [*listed]}:
+            names += map(str, listed)
+        case {"options": {"path": "."}, "tokenizer": str()} as record:
+            # Release 0.1.0 listed no files. A tokenizer of the same family writes the same names.
+            if tokenizer.input_kind == "signal" or record["tokenizer"] == tokenizer.name:
+                names += [name for name in new_names if name not in META_NAMES]
+    return [name for name in dict.fromkeys(names) if kind_of(folder / name)]
+
+
+def _is_same(old: Path, new: Path) -> bool:
+    if not (old.is_file() and new.is_file()):
+        return False
+    if filecmp.cmp(old, new, shallow=False):
+        return True
+    if old.name not in META_NAMES or not is_meta(old):
+        return False
+    fingerprint = read_meta(old).info().fingerprint
+    return fingerprint is not None and fingerprint == read_meta(new).info().fingerprint
