@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from rewardcli.errors import TokenizationError
 from rewardcli.files import StrPath
 from rewardcli.tokenization.info import TokenizationInfo
+from rewardcli.tokenization.offsets import Offsets, ends_by_decoding, ends_of_pieces, utf8
 
 Ids = NDArray[np.integer[Any]]
 IdsLike = Ids | Sequence[int]
@@ -59,6 +60,26 @@ class BaseTokenizer(ABC):
     @abstractmethod
     def decode(self, ids: IdsLike, /) -> str:
         """The ids as a person would read them. For display and export only."""
+
+    def decode_with_ends(self, ids: IdsLike, /) -> tuple[str, Offsets]:
+        """`decode(ids)`, and the offset in its UTF-8 bytes at which each token ends.
+
+        The offsets never decrease, and the last is the length of the text. A token that holds
+        only part of a character ends inside that character.
+        """
+        tokens, text = self.checked(ids), self.decode(ids)
+        data, pieces = utf8(text), self._decoded_bytes(tokens)
+        ends = None if pieces is None else ends_of_pieces(pieces, data)
+        return text, ends_by_decoding(tokens, self.decode, len(data)) if ends is None else ends
+
+    def _decoded_bytes(self, ids: list[int]) -> list[bytes] | None:
+        """The bytes that each of `ids` is expected to add to a decoded text."""
+        return [self._token_table[i] for i in ids] if self._token_table else None
+
+    @cached_property
+    def _token_table(self) -> list[bytes]:
+        tokens = self.tokens()
+        return [] if tokens is None else list(tokens)
 
     def traces(self, ids: IdsLike, /) -> dict[str, NDArray[np.floating[Any]]] | None:
         """The samples that `ids` stand for, by channel, if `display_kind` is "signal"."""

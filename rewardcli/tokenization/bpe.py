@@ -53,17 +53,13 @@ class BpeTokenizer(BaseTokenizer):
     def _spellings(self) -> list[str]:
         return gpt2.spellings(self._source)
 
-    @cached_property
-    def _gpt2_tokens(self) -> list[bytes]:
-        return list(self.tokens())
-
     @property
     def _encoding(self) -> "tiktoken.Encoding":
         # Threads that share an encoding queue for its regex, so each gets its own GPT-2.
         owner = threading.get_ident() if self._is_gpt2 else None
         if owner not in self._encodings:
             self._encodings[owner] = (
-                gpt2.encoding(self._gpt2_tokens) if owner else _download(self._encoding_name)
+                gpt2.encoding(self._token_table) if owner else _download(self._encoding_name)
             )
         return self._encodings[owner]
 

@@ -13,7 +13,7 @@ import numpy as np
 from rewardcli import hub
 from rewardcli.errors import ConfigurationError, TokenizationError, first_line, require
 from rewardcli.files import read_json_object, read_small
-from rewardcli.tokenization import gpt2
+from rewardcli.tokenization import gpt2, sentencepiece
 from rewardcli.tokenization.base import BaseTokenizer, Ids, IdsLike
 
 _CANDIDATE_CUT = re.compile(r"(?<=\S)(?= \S)|(?<=[^\W_])(?=[\n。，])")
@@ -97,6 +97,14 @@ class HfTokenizer(BaseTokenizer):
     def decode(self, ids: IdsLike, /) -> str:
         return str(self._ordinary.decode(self.checked(ids), skip_special_tokens=False))
 
+    def _decoded_bytes(self, ids: list[int]) -> list[bytes]:
+        tokens = [self._token_table[i] for i in ids]
+        return tokens if self._is_byte_level else sentencepiece.decoded_bytes(tokens)
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return type(self._ordinary.decoder).__name__ == "ByteLevel"
+
     def cut_point(self, text: str, start: int) -> int | None:
         # Normalisers and pre-tokenizers are arbitrary, so each cut is proved on the text around it.
         candidates = _CANDIDATE_CUT.finditer(text, max(start, _WINDOW), len(text) - _WINDOW)
@@ -109,8 +117,7 @@ class HfTokenizer(BaseTokenizer):
 
     def tokens(self) -> Iterable[bytes]:
         # Byte-level tokens count as their bytes, so that GPT-2 has one fingerprint everywhere.
-        is_byte_level = type(self._ordinary.decoder).__name__ == "ByteLevel"
-        alphabet = gpt2.byte_alphabet() if is_byte_level else {}
+        alphabet = gpt2.byte_alphabet() if self._is_byte_level else {}
         for i in range(self.vocab_size):
             token = self._ordinary.id_to_token(i) or ""
             spelt = all(character in alphabet for character in token)
