@@ -18,14 +18,14 @@ Decode = Callable[[list[int]], str]
 class Passage:
     ids: list[int]
     decode: Decode | None
-    """None leaves the text columns out."""
+    """If this is None, the text columns are left out."""
 
     @cached_property
     def text(self) -> str | None:
         return self.decode(self.ids) if self.decode else None
 
     def head(self, k: int, *others: "Passage") -> str:
-        """The text of the first `k` ids, less the part of a character that `k` cuts through."""
+        """The text of the first `k` ids, without any character that `k` cuts through."""
         prefix = Passage(self.ids[:k], self.decode).text or ""
         wholes = [passage.text or "" for passage in (self, *others)]
         if all(whole.startswith(prefix) for whole in wholes):
@@ -55,7 +55,7 @@ class Layout:
     purpose: str
     columns: dict[str, Column]
     record: Callable[[Sample], Record | None]
-    """None leaves the sample out."""
+    """It returns None for a sample that is to be left out."""
     left_out: str = ""
     needs_blocks: bool = False
 
@@ -106,7 +106,7 @@ _PROMPT = Column("text", "the first K tokens, decoded")
 
 LAYOUTS = {
     "rows": Layout(
-        "One row a sample, for training a model to predict the natural share.",
+        "One row for each sample, for training a model to predict the natural share.",
         {
             "input_ids": Column("ids", "the N ids: K natural, then N-K sampled"),
             "text": Column("text", "`input_ids`, decoded"),
@@ -116,7 +116,7 @@ LAYOUTS = {
         _row,
     ),
     "pairs": Layout(
-        "A natural block against a sample that starts like it, for preference training.",
+        "A natural block paired with a sample that starts like it, for preference training.",
         {
             "prompt": _PROMPT,
             "chosen": Column("text", "the corpus's own continuation"),

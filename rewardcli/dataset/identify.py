@@ -21,7 +21,7 @@ _UNKNOWN = (
     "The tokenizer is not known. Give its meta.pkl with --meta-path, its folder with "
     "--tokenizer-path, or --tokenization bpe for GPT-2."
 )
-_PROOF_TOKENS = 16  # so many ids in a row, in two places, are no accident
+_PROOF_TOKENS = 16  # this many ids in a row do not occur in two places by chance
 _CORPUS_HEAD_BYTES = 1 << 20
 _MOST_NEIGHBOURS = 200
 
@@ -30,14 +30,14 @@ _MOST_NEIGHBOURS = 200
 class Identified:
     info: TokenizationInfo | None
     evidence: str | None = None
-    """For what was learnt beyond the dataset's own record."""
+    """Where the tokenizer was found, if the dataset's own record was not enough."""
     missing: str | None = None
     """What is still not known, and which flag supplies it."""
     moved_to: Path | None = None
     """Where the tokenizer's files are, if the path on record does not lead there from here."""
 
     def for_display(self) -> tuple[BaseTokenizer, str | None]:
-        """A tokenizer that always decodes; and why, if it only shows numbers."""
+        """A tokenizer that can always decode and, if it only shows numbers, the reason."""
         if self.info is None:
             return IdsTokenizer(1 << 32), self.missing
         options = {"path": str(self.moved_to)} if self.moved_to else None
@@ -47,7 +47,7 @@ class Identified:
 
 
 def identify(dataset: Dataset, choice: TokenizerChoice, ids: IdSpread | None) -> Identified:
-    """Never a guess, and never at odds with the record or with the largest id."""
+    """The result is never a guess, and never contradicts the record or the largest id."""
     recorded = dataset.tokenization
     if choice.method or choice.meta_path or choice.path or choice.options:
         return _from_flags(dataset, choice, ids)
@@ -100,7 +100,7 @@ def _from_flags(dataset: Dataset, choice: TokenizerChoice, ids: IdSpread | None)
 
 def _objection(dataset: Dataset, info: TokenizationInfo, ids: IdSpread | None) -> str | None:
     if recorded := dataset.tokenization:
-        # The scan has held the ids against the recorded size.
+        # The integrity scan has already compared the ids with the recorded size.
         return recorded.difference(info)
     if ids and ids.largest >= info.vocab_size:
         return f"the data holds id {ids.largest:,}, outside its vocabulary ({info})"
@@ -108,7 +108,7 @@ def _objection(dataset: Dataset, info: TokenizationInfo, ids: IdSpread | None) -
 
 
 def _claims(dataset: Dataset, ids: IdSpread | None) -> Iterator[Claim]:
-    """The weightiest first. A file that cannot be read is no evidence."""
+    """What nearby files say, the most reliable first. A file that cannot be read is skipped."""
     recorded, folder = dataset.tokenization, dataset.folder.resolve()
     if recorded and recorded.meta_path:
         for path in filter(os.path.isfile, _places(recorded.meta_path, folder)):
@@ -139,7 +139,7 @@ def _places(recorded: str, folder: Path) -> Iterator[Path]:
     parts = written.parts[bool(written.anchor) :]
     if Path(recorded).is_absolute() and not written.drive.startswith("\\\\"):  # no network shares
         yield Path(recorded)
-    # A tail keeps the file's folder name, since every corpus has a meta.pkl.
+    # Try each ending of the path, but keep its last folder, since every corpus has a meta.pkl.
     for start in range(max(len(parts) - 1, 1)):
         for root in (folder, *folder.parents):
             yield root.joinpath(*parts[start:])
@@ -161,7 +161,7 @@ def _source_corpora(dataset: Dataset, folder: Path) -> Iterator[Claim]:
 
 
 def _first_passage(dataset: Dataset) -> bytes | None:
-    """The longest natural part among the first rows, as it would stand in a token file."""
+    """The longest natural part among the first rows, as the bytes that a token file would hold."""
     train = dataset.splits.get("train")
     if not (train and train.samples) or any(table.size_fault() for table in train.tables):
         return None

@@ -24,9 +24,9 @@ _LABEL_TOLERANCE = 1e-6  # a float32 near 1 is exact to 6e-8
 @dataclass(frozen=True)
 class Scan:
     faults: dict[str, str]
-    """A sentence for each kind found: sizes, checksums, ids, labels, prefixes."""
+    """A sentence for each kind of fault found: sizes, checksums, ids, labels or prefixes."""
     sha256: dict[str, str] = field(default_factory=dict)
-    """By file name. Nothing is read, and this is empty, when a size is wrong."""
+    """Checksums by file name. If a file has the wrong size, nothing is read and this is empty."""
     crossovers: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     """By split, how many rows have each K in 0..N."""
     ids: IdSpread | None = None
@@ -45,7 +45,7 @@ def scan(dataset: Dataset, progress: Progress = silent) -> Scan:
 
 
 def verified(dataset: Dataset, progress: Progress = silent) -> Scan:
-    """The scan of a dataset that must be sound before anything is made from it."""
+    """Scans a dataset that something is to be made from, and raises if it is damaged."""
     result = scan(dataset, progress)
     if result.faults:
         raise DatasetError(

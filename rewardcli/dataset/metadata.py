@@ -1,4 +1,4 @@
-"""`SPLIT_metadata.txt`: the `key: value` lines that the old loader reads."""
+"""`SPLIT_metadata.txt`: the `key: value` lines of `prepare_reward_data.py` and its loader."""
 
 import re
 from dataclasses import dataclass

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Status = Literal["pass", "warn", "fail", "skipped"]
 
-FEWEST_ROWS = 30  # below this, no share is judged
+FEWEST_ROWS = 30  # a check is skipped when it has fewer rows than this to measure
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def too_few(name: str, count: int, what: str, needed: int = FEWEST_ROWS) -> Chec
 
 
 def judged(name: str, is_faulty: bool, finding: str, advice: str, **figures: Any) -> Check:
-    """A pass that states `finding`, or a warning that adds what it means and what to do."""
+    """A passed check that states `finding`, or a warning that adds `advice` to it."""
     if is_faulty:
         return Check(name, "warn", f"{finding} {advice}", figures)
     return Check(name, "pass", finding, figures)
@@ -43,11 +43,15 @@ class Rate:
 
     @property
     def at_least(self) -> float:
+        """The value less two standard errors."""
         return self.value - 2 * self.error
 
 
 def rate(hits: Array, trials: Array, block: Array) -> Rate:
-    """Hits per trial, from counts by row. A block's samples are alike, so its error is by block."""
+    """Hits per trial, from each row's counts.
+
+    The samples of one block are alike, so the standard error is clustered by block.
+    """
     _, index = np.unique(block, return_inverse=True)
     by_hits, by_trials = np.bincount(index, hits), np.bincount(index, trials)
     total, blocks = by_trials.sum(), np.count_nonzero(by_trials)

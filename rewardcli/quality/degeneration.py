@@ -1,4 +1,4 @@
-"""Loops and duplicate samples, each against the natural text's own rate."""
+"""Checks for sampled text that repeats the true continuation, itself, or other samples."""
 
 import numpy as np
 
@@ -15,25 +15,58 @@ from rewardcli.quality.check import (
 from rewardcli.quality.excerpt import Excerpt
 from rewardcli.quality.grams import hashes
 
+_COPY_BITS = 70  # about 15 characters or 8 GPT-2 tokens: more than a good guess gets right
+_SHORTEST_COPY_BITS = 35
+_COPY_LIMIT = 0.05  # the share of samples that may copy the true continuation
 _PHRASE_BITS = 45  # about 10 characters or 5 GPT-2 tokens
 _ENDING_BITS = 90
 _LOOP_MARGIN, _DUPLICATE_MARGIN = 0.10, 0.03  # allowed above twice the natural rate
 
 
-def loops(sample: Excerpt) -> Check:
-    """The share of tokens that end a phrase which their own row has held before."""
-    width, size = sample.tokens_for(_PHRASE_BITS), sample.block_size
+def label_noise(excerpt: Excerpt) -> Check:
+    """A sampled part that copies the true continuation is natural text with a wrong label."""
+    if excerpt.natural is None:
+        return skipped("label_noise", "The dataset does not hold the true continuations.")
+    size = excerpt.block_size
+    length = min(excerpt.tokens_for(_COPY_BITS), size // 2)
+    if length < excerpt.tokens_for(_SHORTEST_COPY_BITS):
+        return skipped(
+            "label_noise", f"Blocks of {size} tokens are too short to tell a copy from a guess."
+        )
+    has_room = excerpt.length - excerpt.k >= length
+    if has_room.sum() < FEWEST_ROWS:
+        return too_few("label_noise", int(has_room.sum()), "long sampled parts")
+
+    departs = (excerpt.ids != excerpt.natural.ids[excerpt.block]) & excerpt.is_sampled
+    copied = np.where(departs.any(axis=1), departs.argmax(axis=1), excerpt.length) - excerpt.k
+    copies = rate(copied >= length, has_room, excerpt.block)
+    label_error = float(np.mean(copied / (excerpt.length - excerpt.prompt_length).clip(min=1)))
+    return judged(
+        "label_noise",
+        copies.at_least > _COPY_LIMIT,
+        f"{percent(copies.value)} of sampled parts start with {length} or more tokens of the true "
+        "continuation.",
+        "The base model has memorised this corpus: natural text counts as sampled, and labels are "
+        f"{label_error:.3f} too low on average. Use an earlier checkpoint or other text.",
+        share=copies.value,
+        label_error=label_error,
+    )
+
+
+def loops(excerpt: Excerpt) -> Check:
+    """Measures the share of sampled tokens that end a phrase seen earlier in the same row."""
+    width, size = excerpt.tokens_for(_PHRASE_BITS), excerpt.block_size
     if size < 2 * width:
         return skipped("loops", f"Blocks of {size} tokens are too short to hold a loop.")
-    if (count := int(sample.is_sampled.any(axis=1).sum())) < FEWEST_ROWS:
+    if (count := int(excerpt.is_sampled.any(axis=1).sum())) < FEWEST_ROWS:
         return too_few("loops", count, "sampled parts")
 
-    # Later positions have more to repeat, so natural text is weighed at the sampled positions.
-    ids, is_known = sample.known_natural.ids, sample.known_natural.is_natural
+    # Later positions have more to repeat, so the natural rate is weighted by where samples lie.
+    ids, is_known = excerpt.known_natural.ids, excerpt.known_natural.is_natural
     by_position = (_repeats(ids, width) & is_known).sum(axis=0) / is_known.sum(axis=0).clip(1)
-    natural = float(np.average(by_position, weights=sample.is_sampled.sum(axis=0)))
-    hits = (_repeats(sample.ids, width) & sample.is_sampled).sum(axis=1)
-    sampled = rate(hits, sample.length - sample.k, sample.block)
+    natural = float(np.average(by_position, weights=excerpt.is_sampled.sum(axis=0)))
+    hits = (_repeats(excerpt.ids, width) & excerpt.is_sampled).sum(axis=1)
+    sampled = rate(hits, excerpt.length - excerpt.k, excerpt.block)
     return judged(
         "loops",
         sampled.at_least > _allowed(natural, _LOOP_MARGIN),
@@ -46,22 +79,22 @@ def loops(sample: Excerpt) -> Check:
     )
 
 
-def duplicates(sample: Excerpt) -> Check:
-    """The share of samples whose sampled ending is that of an earlier one."""
-    size = sample.block_size
-    width = min(sample.tokens_for(_ENDING_BITS), size // 2)
-    if width < sample.tokens_for(_ENDING_BITS / 2):
+def duplicates(excerpt: Excerpt) -> Check:
+    """Measures the share of samples that end in the same tokens as an earlier sample."""
+    size = excerpt.block_size
+    width = min(excerpt.tokens_for(_ENDING_BITS), size // 2)
+    if width < excerpt.tokens_for(_ENDING_BITS / 2):
         return skipped(
             "duplicates", f"Blocks of {size} tokens are short enough to match by chance."
         )
-    has_room = sample.length - sample.k >= width
+    has_room = excerpt.length - excerpt.k >= width
     if has_room.sum() < FEWEST_ROWS:
         return too_few("duplicates", int(has_room.sum()), "long sampled parts")
 
-    ending = sample.length[has_room, None] + np.arange(-width, 0)
-    is_copy = _seen_before(np.take_along_axis(sample.ids[has_room], ending, axis=1))
-    sampled = rate(is_copy, np.ones(len(is_copy)), sample.block[has_room])
-    blocks = sample.known_natural
+    ending = excerpt.length[has_room, None] + np.arange(-width, 0)
+    is_copy = _seen_before(np.take_along_axis(excerpt.ids[has_room], ending, axis=1))
+    sampled = rate(is_copy, np.ones(len(is_copy)), excerpt.block[has_room])
+    blocks = excerpt.known_natural
     natural_copies = _seen_before(blocks.ids[blocks.length >= width, :width])
     natural = float(natural_copies.sum() / max(len(natural_copies), 1))
     return judged(
@@ -69,15 +102,15 @@ def duplicates(sample: Excerpt) -> Check:
         sampled.at_least > _allowed(natural, _DUPLICATE_MARGIN),
         f"{percent(sampled.value)} of samples end in the same {width} tokens as another, against "
         f"{percent(natural)} of natural passages.",
-        "The dataset holds less than its size suggests. Raise --temperature, loosen --top-k and "
-        "--top-p, or lower --samples-per-chunk.",
+        "The dataset has fewer distinct samples than its size suggests. Raise --temperature, "
+        "loosen --top-k and --top-p, or lower --samples-per-chunk.",
         natural=natural,
         sampled=sampled.value,
     )
 
 
 def _allowed(natural: float, margin: float) -> float:
-    """Twice the natural rate and a margin; but within reach, however repetitive the corpus."""
+    """Twice the natural rate plus a margin, capped so that a repetitive corpus can still warn."""
     return min(2 * natural, (1 + natural) / 2) + margin
 
 

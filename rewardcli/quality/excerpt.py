@@ -1,4 +1,4 @@
-"""The seeded subsample that the statistics work on, so that their cost has a ceiling."""
+"""The random subsample that the statistical checks work on, which keeps their cost bounded."""
 
 import math
 from dataclasses import dataclass, fields
@@ -10,7 +10,7 @@ from rewardcli.dataset.reader import SplitData
 from rewardcli.dataset.samples import Samples
 from rewardcli.quality.check import Array
 
-_RUN = 40  # neighbouring rows are drawn together: a block's samples are, and duplicates with them
+_RUN = 40  # rows are drawn in runs of neighbours, since duplicates usually share a block
 
 
 @dataclass(frozen=True)
@@ -22,28 +22,31 @@ class Excerpt(Samples):
 
     @cached_property
     def bits_per_token(self) -> float:
-        """The entropy of the natural ids taken singly: near 4.8 for characters, 9 for GPT-2."""
+        """The unigram entropy of the natural text: about 4.8 for characters, 9 for GPT-2."""
         share = np.unique(self.natural_ids, return_counts=True)[1] / max(len(self.natural_ids), 1)
         return max(1.0, float(-(share * np.log2(share)).sum()))
 
     def tokens_for(self, bits: float) -> int:
-        """How long a passage is that says this much, whatever the tokenizer."""
+        """How many tokens carry this many bits, so that a limit suits any tokenizer."""
         return math.ceil(bits / self.bits_per_token)
 
     def thinned(self, tokens: int, rng: np.random.Generator) -> "Excerpt":
+        """A random part of the excerpt, of about this many tokens."""
         count = min(len(self), max(1, tokens // self.block_size))
         return self.select(np.sort(rng.choice(len(self), count, replace=False)))
 
 
 def draw_rows(start: int, stop: int, wanted: int, run: int, rng: np.random.Generator) -> Array:
-    """About `wanted` ascending rows from `start` to `stop`, in runs; all, if they are no more."""
+    """Draws about `wanted` ascending indices from `start` to `stop`, in runs of neighbours."""
     runs = -(-(stop - start) // run)
     chosen = np.sort(rng.choice(runs, min(runs, max(1, -(-wanted // run))), replace=False))
     rows: Array = (start + chosen[:, None] * run + np.arange(run)).ravel()
     return rows[rows < stop]
 
 
-def draw(split: SplitData, tokens: int, rng: np.random.Generator, start: int = 0) -> Excerpt:
+def draw_excerpt(
+    split: SplitData, tokens: int, rng: np.random.Generator, start: int = 0
+) -> Excerpt:
     run = min(split.per_block or _RUN, _RUN)
     rows = draw_rows(start, split.samples, tokens // split.block_size, run, rng)
     samples = split.take(rows)

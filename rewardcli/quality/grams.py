@@ -1,4 +1,4 @@
-"""N-grams as 64-bit hashes, and a split's natural text as a stream of them."""
+"""N-grams as 64-bit hashes: computing them, looking them up, and reading them from a split."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,7 @@ class GramSet:
     def __init__(self, keys: Array) -> None:
         ordered = np.sort(keys)
         self.keys = ordered[np.concatenate([[True], ordered[1:] != ordered[:-1]])[: len(keys)]]
-        # Most look-ups miss, and a table says so far sooner than a binary search.
+        # Most look-ups miss, and this table finds that out much faster than a binary search.
         self._sieve = np.zeros(1 << _SIEVE_BITS, bool)
         self._sieve[self._slots(self.keys)] = True
 
@@ -43,7 +43,7 @@ class GramSet:
         return (keys >> np.uint64(64 - _SIEVE_BITS)).view(np.int64)
 
     def find(self, keys: Array) -> Array:
-        """Where each key stands in `self.keys`; -1 if it is not there."""
+        """The index of each key in `self.keys`, or -1 if it is not there."""
         result = np.full(keys.shape, -1)
         likely = self._sieve[self._slots(keys)]
         wanted = keys[likely]
@@ -54,7 +54,7 @@ class GramSet:
 
 @dataclass(frozen=True)
 class NaturalText:
-    """Some natural blocks; or, where none are stored, the natural parts of some samples."""
+    """Natural rows, joined into one text where they follow one another in the corpus."""
 
     ids: Array  # [rows, N]
     depth: Array  # [rows, N]: the length of the unbroken natural text that ends with each id
@@ -65,7 +65,6 @@ class NaturalText:
         natural = split.take_natural(rows)
         depth = np.arange(1, split.block_size + 1)
         if natural.offset is not None:
-            # Rows that follow one another in the corpus are one text.
             is_first = np.ones(len(rows), bool)
             is_first[1:] = np.diff(natural.offset) != split.block_size
             is_first[1:] |= natural.length[:-1] != split.block_size

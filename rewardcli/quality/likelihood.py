@@ -1,7 +1,7 @@
 """Whether a model, with the recorded settings, could have drawn the sampled tokens.
 
-A token drawn from q has an expected log q of minus q's entropy. So over the sampled tokens, the
-mean of log q + entropy is 0 within its error, and any other model or sampler moves it.
+For a token drawn from a distribution q, the expected log q is minus the entropy of q. So over the
+sampled tokens, the mean of log q + entropy is near 0, unless another model or sampler drew them.
 """
 
 from dataclasses import replace
@@ -19,17 +19,17 @@ from rewardcli.quality.excerpt import Excerpt
 from rewardcli.tokenization.info import TokenizationInfo
 
 _NAME = "model"
-_WORK = 4e11  # tokens x parameters
+_WORK = 4e11  # the budget, in tokens times parameters
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 1 << 16
 _LOGITS_AT_ONCE = 1 << 23
 _FEWEST_SAMPLED = 200
 _SIGMAS, _SIGMAS_IF_SUSPECT = 3.5, 2.0
 _ROUNDING_NATS, _ROUNDING_SHARE = 0.02, 0.02  # what sampling in low precision may explain
-_REACH = 16  # of the profile, on each side of K
+_REACH = 16  # the profile covers this many tokens on each side of K
 
 
 def likelihood(
-    sample: Excerpt,
+    excerpt: Excerpt,
     model: LanguageModel,
     info: TokenizationInfo | None,
     manifest: Manifest | None,
@@ -38,8 +38,8 @@ def likelihood(
     progress: Progress,
 ) -> Check:
     budget = int(np.clip(_WORK / max(model.parameters(), 1), _FEWEST_TOKENS, _MOST_TOKENS))
-    sample = sample.thinned(max(budget, 4 * sample.block_size), rng)
-    is_sampled = sample.is_sampled[:, 1:]  # the first token has nothing before it
+    excerpt = excerpt.thinned(max(budget, 4 * excerpt.block_size), rng)
+    is_sampled = excerpt.is_sampled[:, 1:]  # the first token has nothing before it
     if is_sampled.sum() < _FEWEST_SAMPLED:
         return too_few(_NAME, int(is_sampled.sum()), "sampled tokens", _FEWEST_SAMPLED)
     sampling = Sampling(
@@ -49,7 +49,7 @@ def likelihood(
         sampling = replace(
             sampling, temperature=settings.temperature, top_k=settings.top_k, top_p=settings.top_p
         )
-    log_p, entropy, log_q, q_entropy = _measure(sample.ids, model, sampling, device, progress)
+    log_p, entropy, log_q, q_entropy = _measure(excerpt.ids, model, sampling, device, progress)
 
     is_possible = np.isfinite(log_q[is_sampled])
     impossible = float(1 - is_possible.mean())
@@ -62,13 +62,13 @@ def likelihood(
         finding += " No settings are on record, so this takes temperature 1 and no truncation."
     sigmas = _SIGMAS
     if manifest and manifest.model and manifest.model.sha256 != model.sha256():
-        sigmas = _SIGMAS_IF_SUSPECT  # and no more: a converted or re-saved model is the same one
-        finding += f" The model's files are not those of {manifest.model.name} on record."
+        sigmas = _SIGMAS_IF_SUSPECT  # only stricter, since a re-saved model is still the same
+        finding += f" The model's files are not those of {manifest.model.name}, the recorded model."
 
-    position = np.arange(1, sample.block_size)
-    is_scored = (position >= sample.prompt_length[:, None]) & (position < sample.length[:, None])
+    position = np.arange(1, excerpt.block_size)
+    is_scored = (position >= excerpt.prompt_length[:, None]) & (position < excerpt.length[:, None])
     sides = {"natural": is_scored & ~is_sampled, "sampled": is_sampled}
-    distance = np.where(is_scored, position - sample.k[:, None], _REACH)  # off the profile
+    distance = np.where(is_scored, position - excerpt.k[:, None], _REACH)  # off the profile
     near = [d for d in range(-_REACH, _REACH) if (distance == d).any()]
     return judged(
         _NAME,

@@ -1,4 +1,4 @@
-"""One sample as a person would look at it: text, or a signal's traces, cut at the crossover."""
+"""One sample, ready to show: its text or a signal's traces, split at the crossover."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +30,7 @@ class Preview:
     natural: str = ""
     sampled: str = ""
     traces: tuple[Trace, ...] = ()
-    """For a signal, in place of the two texts."""
+    """A signal has traces in place of the two texts."""
 
     @property
     def title(self) -> str:
@@ -54,7 +54,7 @@ def preview(split: SplitData, tokenizer: BaseTokenizer, index: int) -> Preview:
     sample = split.read(index, index + 1)
     prompt_length, crossover, length = sample.spans[0].tolist()
     ids = sample.ids[0, :length]
-    if ids.max(initial=0) >= tokenizer.vocab_size:  # a damaged row is the one worth seeing
+    if ids.max(initial=0) >= tokenizer.vocab_size:  # still show a damaged row, as numbers
         tokenizer = IdsTokenizer(1 << 32)
     place = split.name, index, crossover, split.block_size, prompt_length, length
     if whole := debug.traces(tokenizer, ids):

@@ -1,13 +1,13 @@
-"""The checks that can fail: integrity, from a scan of every byte, and the splits themselves."""
+"""The checks that can fail a dataset: the integrity of its files, and the sizes of its splits."""
 
 from rewardcli.dataset.integrity import Scan
 from rewardcli.dataset.reader import Dataset
 from rewardcli.quality.check import Check, Status
 
-UNREADABLE = "Not run, since a file has the wrong size."
+UNREADABLE = "The check was not run, since a file has the wrong size."
 
 
-def integrity(dataset: Dataset, scan: Scan, vocab_size: int | None) -> list[Check]:
+def integrity_checks(dataset: Dataset, scan: Scan, vocab_size: int | None) -> list[Check]:
     splits = dataset.splits.values()
     samples, files = sum(s.samples for s in splits), sum(len(s.tables) for s in splits)
     findings: dict[str, tuple[Status, str]] = {
@@ -18,7 +18,7 @@ def integrity(dataset: Dataset, scan: Scan, vocab_size: int | None) -> list[Chec
         "prefixes": ("pass", "Every sample starts with the first K tokens of its natural block."),
     }
     if dataset.manifest is None:
-        findings["checksums"] = "skipped", "This old format records none; `migrate` adds them."
+        findings["checksums"] = "skipped", "This format has no checksums; `migrate` adds them."
     if vocab_size is None:
         findings["ids"] = "skipped", "The size of the vocabulary is not known."
     if not any(split.per_block for split in splits):
@@ -29,7 +29,7 @@ def integrity(dataset: Dataset, scan: Scan, vocab_size: int | None) -> list[Chec
     return [Check(name, status, detail) for name, (status, detail) in findings.items()]
 
 
-def splits(dataset: Dataset) -> Check:
+def split_check(dataset: Dataset) -> Check:
     train, val = dataset.splits.get("train"), dataset.splits.get("val")
     if not (train and train.samples):
         return Check("splits", "fail", "There are no train samples.")

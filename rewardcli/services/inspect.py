@@ -18,15 +18,12 @@ from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import check_author, open_base_model
 from rewardcli.progress import Progress, silent
 from rewardcli.quality import soundness
-from rewardcli.quality.baseline import signal
 from rewardcli.quality.check import Array, Check, skipped
-from rewardcli.quality.copying import label_noise
-from rewardcli.quality.degeneration import duplicates, loops
-from rewardcli.quality.drift import drift
-from rewardcli.quality.excerpt import Excerpt, draw
-from rewardcli.quality.leakage import leakage
+from rewardcli.quality.degeneration import duplicates, label_noise, loops
+from rewardcli.quality.excerpt import Excerpt, draw_excerpt
+from rewardcli.quality.overlap import baseline, leakage
 from rewardcli.quality.preview import Preview, preview, require_index
-from rewardcli.quality.shortcuts import crossovers, shortcuts
+from rewardcli.quality.shortcuts import crossovers, drift, shortcuts
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 from rewardcli.tokenization.info import TokenizationInfo
@@ -58,7 +55,7 @@ class SplitSummary:
         return float(mean_k / self.block_size)
 
     def histogram(self, bars: int) -> tuple[Array, int, int]:
-        """Samples for each K, averaged within at most `bars` ranges; the first and last K."""
+        """The mean count of samples per K in at most `bars` ranges, and the first and last K."""
         assert self.crossovers is not None
         counts = self.crossovers
         first, last = int(counts[0] == 0), self.block_size - int(counts[-1] == 0)
@@ -67,7 +64,7 @@ class SplitSummary:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class Inspection:
     ok: bool
     verdict: str
     dataset: Path
@@ -96,7 +93,7 @@ class Report:
         return [split for split in self.splits if split.natural_share is not None]
 
     def figures(self, check: str) -> Mapping[str, Any]:
-        """Empty for a check that was skipped."""
+        """The figures behind the named check. They are empty if it was skipped."""
         return next(found.figures for found in self.checks if found.name == check)
 
     @property
@@ -117,8 +114,8 @@ def inspect_dataset(
     choice: TokenizerChoice = NO_CHOICE,
     seed: int = 42,
     progress: Progress = silent,
-) -> Report:
-    """Shows samples `indices` of `split`, or else `show` of them, chosen by `seed`."""
+) -> Inspection:
+    """Checks a dataset. It previews samples `indices` of `split`, or else `show` random ones."""
     dataset = open_dataset(data_dir)
     for index in indices:
         require_index(dataset.split(split), index)
@@ -126,17 +123,19 @@ def inspect_dataset(
     scanned = scan(dataset, progress)
     found = identify(dataset, choice, scanned.ids)
     tokenizer, note = found.for_display()
-    # Separate streams, so that showing more samples changes no verdict.
+    # The random streams are separate, so that showing more samples changes no verdict.
     for_checks, for_samples = np.random.default_rng(seed % 2**64).spawn(2)
 
-    checks = soundness.integrity(dataset, scanned, found.info.vocab_size if found.info else None)
-    checks.append(soundness.splits(dataset))
+    checks = soundness.integrity_checks(
+        dataset, scanned, found.info.vocab_size if found.info else None
+    )
+    checks.append(soundness.split_check(dataset))
     train, is_readable = dataset.splits.get("train"), "sizes" not in scanned.faults
     if is_readable and train and train.samples:
-        sample = draw(train, _EXCERPT_TOKENS, for_checks)
-        checks += _statistics(dataset, scanned, sample, tokenizer, for_checks, progress)
+        excerpt = draw_excerpt(train, _EXCERPT_TOKENS, for_checks)
+        checks += _statistics(dataset, scanned, excerpt, tokenizer, for_checks, progress)
         checks.append(
-            _model(dataset, scanned, sample, base_model, found.info, device, for_checks, progress)
+            _model(dataset, scanned, excerpt, base_model, found.info, device, for_checks, progress)
         )
     else:
         reason = "There are no train samples." if is_readable else soundness.UNREADABLE
@@ -150,7 +149,7 @@ def inspect_dataset(
     if found.evidence:
         facts["evidence"] = found.evidence
     ok, verdict = _verdict(checks, strict)
-    return Report(
+    return Inspection(
         ok=ok,
         verdict=verdict,
         dataset=dataset.folder,
@@ -166,33 +165,33 @@ def inspect_dataset(
 def _statistics(
     dataset: Dataset,
     scanned: Scan,
-    sample: Excerpt,
+    excerpt: Excerpt,
     tokenizer: BaseTokenizer,
     rng: np.random.Generator,
     progress: Progress,
 ) -> list[Check]:
     train, val = dataset.split("train"), dataset.splits.get("val")
     if val and val.samples:
-        leaks, baseline = leakage(train, val, sample, rng, progress), signal(train, val, rng)
+        leaks, signal = leakage(train, val, excerpt, rng, progress), baseline(train, val, rng)
     else:
         reason = "There are no validation samples."
-        leaks, baseline = skipped("leakage", reason), skipped("signal", reason)
+        leaks, signal = skipped("leakage", reason), skipped("signal", reason)
     return [
         leaks,
-        label_noise(sample),
-        loops(sample),
-        duplicates(sample),
-        shortcuts(sample, tokenizer),
+        label_noise(excerpt),
+        loops(excerpt),
+        duplicates(excerpt),
+        shortcuts(excerpt, tokenizer),
         crossovers(scanned.crossovers),
-        drift(sample, tokenizer, rng),
-        baseline,
+        drift(excerpt, tokenizer, rng),
+        signal,
     ]
 
 
 def _model(
     dataset: Dataset,
     scanned: Scan,
-    sample: Excerpt,
+    excerpt: Excerpt,
     model: LanguageModel | None,
     info: TokenizationInfo | None,
     device: str,
@@ -202,19 +201,22 @@ def _model(
     if model is None:
         return skipped("model", "Add --model to test that the base model drew these samples.")
     if "ids" in scanned.faults or scanned.ids is None:
-        return skipped("model", "Not run, since an id is outside the vocabulary.")
+        return skipped("model", "The check was not run, since an id is outside the vocabulary.")
     from rewardcli.models.decoders.base import pick_device
     from rewardcli.quality.likelihood import likelihood
 
-    check_author(model, info, scanned.ids.largest, sample.block_size)
-    return likelihood(sample, model, info, dataset.manifest, pick_device(device), rng, progress)
+    check_author(model, info, scanned.ids.largest, excerpt.block_size)
+    return likelihood(excerpt, model, info, dataset.manifest, pick_device(device), rng, progress)
 
 
 def _too_small(train: SplitData | None) -> str | None:
     blocks = train.samples // (train.per_block or 1) if train else 0
     if not 0 < blocks < _FEW_BLOCKS:
         return None
-    return f"Train has at most {blocks} blocks: enough for a trial, but a model needs hundreds."
+    return (
+        f"The train split has at most {blocks} blocks. That is enough for a trial, but a reward "
+        "model needs hundreds."
+    )
 
 
 def _verdict(checks: list[Check], strict: bool) -> tuple[bool, str]:
@@ -222,7 +224,7 @@ def _verdict(checks: list[Check], strict: bool) -> tuple[bool, str]:
     if "fail" in statuses:
         return False, "Do not train on this."
     if "warn" in statuses and strict:
-        return False, "Not fit to train on, since --strict counts warnings."
+        return False, "Do not train on this: it has warnings, which --strict counts as failures."
     if "warn" in statuses:
         return True, "You can train on this, but read the warnings."
     return True, "You can train on this."

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from quality.synthetic import ALPHABET, checks, healthy, old_info, tripped, write, write_old
 
-from rewardcli.quality import leakage
+from rewardcli.quality import overlap
 from rewardcli.quality.check import rate
 from rewardcli.quality.grams import GramSet, hashes
 from rewardcli.tokenization.info import TokenizationInfo
@@ -66,7 +66,7 @@ def test_leakage_is_found_at_any_offset_and_across_blocks(tmp_path, monkeypatch,
     splits = healthy(size=size)
     leak(splits, 30, shift)
     # Train is then read in several steps, and the leak spans some of them.
-    monkeypatch.setattr(leakage, "_TOKENS", 150 * size)
+    monkeypatch.setattr(overlap, "_LEAKAGE_TOKENS", 150 * size)
     found = checks(write(tmp_path, splits))
     assert tripped(found) == {"leakage"}
     width = found["leakage"].figures["passage_tokens"]

@@ -10,7 +10,7 @@ from rich.text import Text
 from rewardcli.cli.render.output import Output, column_chart, facts, glyphs, plain, table
 from rewardcli.quality.check import Check
 from rewardcli.quality.preview import Preview, Trace
-from rewardcli.services.inspect import Report, SplitSummary
+from rewardcli.services.inspect import Inspection, SplitSummary
 from rewardcli.tokenization.debug import sparkline
 from rewardcli.units import size
 
@@ -36,13 +36,13 @@ def split_cells(split: SplitSummary) -> tuple[str, ...]:
     )
 
 
-def side_cells(report: Report) -> list[tuple[str, ...]]:
+def side_cells(report: Inspection) -> list[tuple[str, ...]]:
     """Give the nats per token on each side of K. There are no rows without --model."""
     sides = report.figures("model").get("sides", {})
     return [(side, f"{m['log_p']:.3f}", f"{m['entropy']:.3f}") for side, m in sides.items()]
 
 
-def show_report(out: Output, report: Report, whole_samples: bool) -> None:
+def show_report(out: Output, report: Inspection, whole_samples: bool) -> None:
     known = [(label.capitalize(), value) for label, value in report.provenance.items()]
     out.show(facts([("Dataset", plain(report.dataset, "bold")), *known]), "")
     out.show(_table(SPLIT_HEADERS, [split_cells(split) for split in report.splits]), "")

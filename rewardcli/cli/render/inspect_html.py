@@ -10,7 +10,7 @@ from rewardcli.cli.render.inspect_charts import Html, tag
 from rewardcli.files import write_atomically
 from rewardcli.quality.check import Check
 from rewardcli.quality.preview import Preview
-from rewardcli.services.inspect import Report
+from rewardcli.services.inspect import Inspection
 
 _OPENING = """<!doctype html>
 <html lang="en">
@@ -32,7 +32,7 @@ def is_page(path: Path) -> bool:
         return file.read(len(_OPENING)) == _OPENING.encode()
 
 
-def write_page(path: Path, report: Report) -> None:
+def write_page(path: Path, report: Inspection) -> None:
     style = Html(files("rewardcli.cli.render").joinpath("inspect.css").read_text(encoding="utf-8"))
     parts = [
         tag("title", f"{report.dataset}: {report.verdict}"),
@@ -43,7 +43,7 @@ def write_page(path: Path, report: Report) -> None:
     write_atomically(path, (_OPENING + _POLICY + "\n".join(parts) + "\n</html>\n").encode())
 
 
-def _body(report: Report) -> Iterator[Html]:
+def _body(report: Inspection) -> Iterator[Html]:
     yield tag("h1", report.dataset)
     yield tag("p", tag("strong", report.verdict), report.tally, class_=f"verdict {report.worst}")
     yield from (tag("p", note, class_="note") for note in report.notes)
@@ -75,7 +75,7 @@ def _check(check: Check) -> Html:
     return tag("tr", status, tag("th", check.name), tag("td", check.detail), class_=check.status)
 
 
-def _charts(report: Report) -> Iterator[Html]:
+def _charts(report: Inspection) -> Iterator[Html]:
     yield from map(charts.histogram, report.charted)
     for name, title in _COMPARISONS.items():
         if found := report.figures(name):
