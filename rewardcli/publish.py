@@ -14,7 +14,7 @@ Names are relative to the folder, with forward slashes.
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os.path import lexists
@@ -24,6 +24,7 @@ from rewardcli.errors import OutputError
 from rewardcli.files import (
     kind_of,
     locked,
+    naming,
     read_json_object,
     sync_file,
     sync_folder,
@@ -38,9 +39,9 @@ _READER_PATIENCE_SECONDS = 10
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path, *hints: str) -> Iterator[None]:
     """Lock `folder`, finish any swap that was killed there, and name the path in write errors."""
-    with write_errors(folder), locked(folder):
+    with write_errors(folder, *hints), locked(folder):
         _recover(folder)
         yield
 
@@ -48,14 +49,26 @@ def writing(folder: Path) -> Iterator[None]:
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """Like `writing`, with an empty folder to build the new result in. It is removed afterwards."""
-    with writing(folder):
-        _remove_tree(folder / STAGE)
-        (folder / STAGE).mkdir()
-        try:
-            yield folder / STAGE
-        finally:
-            if not is_swapping(folder):  # an unfinished swap still needs the new files
-                shutil.rmtree(folder / STAGE, ignore_errors=True)
+    with writing(folder), new_stage(folder) as stage:
+        yield stage
+
+
+@contextmanager
+def new_stage(folder: Path) -> Iterator[Path]:
+    """The second half of `staged`, for a caller that is already `writing`."""
+    _remove_tree(folder / STAGE)
+    (folder / STAGE).mkdir()
+    try:
+        yield folder / STAGE
+    finally:
+        if not is_swapping(folder):  # an unfinished swap still needs the new files
+            shutil.rmtree(folder / STAGE, ignore_errors=True)
+
+
+def write_files(stage: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        with naming(stage / name):
+            (stage / name).write_bytes(content)
 
 
 def check_names(folder: Path, names: Iterable[str], owned: Collection[str] = ()) -> None:
@@ -244,7 +257,8 @@ def _files_at(path: Path) -> list[Path]:
 
 
 def _move(name: str, source: Path, target: Path) -> None:
-    (target / name).parent.mkdir(parents=True, exist_ok=True)
+    if not (parent := (target / name).parent).is_dir():
+        parent.mkdir(parents=True)
     (source / name).replace(target / name)
 
 

@@ -166,6 +166,7 @@ def open_dataset(data_dir: StrPath) -> Dataset:
     """Reads the manifest and metadata only. A data file of the wrong size fails when it is read."""
     folder = Path(data_dir)
     for _ in range(_OPEN_ATTEMPTS):
+        staging.settle(folder)
         before = _states(folder)
         try:
             dataset = _open(folder)

@@ -18,7 +18,7 @@ from rewardcli.errors import (
     OutputError,
     TokenizationMismatchError,
 )
-from rewardcli.files import StrPath, locked
+from rewardcli.files import StrPath
 from rewardcli.tokenization.base import Ids
 from rewardcli.tokenization.info import TokenizationInfo
 
@@ -40,37 +40,37 @@ def save_reward_dataset(
         info = TokenizationInfo.from_dict(info)
     x, y = _as_arrays(samples_x, samples_y)
     folder = Path(output_dir)
-    with locked(folder):
-        staging.finish_publishing(folder)
+    with staging.writing(folder):
         if (folder / staging.WORK / staging.RUN).exists():
             raise DatasetError(
                 f"{folder} holds an unfinished `prepare` run.", "Finish it, or use another folder."
             )
+        names = [*staging.data_names(split_name)[:2], metadata_name(split_name), MANIFEST]
+        other = next(name for name in SPLITS if name != split_name)
+        staging.check_names(folder, names, kept=staging.data_names(other))
         if (made := read_manifest(folder)) and made.model:
             raise OutputError(
                 f"{folder} holds a dataset from `prepare`, whose natural blocks and record of how "
                 "it was made would be lost.",
                 "Write to another folder.",
             )
-        others, info = _other_split(folder, split_name, info)
+        others, info = _other_split(folder, split_name, other, info)
         limit = info.vocab_size if info else 1 << 32
         if x.size and not 0 <= x.min() <= x.max() < limit:
             raise DatasetError(f"Ids run from {x.min()} to {x.max()}, outside 0 to {limit - 1}.")
-        staging.discard_work(folder)
-        (folder / staging.WORK).mkdir()
         vocab_size = info.vocab_size if info else int(x.max(initial=0)) + 1
-        writer = SplitWriter(folder / staging.WORK, split_name, x.shape[1], vocab_size)
-        for start in range(0, len(x), _ROWS_AT_ONCE):
-            writer.append(x[start : start + _ROWS_AT_ONCE], y[start : start + _ROWS_AT_ONCE])
-        records: dict[Any, SplitRecord] = others | {split_name: writer.record()}
-        splits = dict(sorted(records.items()))
-        publish_dataset(folder, Manifest(tokenization=info, splits=splits))
+        with staging.new_work(folder) as work:
+            writer = SplitWriter(work, split_name, x.shape[1], vocab_size)
+            for start in range(0, len(x), _ROWS_AT_ONCE):
+                writer.append(x[start : start + _ROWS_AT_ONCE], y[start : start + _ROWS_AT_ONCE])
+            records: dict[Any, SplitRecord] = others | {split_name: writer.record()}
+            splits = dict(sorted(records.items()))
+            publish_dataset(folder, Manifest(tokenization=info, splits=splits))
 
 
 def _other_split(
-    folder: Path, split: str, info: TokenizationInfo | None
+    folder: Path, split: str, other: str, info: TokenizationInfo | None
 ) -> tuple[dict[str, SplitRecord], TokenizationInfo | None]:
-    other = next(name for name in SPLITS if name != split)
     if not ((folder / metadata_name(other)).exists() or (folder / MANIFEST).exists()):
         return {}, info
     dataset = open_dataset(folder)

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from rewardcli.dataset import staging
 from rewardcli.dataset.manifest import MANIFEST, Manifest, SplitRecord
 from rewardcli.dataset.metadata import Metadata, metadata_name
-from rewardcli.files import sha256, write_atomically
+from rewardcli.files import naming, sha256
+from rewardcli.publish import new_stage, swap, write_files
 from rewardcli.tokenization.base import Ids, id_dtype
 
 
@@ -50,7 +51,7 @@ class SplitWriter:
         """On disk when this returns."""
         arrays, dtypes = (x, y, *natural_and_offsets), (self._dtype, "<f4", self._dtype, "<u8")
         for path, array, dtype in zip(self._paths, arrays, dtypes[: len(arrays)], strict=True):
-            with path.open("ab") as file:
+            with naming(path), path.open("ab") as file:
                 file.write(np.ascontiguousarray(array, dtype).tobytes())
                 file.flush()
                 os.fsync(file.fileno())
@@ -75,9 +76,24 @@ def descriptions(manifest: Manifest) -> dict[str, bytes]:
 
 
 def publish_dataset(folder: Path, manifest: Manifest) -> None:
-    """Describe the data in the work folder, and put it in place of what the manifest leaves out."""
-    files = descriptions(manifest)
-    for name, content in files.items():
-        write_atomically(folder / staging.WORK / name, content)
-    kept = {*files, *(name for record in manifest.splits.values() for name in record.sha256)}
-    staging.publish(folder, remove=[name for name in staging.DATASET_FILES if name not in kept])
+    """Describe the data in the work folder, and put it in place of the dataset in `folder`.
+
+    A data file that the manifest lists and the work folder lacks is kept from the old dataset.
+    """
+    work, files = folder / staging.WORK, descriptions(manifest)
+    write_files(work, files)
+    data = {name for record in manifest.splits.values() for name in record.sha256}
+    kept = {name for name in data if not (work / name).exists()}
+    owned = set(staging.owned_files(folder)) - kept
+    swap(work, owned, last=staging.DESCRIPTIONS, names=(data - kept) | set(files))
+
+
+def update_descriptions(folder: Path, files: dict[str, bytes]) -> None:
+    """Add or replace descriptions and their backups in a locked folder, leaving the data alone.
+
+    The new ones never contradict the old, so the dataset opens at every instant.
+    """
+    with new_stage(folder) as stage:
+        write_files(stage, files)
+        owned = [name for name in staging.owned_files(folder) if name in files]
+        swap(stage, owned, last=staging.DESCRIPTIONS, gapless=True)

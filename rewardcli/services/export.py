@@ -16,7 +16,7 @@ from rewardcli.dataset.summary import provenance
 from rewardcli.errors import DatasetError, OutputError, require
 from rewardcli.files import StrPath, naming
 from rewardcli.progress import Progress, silent
-from rewardcli.publish import check_names, staged, swap
+from rewardcli.publish import check_names, staged, swap, write_files
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 
 _TOKENS_AT_ONCE = 1 << 19  # also the size of a Parquet row group
@@ -79,10 +79,7 @@ def export(
         if not files:
             cause = f"in every sample, {shape.left_out}" if splits else "it has no samples"
             raise DatasetError(f"{dataset.folder} has nothing to export: {cause}.")
-        with naming(folder / CARD):
-            (stage / CARD).write_bytes(
-                card(layout, columns, files, provenance(dataset, found.info))
-            )
+        write_files(stage, {CARD: card(layout, columns, files, provenance(dataset, found.info))})
         swap(stage, owned, last=[CARD])
 
     for name, split in dataset.splits.items():

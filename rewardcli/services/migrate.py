@@ -6,8 +6,10 @@ is left to do by comparing the files with what the manifest calls for.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import count
+from os.path import lexists
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,10 @@ from rewardcli.dataset.identify import Identified, identify
 from rewardcli.dataset.integrity import Scan, verified
 from rewardcli.dataset.manifest import FORMAT_VERSION, MANIFEST, Manifest, read_manifest
 from rewardcli.dataset.reader import Dataset, open_dataset
-from rewardcli.dataset.writer import descriptions, publish_dataset
+from rewardcli.dataset.table import Table
+from rewardcli.dataset.writer import descriptions, publish_dataset, update_descriptions
 from rewardcli.errors import OutputError, command
-from rewardcli.files import StrPath, locked, read_small, replacing, write_atomically
+from rewardcli.files import StrPath, check_folder, naming, read_small
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.detection import TokenizerChoice
 
@@ -75,6 +78,9 @@ def migrate(
         path=tokenizer_path,
         options=tokenizer_options or {},
     )
+    if output_dir is not None:
+        check_folder(Path(output_dir))
+    staging.settle(Path(data_dir))
     before = _read_descriptions(Path(data_dir))
     dataset = open_dataset(data_dir)
     scan = verified(dataset, progress)
@@ -162,7 +168,7 @@ def _writes(dataset: Dataset, manifest: Manifest, before: dict[str, bytes]) -> d
 def _backup_name(folder: Path, name: str, content: bytes) -> str | None:
     """The first free name, so that no backup is ever replaced; None if one holds this already."""
     paths = (folder / f"{name}.bak{number or ''}" for number in count())
-    path = next(p for p in paths if not p.exists() or (p.is_file() and read_small(p) == content))
+    path = next(p for p in paths if not lexists(p) or (p.is_file() and read_small(p) == content))
     return None if path.exists() else path.name
 
 
@@ -175,17 +181,11 @@ def _change(name: str, old: bytes | None, new: bytes) -> FileChange:
 
 
 def _write_in_place(folder: Path, writes: dict[str, bytes], before: dict[str, bytes]) -> None:
-    try:
-        with locked(folder):
-            if _read_descriptions(folder) != before:
-                raise OutputError(f"{folder} changed while it was checked.", "Run this again.")
-            for name, content in writes.items():
-                write_atomically(folder / name, content)
-    except OSError as error:
-        raise OutputError(
-            f"Cannot write to {folder}: {error.strerror}. The dataset still opens.",
-            f"To migrate a copy: {command('migrate', folder, '--output-dir', 'DIR')}",
-        ) from error
+    hint = f"To migrate a copy: {command('migrate', folder, '--output-dir', 'DIR')}"
+    with staging.writing(folder, "The dataset still opens.", hint):
+        if _read_descriptions(folder) != before:
+            raise OutputError(f"{folder} changed while it was checked.", "Run this again.")
+        update_descriptions(folder, writes)
 
 
 def _copy(
@@ -199,30 +199,34 @@ def _copy(
     sources = [table for split in dataset.splits.values() for table in split.tables]
     files = [FileChange(table.path.name, "copy") for table in sources]
     files += [FileChange(name, "create") for name in descriptions(manifest)]
-    if dry_run:
-        return files if _needs_copy(manifest, target, overwrite, progress) else []
-    with locked(target):
-        was_stopped = staging.is_publishing(target)
-        staging.finish_publishing(target)
+    names, was_stopped = [file.name for file in files], staging.is_publishing(target)
+    with nullcontext() if dry_run else staging.writing(target):
         if not _needs_copy(manifest, target, overwrite, progress):
             return files if was_stopped else []
-        staging.discard_work(target)
-        (target / staging.WORK).mkdir()
-        done, total = 0, sum(table.size for table in sources)
+        if not staging.is_publishing(target):  # a dry run leaves a stopped move as it is
+            staging.check_names(target, names)
+        if not dry_run:
+            _write_copy(sources, manifest, target, progress)
+    return files
+
+
+def _write_copy(sources: list[Table], manifest: Manifest, target: Path, progress: Progress) -> None:
+    done, total = 0, sum(table.size for table in sources)
+    with staging.new_work(target) as work:
         for table in sources:
-            with replacing(target / staging.WORK / table.path.name) as copy:
+            with naming(target / table.path.name), (work / table.path.name).open("wb") as copy:
                 for chunk in table.chunks():
                     done += copy.write(chunk)
                     progress("Copying", done, total, "bytes")
         publish_dataset(target, manifest)
-    return files
 
 
 def _needs_copy(manifest: Manifest, target: Path, overwrite: bool, progress: Progress) -> bool:
     """False if `target` is this copy already. Refuses to replace anything else unasked."""
     if overwrite:
         return True
-    there = read_manifest(target)
+    owned = staging.owned_files(target)
+    there = read_manifest(target) if MANIFEST in owned else None
     if there and there.splits == manifest.splits:
         known = there.tokenization
         if known == manifest.tokenization and not staging.is_publishing(target):
@@ -230,8 +234,7 @@ def _needs_copy(manifest: Manifest, target: Path, overwrite: bool, progress: Pro
             return False
         if not (known and known.fingerprint):  # an earlier copy, which knew less
             return True
-    taken = [*staging.DATASET_FILES, f"{staging.WORK}/{staging.RUN}"]
-    if any((target / name).exists() for name in taken):
+    if owned or (target / staging.WORK / staging.RUN).exists():
         raise OutputError(
             f"{target} already holds a dataset.", "Add --overwrite, or choose another --output-dir."
         )

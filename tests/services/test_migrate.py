@@ -185,7 +185,7 @@ for allowed, folder in enumerate(folders):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize(("is_copy", "renames"), [("", 5), ("yes", 15)], ids=["in place", "copy"])
+@pytest.mark.parametrize(("is_copy", "renames"), [("", 6), ("yes", 8)], ids=["in place", "copy"])
 def test_killed_at_any_point_it_opens_and_a_second_run_finishes(tmp_path, meta, is_copy, renames):
     first = write_old(tmp_path / "old")
     folders = [shutil.copytree(first, tmp_path / str(n)) for n in range(renames + 1)]

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rewardcli.dataset import staging
-from rewardcli.dataset.manifest import MANIFEST
 from rewardcli.dataset.reader import Dataset, open_dataset
 from rewardcli.dataset.work import Identity, Work
 from rewardcli.errors import DatasetError, OutputError, RewardDataPrepError
-from rewardcli.files import sha256
+from rewardcli.files import check_folder, sha256
 from rewardcli.services.prepare.config import RewardDataConfig, flag_of
 from rewardcli.units import size
 
@@ -26,13 +25,15 @@ class Found:
 def examine(config: RewardDataConfig, identity: Identity) -> Found:
     """Changes nothing. Refuses to go on where that would lose something without --overwrite."""
     folder = Path(config.output_dir)
-    _check_manifest_is_ours(folder)
-    has_dataset = any((folder / name).exists() for name in staging.DATASET_FILES)
-    if has_dataset and not staging.is_publishing(folder):
-        reason = _why_not_this_dataset(folder, identity, config.precision)
-        if reason is None:
-            return Found(is_up_to_date=True)
-        if not config.overwrite:
+    check_folder(folder)
+    if not staging.is_publishing(folder):  # only a dry run leaves a stopped move unfinished
+        reason = None
+        if staging.owned_files(folder):
+            reason = _why_not_this_dataset(folder, identity, config.precision)
+            if reason is None:
+                return Found(is_up_to_date=True)
+        staging.check_names(folder, staging.DATASET_FILES)
+        if reason and not config.overwrite:
             raise OutputError(
                 f"{folder} already holds a dataset, {reason}",
                 "Add --overwrite to replace it; it stays whole until the new one is done.",
@@ -75,17 +76,6 @@ def differences(old: Identity, new: Identity, old_precision: str, precision: str
     if precision not in ("auto", old_precision):
         changes.append(f"--precision was {old_precision} and is now {precision}")
     return changes
-
-
-def _check_manifest_is_ours(folder: Path) -> None:
-    path = folder / MANIFEST
-    if path.is_file() and not (folder / "train_natural.bin").exists():
-        with path.open("rb") as file:
-            if b'"format_version"' not in file.read(4096):
-                raise OutputError(
-                    f"{path} belongs to another program, and a dataset needs that name.",
-                    "Choose another --output-dir.",
-                )
 
 
 def _why_not_this_dataset(folder: Path, identity: Identity, precision: str) -> str | None:

@@ -3,14 +3,14 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from rewardcli.dataset import staging
 from rewardcli.dataset.work import Identity, Unit, Work, WorkRecord
 from rewardcli.errors import ModelError, OutputError
-from rewardcli.files import locked
+from rewardcli.files import write_errors
 from rewardcli.progress import Progress, silent
 from rewardcli.services.prepare import ranks
 from rewardcli.services.prepare.assembly import Assembly
@@ -20,6 +20,10 @@ from rewardcli.services.prepare.job import Job, plan_job
 from rewardcli.services.prepare.report import Report, report_of
 from rewardcli.services.prepare.resume import check_space, differences, examine
 from rewardcli.services.prepare.worker import sample_units
+
+_WORK_IS_KEPT = (
+    "Finished work is kept. Free some space or fix the cause, then run the same command."
+)
 
 
 def prepare(
@@ -62,19 +66,16 @@ def _lead(
         return replace(report, estimated_seconds=job.expected_tokens / rate)
 
     identity, total = job.identity(progress), sum(job.samples.values())
-    with ExitStack() as stack:
-        # A refusal must leave no trace, so a folder that is new to us is locked only after the
-        # last check, and then looked at again.
-        if is_locked := (folder / staging.WORK).exists():
-            stack.enter_context(locked(folder))
+    up_to_date = replace(report_of(job, runtime, team), up_to_date=True, resumed_samples=total)
+    has_leftovers = (folder / staging.WORK).exists() or staging.is_publishing(folder)
+    if not has_leftovers and examine(config, identity).is_up_to_date:
+        return up_to_date  # without the lock, so that the folder may be read-only
+    with staging.writing(folder):
         found = examine(config, identity)
-        if found.is_up_to_date or (found.work and staging.is_publishing(folder)):
-            staging.finish_publishing(folder)
-            if is_locked and (
-                config.overwrite or not (folder / staging.WORK / staging.RUN).exists()
-            ):
+        if found.is_up_to_date:
+            if config.overwrite or not (folder / staging.WORK / staging.RUN).exists():
                 staging.discard_work(folder)
-            return replace(report_of(job, runtime, team), up_to_date=True, resumed_samples=total)
+            return up_to_date
 
         work, done = found.work, found.work.samples_done() if found.work else 0
         runtime = pick_runtime(job, team.local_rank, work.record.run if work else None)
@@ -85,13 +86,7 @@ def _lead(
         progress(f"Loading the model{compiling}", 0, 0)
         engine = Engine(job, runtime)
 
-        if not is_locked:
-            stack.enter_context(locked(folder))
-        if work is None:
-            staging.finish_publishing(folder)
-            if examine(config, identity).is_up_to_date:
-                return replace(report, up_to_date=True, resumed_samples=total)
-            work = _begin(job, identity, engine)
+        work = work or _begin(job, identity, engine)
         started = time.perf_counter()
         with _resumable(folder, work):
             assembly = Assembly(job, work)
@@ -126,7 +121,7 @@ def _follow(config: RewardDataConfig, team: ranks.Team) -> Report:
                 "Every rank needs the same command and files, and one shared --output-dir.",
             )
         engine = Engine(job, pick_runtime(job, team.local_rank, record.run))
-        with _write_errors(Path(config.output_dir)), suppress(FileNotFoundError):
+        with write_errors(Path(config.output_dir), _WORK_IS_KEPT), suppress(FileNotFoundError):
             sample_units(job, engine, work, units, team, silent, None)
     # Also because torchrun gives a node that ends early only minutes to wait.
     if team.wait("finished") != "done":
@@ -146,8 +141,7 @@ def _begin(job: Job, identity: Identity, engine: Engine) -> Work:
         output_dir=str(folder),
     )
     work = Work(folder, record)
-    with _write_errors(folder):
-        work.create()
+    work.create()
     return work
 
 
@@ -157,20 +151,9 @@ def _orders(work: Work, units: list[Unit]) -> str:
 
 
 @contextmanager
-def _write_errors(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OutputError(
-            f"Could not write {error.filename or f'to {folder}'}: {error.strerror or error}.",
-            "Finished work is kept. Free some space or fix the cause, then run the same command.",
-        ) from error
-
-
-@contextmanager
 def _resumable(folder: Path, work: Work) -> Iterator[None]:
     try:
-        with _write_errors(folder):
+        with write_errors(folder, _WORK_IS_KEPT):
             yield
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(f"Finished work is kept. Continue with: {work.resume_command()}")
