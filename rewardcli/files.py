@@ -135,10 +135,11 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path, writer: str = "") -> Iterator[BinaryIO]:
+def replacing(path: Path, writer: str = "", is_durable: bool = True) -> Iterator[BinaryIO]:
     """A file that appears at `path` whole and on disk, or not at all.
 
-    Where two processes may write the same path, each names itself as `writer`.
+    Where two processes may write the same path, each names itself as `writer`. Without
+    `is_durable`, the caller syncs the folder.
     """
     partial = path.with_name(f".{path.name}{writer}.partial")
     partial.unlink(missing_ok=True)  # a killed run may have left one
@@ -150,7 +151,8 @@ def replacing(path: Path, writer: str = "") -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    sync_folder(path.parent)
+    if is_durable:
+        sync_folder(path.parent)
 
 
 def write_atomically(path: Path, data: bytes) -> None:

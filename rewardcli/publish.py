@@ -22,10 +22,12 @@ from pathlib import Path, PurePath
 
 from rewardcli.errors import OutputError
 from rewardcli.files import (
+    check_folder,
     kind_of,
     locked,
     naming,
     read_json_object,
+    replacing,
     sync_file,
     sync_folder,
     write_atomically,
@@ -147,6 +149,7 @@ def settle(folder: Path) -> None:
 
 def check_file(path: Path) -> None:
     """Refuse an output file that is a folder, a link, a pipe or a device."""
+    check_folder(path.parent)
     if (kind := kind_of(path)) not in (None, "file"):
         raise OutputError(f"{path} is a {kind}.", "Give the name of a regular file, new or old.")
 
@@ -156,7 +159,10 @@ def publish_file(path: Path, data: bytes) -> None:
     check_file(path)
     with write_errors(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, data)
+        with replacing(path, writer=str(os.getpid()), is_durable=False) as file:
+            file.write(data)
+    with suppress(OSError):  # too late to go back, and a power cut leaves either file whole
+        sync_folder(path.parent)
 
 
 @dataclass(frozen=True)

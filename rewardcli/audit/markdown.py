@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rewardcli.audit.review import ACTIONS, ROLES, Finding, Flow, Place, Review
 from rewardcli.errors import OutputError
-from rewardcli.files import write_atomically
+from rewardcli.publish import check_file, publish_file
 
 _TITLE = "# Tokenization review"
 
@@ -26,19 +26,21 @@ def to_markdown(review: Review) -> str:
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)) + "\n"
 
 
+def check_report_path(path: Path) -> None:
+    """Refuse a path at which the review would replace anything but an earlier review."""
+    check_file(path)
+    if path.exists():
+        with path.open("rb") as file:
+            if file.read(len(_TITLE)) not in (b"", _TITLE.encode()):
+                raise OutputError(
+                    f"{path} exists and is not an earlier review, so it is not replaced.",
+                    "Give the name of a new file.",
+                )
+
+
 def write_markdown(review: Review, path: Path) -> None:
-    """Write the review to `path`, replacing nothing but an earlier review."""
-    try:
-        old = path.read_bytes() if path.exists() else b""
-        if old and not old.startswith(_TITLE.encode()):
-            raise OutputError(
-                f"{path} exists and is not an earlier review, so it is not replaced.",
-                "Give the name of a new file.",
-            )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, to_markdown(review).encode())
-    except OSError as error:
-        raise OutputError(f"{path} cannot be written: {error.strerror}.") from error
+    check_report_path(path)
+    publish_file(path, to_markdown(review).encode())
 
 
 def _kind(findings: list[Finding]) -> Iterator[str]:

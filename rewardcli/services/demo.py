@@ -1,14 +1,15 @@
-"""`demo`: a small nanoGPT checkout, made with no network."""
+"""`demo`: makes a small nanoGPT checkout to try the commands in, without using the network."""
 
 import pickle
 import shutil
 import string
-import tempfile
 from pathlib import Path
 
 from rewardcli.corpus.text import TextOptions
 from rewardcli.dataset.metadata import Metadata, metadata_name
 from rewardcli.errors import OutputError, command
+from rewardcli.files import check_folder, write_errors
+from rewardcli.publish import staged, swap
 from rewardcli.services.prepare.config import RewardDataConfig
 from rewardcli.services.prepare.run import prepare
 from rewardcli.services.tokenize import tokenize
@@ -26,25 +27,22 @@ _MARKER = ".rewardcli-demo"
 
 def lay_out(folder: Path) -> RewardDataConfig:
     """Make what is missing of the workspace, and return the job to run in it."""
+    check_folder(folder)
     if folder.exists() and not (folder / _MARKER).exists() and any(folder.iterdir()):
         raise OutputError(
             f"{folder} is not empty, and is not an earlier demo.",
             f"Give a new folder: {command('demo', folder / 'demo')}",
         )
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / _MARKER).touch()
-    # Each part is built aside and renamed, so that a kill leaves it whole or absent.
-    for part, make in (
-        (DATA, _corpus),
-        (MODEL.parent, _model),
-        (Path("old_dataset"), _old_dataset),
-    ):
-        if not (folder / part).exists():
-            (folder / part).parent.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
-                (built := Path(scratch) / "part").mkdir()
-                make(built, folder)
-                built.rename(folder / part)
+    with write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _MARKER).touch()
+    parts = {DATA: _corpus, MODEL.parent: _model, Path("old_dataset"): _old_dataset}
+    for part, make in parts.items():  # one at a time, since the last is made from the others
+        with staged(folder) as stage:
+            if not (folder / part).exists():
+                (stage / part).mkdir(parents=True)
+                make(stage / part, folder)
+                swap(stage, owned=())
     return RewardDataConfig(
         folder / MODEL,
         data_path=folder / DATA,
@@ -66,7 +64,7 @@ def _model(target: Path, workspace: Path) -> None:
 
 
 def _old_dataset(target: Path, workspace: Path) -> None:
-    """Format version 1, as the old script wrote it: something for `migrate` to work on."""
+    """Format version 1, as `prepare_reward_data.py` wrote it, for `migrate` to work on."""
     scratch = target.parent / "current"
     config = RewardDataConfig(
         workspace / MODEL,
@@ -78,10 +76,11 @@ def _old_dataset(target: Path, workspace: Path) -> None:
     try:
         report = prepare(config)
     except KeyboardInterrupt:
-        raise KeyboardInterrupt from None  # less its hint to continue in a folder that is removed
+        raise KeyboardInterrupt from None  # drop its hint, which names a folder that is removed
     info = TokenizationInfo("char", len(ALPHABET), (DATA / "meta.pkl").as_posix())
     for split, samples in report.samples.items():
         for name in (f"{split}_x.bin", f"{split}_y.bin"):
             (scratch / name).rename(target / name)
         metadata = Metadata(samples, report.block_size, "uint16", info)
         (target / metadata_name(split)).write_bytes(metadata.to_bytes())
+    shutil.rmtree(scratch)

@@ -44,7 +44,7 @@ def audit(
 
     The code is read, never run. The comment `# rewardcli: ignore` silences a line.
     """
-    from rewardcli.audit.markdown import to_markdown, write_markdown
+    from rewardcli.audit.markdown import check_report_path, to_markdown, write_markdown
     from rewardcli.cli.render.audit import render_review
     from rewardcli.services.audit import audit_path
 
@@ -55,6 +55,8 @@ def audit(
             f"audit takes one PATH, and {report} is a second.",
             "Give the folder that holds both, or put --markdown before the name of a report.",
         )
+    if report:
+        check_report_path(report)
     # Freeing the syntax trees one by one at exit would add a quarter to the run time.
     atexit.register(gc.freeze)
     out = Output(as_json)

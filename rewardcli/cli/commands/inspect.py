@@ -51,11 +51,12 @@ def inspect(
     """
     from rewardcli.cli.render.inspect import show_report
     from rewardcli.cli.render.inspect_html import is_page, write_page
+    from rewardcli.publish import check_file
     from rewardcli.services.inspect import inspect_dataset
 
     out = Output(as_json)
-    if html and html.is_dir():
-        raise OutputError(f"{html} is a folder.", "--html takes a file name, such as report.html.")
+    if html:
+        check_file(html)
     if html and html.exists() and not (overwrite or is_page(html)):
         raise OutputError(
             f"{html} exists, and is not a page that `inspect` wrote.",

@@ -7,7 +7,7 @@ from pathlib import Path
 from rewardcli.cli.render import inspect_charts as charts
 from rewardcli.cli.render.inspect import SIDE_HEADERS, SPLIT_HEADERS, side_cells, split_cells
 from rewardcli.cli.render.inspect_charts import Html, tag
-from rewardcli.files import write_atomically
+from rewardcli.publish import publish_file
 from rewardcli.quality.check import Check
 from rewardcli.quality.preview import Preview
 from rewardcli.services.inspect import Inspection
@@ -39,8 +39,7 @@ def write_page(path: Path, report: Inspection) -> None:
         tag("style", style),
         *_body(report),
     ]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, (_OPENING + _POLICY + "\n".join(parts) + "\n</html>\n").encode())
+    publish_file(path, (_OPENING + _POLICY + "\n".join(parts) + "\n</html>\n").encode())
 
 
 def _body(report: Inspection) -> Iterator[Html]:
