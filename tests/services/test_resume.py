@@ -81,7 +81,7 @@ def test_a_kill_at_any_step_loses_nothing(config, whole, tmp_path, replaces):
             shutil.copytree(old, folder)
 
     reset()
-    final = killing.final_steps(config)[:: 1 if replaces else 3]  # describing, and moving into place
+    final = killing.final_steps(config)[:: 1 if replaces else 3]
     kept = []
     for step in [*sorted(random.Random(replaces).sample(range(1, final[0]), 10)), *final]:
         reset()
