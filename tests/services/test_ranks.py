@@ -14,9 +14,10 @@ FLAGS = "--model tiny.pt --data data/shakespeare_char --max-blocks 100 --memory 
 # Runs the program, noting which rank saves each unit; on the first attempt, rank 1 may die.
 WATCHED = """
 import os, signal, sys
+from unittest.mock import patch
 from rewardcli.cli.app import main
 from rewardcli.dataset.work import Work
-from rewardcli.services.prepare import worker as claiming
+from rewardcli.services.prepare import worker
 
 save, saved = Work.save, []
 
@@ -29,9 +30,8 @@ def noted(self, unit, x):
     with open("units.log", "a") as log:
         print(os.environ["RANK"], unit.split, unit.start, file=log)
 
-Work.save = noted
-claiming._PATIENCE_SECONDS = 5
-main()
+with patch.object(Work, "save", noted), patch.object(worker, "_PATIENCE_SECONDS", 5):
+    main()
 """
 
 
