@@ -1,6 +1,9 @@
-"""Every failure that is the fault of the input or the machine, and not a bug."""
+"""The errors for bad input or a failing machine, and the commands that their hints suggest."""
 
+import re
 import shlex
+import sys
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -55,7 +58,7 @@ class MissingExtraError(RewardDataPrepError, ImportError):
 
 
 def public_type(error: RewardDataPrepError) -> str:
-    """The nearest of the classes above; other modules' subclasses are internal."""
+    """Name the nearest of the classes above, because subclasses in other modules are internal."""
     return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == __name__)
 
 
@@ -71,15 +74,42 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def command(*words: object) -> str:
-    """A rewardcli command that is safe to paste into a shell, whatever its paths hold."""
-    return shlex.join(["rewardcli", *map(_as_argument, words)])
+    """Write a rewardcli command that is safe to paste into a shell, whatever its paths hold."""
+    return shell_line(["rewardcli", *words])
 
 
-def _as_argument(word: object) -> str:
+def shell_line(words: Iterable[object]) -> str:
+    """Join the words of a command, quoted for the shell of this platform."""
+    return " ".join(quoted(as_argument(word)) for word in words)
+
+
+def change_folder(folder: Path) -> str:
+    """Write the command that enters a folder. In cmd.exe, `cd` would not change the drive."""
+    return shell_line(["pushd" if sys.platform == "win32" else "cd", folder])
+
+
+def as_argument(word: object) -> str:
+    """Turn a value into a word of a command, in which a path never looks like a flag."""
     looks_like_flag = isinstance(word, Path) and str(word).startswith("-")
     return f"./{word}" if looks_like_flag else str(word)
 
 
+def quoted(word: str) -> str:
+    return _quoted_for_windows(word) if sys.platform == "win32" else shlex.quote(word)
+
+
+def _quoted_for_windows(word: str) -> str:
+    """Quote a word so that cmd.exe and PowerShell read it alike, or else for PowerShell."""
+    if re.fullmatch(r"[\w+=:./\\-]+", word):
+        return word
+    # One shell or the other acts on these inside double quotes. PowerShell takes curly quotes as
+    # straight ones, and does nothing inside single quotes.
+    if re.search('[$`%"“”„]', word):
+        return "'" + re.sub("['‘’‚‛]", r"\g<0>\g<0>", word) + "'"
+    # A backslash just before the closing quote would escape it.
+    return '"' + re.sub(r"\\+$", r"\g<0>\g<0>", word) + '"'
+
+
 def first_line(error: BaseException) -> str:
-    """The gist of another library's exception, to quote in ours."""
+    """Return the first line of another library's exception, to quote in our own message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

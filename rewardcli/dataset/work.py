@@ -14,7 +14,7 @@ import numpy as np
 from rewardcli.dataset import staging
 from rewardcli.dataset.manifest import ModelRecord, RunRecord, Settings, Split
 from rewardcli.dataset.record import Record, VersionedRecord
-from rewardcli.errors import DatasetError
+from rewardcli.errors import DatasetError, change_folder, shell_line
 from rewardcli.files import replacing, write_atomically
 from rewardcli.tokenization.base import Ids, id_dtype
 from rewardcli.tokenization.info import TokenizationInfo
@@ -77,8 +77,8 @@ class Work:
         if (start / record.output_dir).resolve() != now:
             at = words.index("--output-dir") if "--output-dir" in words else len(words)
             words[at : at + 2] = ["--output-dir", str(now)]
-        steps = [words] if start == Path.cwd() else [["cd", str(start)], words]
-        return " && ".join(map(shlex.join, steps))
+        line = shell_line(words)
+        return line if start == Path.cwd() else f"{change_folder(start)} && {line}"
 
     def create(self) -> None:
         self.path.mkdir()

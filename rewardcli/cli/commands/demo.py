@@ -1,4 +1,3 @@
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ from rich.rule import Rule
 from rewardcli.cli import options as o
 from rewardcli.cli.commands.prepare import run_and_show
 from rewardcli.cli.render.output import Output, plain
+from rewardcli.errors import change_folder
 
 
 def demo(
@@ -41,7 +41,7 @@ def demo(
     out.show("")
     _heading(out, "your turn")
     for line in (
-        shlex.join(["cd", str(folder)]),
+        change_folder(folder),
         "rewardcli detect data/shakespeare_char",
         "rewardcli prepare --mode text --tokenization char",
         "rewardcli migrate old_dataset/",

@@ -196,10 +196,10 @@ def prepare(
     out = Output(as_json)
     report = run_and_show(config, out)
     if report.rank == 0:
-        from rewardcli.services.prepare.config import command_of
+        from rewardcli.services.prepare.config import arguments_of
 
         out.json(report)
-        real_run = command_of(replace(config, dry_run=False))
+        real_run = command(*arguments_of(replace(config, dry_run=False)))
         out.next(real_run if dry_run else command("inspect", report.output_dir))
 
 

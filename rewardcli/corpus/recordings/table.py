@@ -1,7 +1,6 @@
 """Reads a CSV or TSV file as one stream: a row a sample, a column a channel."""
 
 import csv
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from rewardcli.corpus.recordings import clock, numbers
 from rewardcli.corpus.recordings.options import RecordingOptions
 from rewardcli.corpus.recordings.shape import Row, rows_of, shape_of, trimmed
-from rewardcli.errors import ConfigurationError, InputError, first_line
+from rewardcli.errors import ConfigurationError, InputError, first_line, quoted
 from rewardcli.tokenization.signal.layout import folded
 from rewardcli.tokenization.signal.recording import FILL_GAPS, UNNAMED, Recording, Stream, first_gap
 
@@ -219,7 +218,7 @@ class _Table:
         numeric = [i for i in self.channels if any(numbers.is_number(r[i]) for _, r in self.top)]
         is_gap = cell.lower() in numbers.MISSING or numbers.parse(cell, mark) is not None
         if numeric and column not in numeric:
-            kept = shlex.quote(",".join(self.names[i] for i in numeric))
+            kept = quoted(",".join(self.names[i] for i in numeric))
             hint = f"To leave the column out, name the others: --channels {kept}"
         elif is_gap:
             hint = FILL_GAPS

@@ -1,12 +1,13 @@
 """The settings of a `prepare` run. `ConfigurationValidator` says what is wrong with them."""
 
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from rewardcli.errors import command
+from rewardcli.errors import as_argument
 from rewardcli.files import StrPath
 from rewardcli.tokenization.detection import TokenizerChoice
 
@@ -90,13 +91,19 @@ def changed(config: RewardDataConfig) -> dict[str, Any]:
 
 
 def command_of(config: RewardDataConfig) -> str:
+    """The command to record with unfinished work. It has POSIX quoting on every platform."""
+    return shlex.join(["rewardcli", *map(as_argument, arguments_of(config))])
+
+
+def arguments_of(config: RewardDataConfig) -> list[object]:
+    """The words after `rewardcli` that would run this configuration."""
     words: list[object] = ["prepare"]
     for name, value in changed(config).items():
         if name == "tokenizer_options":
             words += TokenizerChoice(options=value).flags()
         else:
             words += [flag_of(name)] if value is True else [flag_of(name), value]
-    return command(*words)
+    return words
 
 
 def choice_of(config: RewardDataConfig) -> TokenizerChoice:

@@ -1,7 +1,6 @@
 """Which channel each position of a patch's ids stands for, and cutting recordings to match."""
 
 import json
-import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
-from rewardcli.errors import ConfigurationError, InputError
+from rewardcli.errors import ConfigurationError, InputError, quoted
 from rewardcli.tokenization.signal.recording import UNNAMED, Recording, Stream, place
 
 PatchSize = int | dict[str, int]
@@ -123,7 +122,7 @@ class Layout:
         return InputError(
             "\n".join([f"The streams of {source} cover different spans:", *lines]),
             "If their rates differ, give each a patch of the same duration, such as "
-            f"--tokenizer-option {shlex.quote(f'patch_size={sizes}')}",
+            f"--tokenizer-option {quoted(f'patch_size={sizes}')}",
             "Otherwise trim them to the time that they share.",
         )
 
