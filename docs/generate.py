@@ -21,7 +21,13 @@ Generated from `--help` by `make docs`.
 Results go to stdout; progress, warnings and errors to stderr. Every command takes
 [`--json`](json.md) and `--debug`. Flags may be spelt with underscores, and choices in any letter
 case. Piped output is not wrapped unless `COLUMNS` is set, and a reader that leaves early, such as
-`head`, does not stop the work.
+`head`, does not stop the work. If a flag that takes one value is given different ones, the last is
+used, with a warning.
+
+The commands that rewardcli suggests are quoted for a POSIX shell. On Windows they are quoted for
+both cmd.exe and PowerShell 7, except that a word holding `$`, `%`, a backtick or a double quote is
+quoted for PowerShell alone. That quoting is tested with a stand-in for the platform, and has never
+run on Windows.
 """
 
 

@@ -140,6 +140,81 @@ def test_a_closed_stdout_is_no_failure(workspace):
     assert run("bash", "-c", f"'{SCRIPT}' detect {CHAR} >&-").returncode == 0
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (f"detect {CHAR} --json", "standard output: No space left on device"),
+        (f"detect {CHAR}", "standard output: No space left on device"),
+        ("detect none.txt --json", "none.txt does not exist."),
+        ("--help", "No space left on device"),
+    ],
+)
+def test_output_to_a_full_disk_is_a_plain_error(workspace, words, message):
+    result = run("bash", "-c", f"'{SCRIPT}' {words} > /dev/full", PYTHONUNBUFFERED="")
+    assert (result.returncode, result.stderr) == (1, f"error: {message}\n")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "detect loop",
+        f"detect {CHAR} --tokenizer-path loop",
+        f"validate-bins {CHAR} loop/train.bin",
+        "prepare --model loop",
+        "prepare --train-bin loop",
+        "inspect loop",
+        f"migrate {CHAR} loop --output-dir copies",
+        f"tokenize {CHAR} --output-dir loop",
+        "export loop",
+        "train loop",
+        "score --reward loop",
+        "audit loop",
+        "demo loop",
+    ],
+)
+def test_a_loop_of_symbolic_links_is_named(cli, workspace, words):
+    Path("loop").symlink_to("back")
+    Path("back").symlink_to("loop")
+    error = cli(*words.split(), "--json", status=1).json["error"]
+    assert error["message"].startswith("loop")
+    assert "symbolic links form a loop" in error["message"]
+
+
+def test_a_loop_that_a_service_meets_is_no_bug(cli, workspace, monkeypatch):
+    Path("loop").symlink_to("loop")
+    monkeypatch.setattr(
+        "rewardcli.services.detect.detect", lambda *_: Path("loop").resolve(strict=True)
+    )
+    assert cli("detect", CHAR, "--json", status=1).json["error"]["type"] == "OSError"
+
+
+def test_the_last_of_two_values_wins_with_a_warning(cli, workspace):
+    result = cli("validate-bins", CHAR, "--vocab-size", "3", "--vocab_size=65", "--json")
+    warning = (
+        "--vocab-size takes one value, but was given '3' and then '65'. Only the last is used."
+    )
+    assert (result.json["warnings"], result.stderr) == ([warning], f"warning: {warning}\n")
+    assert cli("validate-bins", CHAR, "--json").json["warnings"] == []
+
+
+def test_two_spellings_of_a_flag_are_one_flag(cli, workspace):
+    shown = cli("prepare", "--model_path", "a.pt", "--model", "b.pt", status=1).stderr
+    assert "warning: --model takes one value, but was given 'a.pt' and then 'b.pt'" in shown
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "detect none --dtype uint16 --dtype uint16 --verbose --verbose",
+        "inspect none --index 1 --index 2",
+        "validate-bins -- --dtype a --dtype b",
+    ],
+)
+def test_a_repeat_that_loses_nothing_gets_no_warning(cli, workspace, words):
+    assert "takes one value" not in cli(*words.split(), status=1).stderr
+
+
 @pytest.mark.parametrize("naps", [0, 1000])
 def test_an_interrupt_inside_a_c_callback_is_not_lost(cli, workspace, monkeypatch, naps):
     def compile_kernels(*_):

@@ -5,8 +5,10 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import IO, Any
 
 from rich.console import Console, RenderableType
 from rich.table import Table
@@ -17,6 +19,7 @@ _UNSAFE = re.compile(
     "[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 _PIPED_WIDTH = 10_000
+_PARSER_WARNINGS: ContextVar[Sequence[str]] = ContextVar("parser_warnings", default=())
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _ASCII = str.maketrans(
     {"┃": ">>>", "↵": "\\n", "…": "...", "█": "#"} | dict(zip("▁▂▃▄▅▆▇", "_.:-=+*", strict=True))
@@ -48,6 +51,20 @@ def table(*headers: str, right: Iterable[str] = ()) -> Table:
     return result
 
 
+def discard(stream: IO[str]) -> None:
+    """Throw away what a stream still holds, and all that is written to it later."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@contextmanager
+def _naming_stdout() -> Iterator[None]:
+    """Say what could not be written, as when stdout is a file on a full disk."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, "standard output") from error
+
+
 class _Console(Console):
     def __init__(self, stderr: bool = False) -> None:
         super().__init__(markup=False, emoji=False, highlight=False, stderr=stderr)
@@ -57,7 +74,7 @@ class _Console(Console):
     def on_broken_pipe(self) -> None:
         """A reader such as `head` has left. The work goes on, and its exit status is unchanged."""
         self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+        discard(self.file)
 
 
 class Output:
@@ -65,13 +82,14 @@ class Output:
         self.as_json = as_json
         self.stdout: Console = _Console()
         self.stderr: Console = _Console(stderr=True)
-        self._remarks: dict[str, list[str]] = {"warnings": [], "notes": []}
+        self._remarks: dict[str, list[str]] = {"warnings": [*_PARSER_WARNINGS.get()], "notes": []}
 
     @property
     def chart_width(self) -> int:
         """Charts get 80 columns in piped output, which otherwise has no limit on its width."""
         return 80 if self.stdout.width == _PIPED_WIDTH else self.stdout.width
 
+    @_naming_stdout()
     def show(self, *renderables: RenderableType) -> None:
         """Print part of the result for people. Under --json, this prints nothing."""
         for renderable in () if self.as_json else renderables:
@@ -82,6 +100,7 @@ class Output:
                 self.stdout.print(renderable)
             self.write("\n".join(line.rstrip(" ") for line in captured.get().split("\n")))
 
+    @_naming_stdout()
     def write(self, text: str) -> None:
         """Write text to stdout unchanged. This bypasses Rich, which would wrap it."""
         try:
@@ -97,6 +116,7 @@ class Output:
     def _dump(self, content: dict[str, Any]) -> None:
         self.write(json.dumps(content, indent=2) + "\n")
 
+    @_naming_stdout()
     def next(self, command: str, label: str = "Next") -> None:
         """Suggest a command to run next. It is never wrapped, so that it can be copied."""
         if not self.as_json:
@@ -126,12 +146,24 @@ class Output:
         if self.as_json:
             self._dump({"error": {"type": kind, "message": message, "hints": hints}})
 
+    @_naming_stdout()
     def problem(self, message: str, hints: Iterable[str] = ()) -> None:
         """Print a fault that a checking command found. It is a result, so it goes to stdout."""
         if not self.as_json:
             _labelled(self.stdout, "problem", "red", message)
             for hint in hints:
                 _labelled(self.stdout, "hint", "cyan", hint)
+
+
+@contextmanager
+def warnings_from_parser(warnings: Sequence[str]) -> Iterator[None]:
+    """Print warnings from before the command began, and add them to its JSON result."""
+    Output().remarks(warnings)
+    token = _PARSER_WARNINGS.set(warnings)
+    try:
+        yield
+    finally:
+        _PARSER_WARNINGS.reset(token)
 
 
 def glyphs(out: Output, drawing: str) -> str:
