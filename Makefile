@@ -16,6 +16,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict rewardcli
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/check_private_names.py rewardcli
 	$(BIN)/rewardcli audit rewardcli --fail-on note
 
 coverage: .venv/.dev
