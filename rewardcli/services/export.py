@@ -1,14 +1,22 @@
-"""Writes a dataset as JSONL or Parquet for other trainers: a file a split, and a card."""
+"""`export`: writes a dataset for other trainers, as one file for each split and a card."""
 
-import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
 
-from rewardcli.dataset.export_card import CARD, ExportedFile, card, earlier_export
-from rewardcli.dataset.export_layouts import LAYOUTS, Column, Decode, Layout, Record, samples
+from rewardcli.dataset.export import (
+    CARD,
+    LAYOUTS,
+    WRITERS,
+    Decode,
+    ExportedFile,
+    Layout,
+    Row,
+    card,
+    earlier_export,
+    samples,
+)
 from rewardcli.dataset.identify import Identified, identify
 from rewardcli.dataset.integrity import verified
 from rewardcli.dataset.reader import SplitData, open_dataset
@@ -20,8 +28,6 @@ from rewardcli.publish import check_names, staged, swap, write_files
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 
 _TOKENS_AT_ONCE = 1 << 19  # also the size of a Parquet row group
-
-Batches = Iterable[list[Record]]
 
 
 @dataclass(frozen=True)
@@ -73,13 +79,14 @@ def export(
             batches, name = _batches(split, shape, decode, progress), names[split.name]
             if first := next(batches, None):
                 with naming(folder / name), (stage / name).open("wb") as file:
-                    rows = _WRITERS[format](file, columns, chain([first], batches))
+                    rows = WRITERS[format](file, columns, chain([first], batches))
                     counts = rows, split.samples - rows, file.tell()
                 files.append(ExportedFile(split.name, folder / name, *counts))
         if not files:
             cause = f"in every sample, {shape.left_out}" if splits else "it has no samples"
             raise DatasetError(f"{dataset.folder} has nothing to export: {cause}.")
-        write_files(stage, {CARD: card(layout, columns, files, provenance(dataset, found.info))})
+        origin = provenance(dataset, found.info)
+        write_files(stage, {CARD: card(layout, shape, columns, files, origin)})
         swap(stage, owned, last=[CARD])
 
     for name, split in dataset.splits.items():
@@ -101,42 +108,10 @@ def _decoder(found: Identified) -> tuple[Decode | None, list[str]]:
 
 def _batches(
     split: SplitData, layout: Layout, decode: Decode | None, progress: Progress
-) -> Iterator[list[Record]]:
+) -> Iterator[list[Row]]:
     step = max(1, _TOKENS_AT_ONCE // split.block_size)
     for start in range(0, split.samples, step):
         progress(f"Exporting {split.name}", start, split.samples, "samples")
         batch = samples(split, start, min(start + step, split.samples), decode)
-        if records := list(filter(None, map(layout.record, batch))):
-            yield records
-
-
-def _write_jsonl(file: BinaryIO, columns: Mapping[str, Column], batches: Batches) -> int:
-    encode, rows = json.JSONEncoder(separators=(",", ":")).encode, 0
-    for records in batches:
-        file.write("".join(encode(record) + "\n" for record in records).encode())
-        rows += len(records)
-    return rows
-
-
-def _write_parquet(file: BinaryIO, columns: Mapping[str, Column], batches: Batches) -> int:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    types = {
-        "text": pa.string(),
-        "ids": pa.list_(pa.int64()),
-        "integer": pa.int64(),
-        "floats": pa.list_(pa.float64()),
-    }
-    schema, rows = pa.schema({name: types[column.kind] for name, column in columns.items()}), 0
-    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-        for records in batches:
-            writer.write_table(pa.Table.from_pylist(records, schema))
-            rows += len(records)
-    return rows
-
-
-_WRITERS: dict[str, Callable[[BinaryIO, Mapping[str, Column], Batches], int]] = {
-    "jsonl": _write_jsonl,
-    "parquet": _write_parquet,
-}
+        if rows := list(filter(None, map(layout.row_of, batch))):
+            yield rows

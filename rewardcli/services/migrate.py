@@ -1,43 +1,30 @@
-"""Brings a dataset to the current format. Only its descriptions are ever written.
+"""`migrate`: checks a dataset, and brings it or a copy of it to the current format."""
 
-The steps run in order, in memory. The manifest then lands first, in one rename: it never
-contradicts the old metadata, so the dataset opens at every instant, and a second run finds what
-is left to do by comparing the files with what the manifest calls for.
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import count
-from os.path import lexists
 from pathlib import Path
 from typing import Any
 
 from rewardcli.dataset import staging
-from rewardcli.dataset.identify import Identified, identify
-from rewardcli.dataset.integrity import Scan, verified
+from rewardcli.dataset.identify import identify
+from rewardcli.dataset.integrity import verified
 from rewardcli.dataset.manifest import FORMAT_VERSION, MANIFEST, Manifest, read_manifest
+from rewardcli.dataset.migration import Step, files_to_write, read_descriptions, upgrade
 from rewardcli.dataset.reader import Dataset, open_dataset
 from rewardcli.dataset.table import Table
 from rewardcli.dataset.writer import descriptions, publish_dataset, update_descriptions
 from rewardcli.errors import OutputError, command
-from rewardcli.files import StrPath, check_folder, naming, read_small
+from rewardcli.files import StrPath, check_folder, naming
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.detection import TokenizerChoice
-
-
-@dataclass(frozen=True)
-class Step:
-    from_version: int
-    to_version: int
-    change: str
 
 
 @dataclass(frozen=True)
 class FileChange:
     name: str
     action: str
-    """create, update or copy."""
+    """One of "create", "update" and "copy"."""
     removed: tuple[str, ...] = ()
     added: tuple[str, ...] = ()
     """The lines of a metadata file that differ."""
@@ -81,15 +68,15 @@ def migrate(
     if output_dir is not None:
         check_folder(Path(output_dir))
     staging.settle(Path(data_dir))
-    before = _read_descriptions(Path(data_dir))
+    before = read_descriptions(Path(data_dir))
     dataset = open_dataset(data_dir)
     scan = verified(dataset, progress)
     found = identify(dataset, choice, scan.ids)
-    manifest, steps = _upgrade(dataset, scan, found)
+    manifest, steps = upgrade(dataset, scan, found)
 
     target = dataset.folder if output_dir is None else Path(output_dir)
     if target.resolve() == dataset.folder.resolve():
-        writes = _writes(dataset, manifest, before)
+        writes = files_to_write(dataset, manifest, before)
         files = [_change(name, before.get(name), content) for name, content in writes.items()]
         if writes and not dry_run:
             _write_in_place(target, writes, before)
@@ -108,70 +95,6 @@ def migrate(
     )
 
 
-def _name_tokenizer(manifest: Manifest, scan: Scan, found: Identified) -> tuple[Manifest, str]:
-    change = "the tokenizer is recorded as unknown"
-    if found.info:
-        change = f"the tokenizer is {found.info}, since {found.evidence}"
-    return manifest.model_copy(update={"tokenization": found.info}), change
-
-
-def _add_manifest(manifest: Manifest, scan: Scan, found: Identified) -> tuple[Manifest, str]:
-    change = f"a manifest records the SHA-256 of {len(scan.sha256)} data files"
-    if found.info and found.info.fingerprint:
-        change += " and the tokenizer's fingerprint"
-        if found.info != manifest.tokenization:
-            change += f", since {found.evidence}"
-    return manifest.model_copy(update={"tokenization": found.info}), change
-
-
-# Entry V leads from version V to V + 1.
-_STEPS: list[Callable[[Manifest, Scan, Identified], tuple[Manifest, str]]] = [
-    _name_tokenizer,
-    _add_manifest,
-]
-
-
-def _upgrade(dataset: Dataset, scan: Scan, found: Identified) -> tuple[Manifest, list[Step]]:
-    records: dict[Any, Any] = {name: s.record(scan.sha256) for name, s in dataset.splits.items()}
-    manifest = dataset.manifest or Manifest(
-        tokenization=dataset.tokenization, splits=records, migrated_from=dataset.version
-    )
-    steps = []
-    for version in range(dataset.version, FORMAT_VERSION):
-        manifest, change = _STEPS[version](manifest, scan, found)
-        steps.append(Step(version, version + 1, change))
-    if found.info != manifest.tokenization:  # what an earlier migration could not know
-        manifest, change = _name_tokenizer(manifest, scan, found)
-        steps.append(Step(FORMAT_VERSION, FORMAT_VERSION, change))
-    return manifest, steps
-
-
-def _read_descriptions(folder: Path) -> dict[str, bytes]:
-    paths = (folder / name for name in staging.DESCRIPTIONS)
-    return {path.name: read_small(path) for path in paths if path.is_file()}
-
-
-def _writes(dataset: Dataset, manifest: Manifest, before: dict[str, bytes]) -> dict[str, bytes]:
-    """By file name, in the order of writing: backups, the manifest, the metadata."""
-    wanted = descriptions(manifest)
-    if manifest == dataset.manifest:
-        del wanted[MANIFEST]  # however it is laid out, and whichever release wrote it
-    changed = {name: content for name, content in wanted.items() if content != before.get(name)}
-    backups = {}
-    for name, content in before.items():
-        at_risk = name in changed or dataset.version < FORMAT_VERSION
-        if at_risk and (backup := _backup_name(dataset.folder, name, content)):
-            backups[backup] = content
-    return backups | changed
-
-
-def _backup_name(folder: Path, name: str, content: bytes) -> str | None:
-    """The first free name, so that no backup is ever replaced; None if one holds this already."""
-    paths = (folder / f"{name}.bak{number or ''}" for number in count())
-    path = next(p for p in paths if not lexists(p) or (p.is_file() and read_small(p) == content))
-    return None if path.exists() else path.name
-
-
 def _change(name: str, old: bytes | None, new: bytes) -> FileChange:
     if old is None or name == MANIFEST:
         return FileChange(name, "create" if old is None else "update")
@@ -183,7 +106,7 @@ def _change(name: str, old: bytes | None, new: bytes) -> FileChange:
 def _write_in_place(folder: Path, writes: dict[str, bytes], before: dict[str, bytes]) -> None:
     hint = f"To migrate a copy: {command('migrate', folder, '--output-dir', 'DIR')}"
     with staging.writing(folder, "The dataset still opens.", hint):
-        if _read_descriptions(folder) != before:
+        if read_descriptions(folder) != before:
             raise OutputError(f"{folder} changed while it was checked.", "Run this again.")
         update_descriptions(folder, writes)
 
@@ -222,7 +145,7 @@ def _write_copy(sources: list[Table], manifest: Manifest, target: Path, progress
 
 
 def _needs_copy(manifest: Manifest, target: Path, overwrite: bool, progress: Progress) -> bool:
-    """False if `target` is this copy already. Refuses to replace anything else unasked."""
+    """False if `target` already holds this copy. Any other dataset needs `overwrite`."""
     if overwrite:
         return True
     owned = staging.owned_files(target)
@@ -232,7 +155,7 @@ def _needs_copy(manifest: Manifest, target: Path, overwrite: bool, progress: Pro
         if known == manifest.tokenization and not staging.is_publishing(target):
             verified(open_dataset(target), progress)
             return False
-        if not (known and known.fingerprint):  # an earlier copy, which knew less
+        if not (known and known.fingerprint):  # an earlier copy that lacks the vocabulary
             return True
     if owned or (target / staging.WORK / staging.RUN).exists():
         raise OutputError(

@@ -37,7 +37,7 @@ def export(
     Each split gets one file, and a dataset card lets `datasets.load_dataset` open the folder.
     Token ids are copied from the dataset, and never rebuilt from the text.
     """
-    from rewardcli.dataset.export_layouts import LAYOUTS
+    from rewardcli.dataset.export import LAYOUTS
     from rewardcli.services.export import export as service
 
     out = Output(as_json)

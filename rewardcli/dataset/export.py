@@ -1,16 +1,30 @@
-"""The columns of each export layout. Ids come from the dataset, never from the text."""
+"""The format of an export: the columns of each layout, the file types and the dataset card.
 
-from collections.abc import Callable, Iterator
+The card is a README.md whose header tells the `datasets` library which file holds which split.
+Ids are copied from the dataset, and never rebuilt from the text.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonprefix
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
 
 from rewardcli.dataset.reader import SplitData
 from rewardcli.dataset.samples import Integers
+from rewardcli.errors import OutputError
+from rewardcli.files import read_small
 from rewardcli.tokenization.base import Ids
 
-Record = dict[str, Any]
+CARD = "README.md"
+_TAG = "- rewardcli"
+_HUB_SPLITS = {"train": "train", "val": "validation"}
+
+Row = dict[str, Any]
+Batches = Iterable[list[Row]]
 Decode = Callable[[list[int]], str]
 
 
@@ -54,7 +68,7 @@ class Column:
 class Layout:
     purpose: str
     columns: dict[str, Column]
-    record: Callable[[Sample], Record | None]
+    row_of: Callable[[Sample], Row | None]
     """It returns None for a sample that is to be left out."""
     left_out: str = ""
     needs_blocks: bool = False
@@ -75,12 +89,12 @@ def _passages(ids: Ids, lengths: Integers, decode: Decode | None) -> list[Passag
     ]
 
 
-def _row(sample: Sample) -> Record:
+def _row(sample: Sample) -> Row:
     text = {} if sample.row.text is None else {"text": sample.row.text}
     return {"input_ids": sample.row.ids, **text, "k": sample.k, "label": sample.label}
 
 
-def _pair(sample: Sample) -> Record | None:
+def _pair(sample: Sample) -> Row | None:
     chosen, rejected = sample.natural, sample.row
     if chosen.ids == rejected.ids:
         return None
@@ -94,7 +108,7 @@ def _pair(sample: Sample) -> Record | None:
     return texts | {"chosen_ids": chosen.ids, "rejected_ids": rejected.ids, "k": sample.k}
 
 
-def _prompt(sample: Sample) -> Record | None:
+def _prompt(sample: Sample) -> Row | None:
     if not sample.k:
         return None
     text = {"prompt": sample.natural.head(sample.k)} if sample.natural.decode else {}
@@ -136,3 +150,89 @@ LAYOUTS = {
         left_out="the prompt is empty",
     ),
 }
+
+
+def _write_jsonl(file: BinaryIO, columns: Mapping[str, Column], batches: Batches) -> int:
+    encode, rows = json.JSONEncoder(separators=(",", ":")).encode, 0
+    for batch in batches:
+        file.write("".join(encode(row) + "\n" for row in batch).encode())
+        rows += len(batch)
+    return rows
+
+
+def _write_parquet(file: BinaryIO, columns: Mapping[str, Column], batches: Batches) -> int:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    types = {
+        "text": pa.string(),
+        "ids": pa.list_(pa.int64()),
+        "integer": pa.int64(),
+        "floats": pa.list_(pa.float64()),
+    }
+    schema, rows = pa.schema({name: types[column.kind] for name, column in columns.items()}), 0
+    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        for batch in batches:
+            writer.write_table(pa.Table.from_pylist(batch, schema))
+            rows += len(batch)
+    return rows
+
+
+WRITERS: dict[str, Callable[[BinaryIO, Mapping[str, Column], Batches], int]] = {
+    "jsonl": _write_jsonl,
+    "parquet": _write_parquet,
+}
+
+
+@dataclass(frozen=True)
+class ExportedFile:
+    split: str
+    path: Path
+    rows: int
+    left_out: int
+    bytes: int
+
+
+def card(
+    name: str,
+    layout: Layout,
+    columns: Mapping[str, Column],
+    files: Sequence[ExportedFile],
+    provenance: Mapping[str, str],
+) -> bytes:
+    lines = ["---", "tags:", _TAG, "configs:", "- config_name: default", "  data_files:"]
+    for file in files:
+        lines += [f"  - split: {_HUB_SPLITS[file.split]}", f"    path: {file.path.name}"]
+    lines += ["---", "", f"# Natural against sampled: {name}", "", layout.purpose, ""]
+    lines += [
+        "A sample is the first K tokens of a block of N from a corpus, then N-K tokens sampled "
+        "from a base model. Train on the ids: encoding the text again does not always give them "
+        "back.",
+        "",
+        "| split | file | rows | left out |",
+        "|---|---|---:|---:|",
+        *(f"| {_HUB_SPLITS[f.split]} | {f.path.name} | {f.rows} | {f.left_out} |" for f in files),
+    ]
+    if any(file.left_out for file in files):
+        lines += ["", f"A sample is left out when {layout.left_out}."]
+    lines += ["", "## Columns", "", "| column | content |", "|---|---|"]
+    lines += [f"| `{key}` | {column.meaning} |" for key, column in columns.items()]
+    # Inside a fenced JSON block, no character of a path is taken for Markdown.
+    lines += ["", "## Provenance", "", "```json", json.dumps(provenance, indent=2), "```", ""]
+    lines += ["The terms of the corpus and of the base model apply to this data.", ""]
+    return "\n".join(lines).encode()
+
+
+def earlier_export(folder: Path) -> list[str]:
+    """The card in `folder` and the files that it lists. Refuses a README that is not a card."""
+    path = folder / CARD
+    if not path.is_file():
+        return []
+    text = read_small(path).decode("utf-8-sig", "replace")
+    if not (text.startswith("---") and _TAG in text.splitlines()):
+        raise OutputError(
+            f"{path} was not written by `export`, and the dataset card needs that name.",
+            "Choose another --output-dir; --overwrite does not replace it.",
+        )
+    names = re.findall(r"^    path: ((?:train|val)\.(?:jsonl|parquet))\s*$", text, re.MULTILINE)
+    return [*names, CARD]
