@@ -50,7 +50,7 @@ def _reported(ctx: Any) -> Iterator[None]:
     except (Exception, KeyboardInterrupt) as error:
         if ctx.meta["bare"] and isinstance(error, typer.TyperException):
             raise  # With no arguments, Typer shows the help by raising an exception.
-        kind, message, hints = _explain(error)
+        kind, message, hints = explain(error)
         out = Output(ctx.meta["json"])
         with suppress(OSError):  # The message may have nowhere to go, but the status still counts.
             if ctx.meta["debug"] or kind == "Bug":
@@ -70,7 +70,7 @@ def _drop_unwritable_output() -> None:
             discard(stream)
 
 
-def _explain(error: BaseException) -> tuple[str, str, tuple[str, ...]]:
+def explain(error: BaseException) -> tuple[str, str, tuple[str, ...]]:
     """Return the type, message and hints. Programs read the type, so its names are our own."""
     if isinstance(error, KeyboardInterrupt):
         return "KeyboardInterrupt", "Interrupted.", ()

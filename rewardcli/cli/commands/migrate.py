@@ -1,18 +1,23 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rewardcli.cli import options as o
+from rewardcli.cli.error_boundary import explain
 from rewardcli.cli.render.bar import Bar
 from rewardcli.cli.render.migrate import show_migration
 from rewardcli.cli.render.output import Output
-from rewardcli.errors import ConfigurationError, RewardDataPrepError, command, public_type
+from rewardcli.errors import ConfigurationError, RewardDataPrepError, command
 
 
 def migrate(
     datasets: Annotated[
-        list[Path], typer.Argument(metavar="DATASET", help="The folders of the reward datasets.")
+        list[Path],
+        typer.Argument(
+            metavar="DATASET", readable=False, help="The folders of the reward datasets."
+        ),
     ],
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what would change, and write nothing.")
@@ -55,11 +60,11 @@ def migrate(
                     overwrite=overwrite,
                     progress=bar,
                 )
-        except RewardDataPrepError as error:
+        except (RewardDataPrepError, OSError) as error:
             if len(datasets) == 1 or isinstance(error, ConfigurationError):
                 raise
             # One bad dataset does not hold up the others.
-            kind, message, hints = public_type(error), error.message, error.hints
+            kind, message, hints = explain(error)
             Output().error(kind, message, hints)
             failures.append({"dataset": dataset, "type": kind, "message": message, "hints": hints})
         else:
@@ -77,7 +82,7 @@ def migrate(
 def _targets(datasets: list[Path], output_dir: Path | None) -> list[tuple[Path, Path | None]]:
     if output_dir is None or len(datasets) == 1:
         return [(dataset, output_dir) for dataset in datasets]
-    names = [dataset.resolve().name for dataset in datasets]
+    names = [Path(os.path.realpath(dataset)).name for dataset in datasets]
     if twice := [name for name in names if names.count(name) > 1]:
         raise ConfigurationError(
             f"Two of the datasets would be copied to {output_dir / twice[0]}.",
