@@ -7,7 +7,7 @@ Ids are copied from the dataset, and never rebuilt from the text.
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os.path import commonprefix
 from pathlib import Path
@@ -150,6 +150,15 @@ LAYOUTS = {
         left_out="the prompt is empty",
     ),
 }
+
+
+def prompts_up_to(limit: int) -> Layout:
+    """The `prompts` layout without the prompts that would leave a policy too little context."""
+    return replace(
+        LAYOUTS["prompts"],
+        row_of=lambda sample: _prompt(sample) if sample.k <= limit else None,
+        left_out=f"the prompt is empty or longer than {limit:,} tokens (--max-prompt-tokens)",
+    )
 
 
 def _write_jsonl(file: BinaryIO, columns: Mapping[str, Column], batches: Batches) -> int:

@@ -15,13 +15,14 @@ from rewardcli.dataset.export import (
     Row,
     card,
     earlier_export,
+    prompts_up_to,
     samples,
 )
 from rewardcli.dataset.identify import Identified, identify
 from rewardcli.dataset.integrity import verified
 from rewardcli.dataset.reader import SplitData, open_dataset
 from rewardcli.dataset.summary import provenance
-from rewardcli.errors import DatasetError, OutputError, require
+from rewardcli.errors import ConfigurationError, DatasetError, OutputError, require
 from rewardcli.files import StrPath, naming
 from rewardcli.progress import Progress, silent
 from rewardcli.publish import check_names, staged, swap, write_files
@@ -39,6 +40,8 @@ class Export:
     files: tuple[ExportedFile, ...]
     card: Path
     warnings: tuple[str, ...]
+    left_out_when: str
+    """The condition under which this layout leaves a sample out. It may be empty."""
 
 
 def export(
@@ -47,18 +50,14 @@ def export(
     *,
     layout: str = "rows",
     format: str = "jsonl",
+    max_prompt_tokens: int | None = None,
     choice: TokenizerChoice = NO_CHOICE,
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Export:
-    dataset, folder, shape = open_dataset(data_dir), Path(output_dir), LAYOUTS[layout]
+    dataset, folder = open_dataset(data_dir), Path(output_dir)
     splits = [split for split in dataset.splits.values() if split.samples]
-    if shape.needs_blocks and not all(split.per_block for split in splits):
-        raise DatasetError(
-            f"{dataset.folder} does not hold its natural blocks, which the {layout} layout needs. "
-            "Only `prepare` stores them; migration cannot bring them back.",
-            "Use --layout rows or --layout prompts, or make the dataset again.",
-        )
+    shape = _layout(layout, max_prompt_tokens, dataset.folder, splits)
     if format == "parquet":
         require("pyarrow.parquet", "parquet", "Writing Parquet")
     names = {split.name: f"{split.name}.{format}" for split in splits}
@@ -94,8 +93,34 @@ def export(
             cause = f"in all {split.samples:,} samples, {shape.left_out}"
             warnings.append(f"No {name} file: {cause if split.samples else 'the split is empty'}.")
     return Export(
-        folder, layout, format, tuple(columns), tuple(files), folder / CARD, tuple(warnings)
+        output_dir=folder,
+        layout=layout,
+        format=format,
+        columns=tuple(columns),
+        files=tuple(files),
+        card=folder / CARD,
+        warnings=tuple(warnings),
+        left_out_when=shape.left_out,
     )
+
+
+def _layout(name: str, limit: int | None, source: Path, splits: list[SplitData]) -> Layout:
+    if name == "prompts":
+        # A block usually fills the model's context, so the other half is left for the completion.
+        half = min((split.block_size for split in splits), default=0) // 2
+        return prompts_up_to(half if limit is None else limit)
+    if limit is not None:
+        raise ConfigurationError(
+            f"--max-prompt-tokens does not apply to the {name} layout.",
+            "Add --layout prompts, or drop the flag.",
+        )
+    if LAYOUTS[name].needs_blocks and not all(split.per_block for split in splits):
+        raise DatasetError(
+            f"{source} does not hold its natural blocks, which the {name} layout needs. "
+            "Only `prepare` stores them; migration cannot bring them back.",
+            "Use --layout rows or --layout prompts, or make the dataset again.",
+        )
+    return LAYOUTS[name]
 
 
 def _decoder(found: Identified) -> tuple[Decode | None, list[str]]:

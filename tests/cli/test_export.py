@@ -1,4 +1,6 @@
+import json
 import sys
+from pathlib import Path
 
 import pytest
 from quality.synthetic import healthy, write
@@ -34,3 +36,18 @@ def test_parquet_without_its_extra_gives_the_install_command(cli, monkeypatch, t
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     result = cli("export", "data", "--format", "parquet", "--output-dir", "out", status=1)
     assert '".[parquet]"' in result.stderr and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("flags", "limit"), [([], 32), (["--max-prompt-tokens", 63], 63)])
+def test_prompts_leave_room_for_a_completion(cli, flags, limit):
+    shown = cli("export", "data", "--layout", "prompts", "--output-dir", "out", *flags).stdout
+    rows = map(json.loads, Path("out/train.jsonl").read_text().splitlines())
+    crossovers = healthy((12, 4))["train"].k.tolist()
+    assert max(crossovers) > 32
+    assert [len(row["prompt_ids"]) for row in rows] == [k for k in crossovers if k <= limit]
+    for text in (shown, Path("out/README.md").read_text()):
+        assert ("longer than 32 tokens (--max-prompt-tokens)" in text) == (not flags)
+
+
+def test_a_limit_on_prompts_is_not_ignored_by_other_layouts(cli):
+    assert "--layout prompts" in cli("export", "data", "--max-prompt-tokens", 8, status=2).stderr

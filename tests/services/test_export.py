@@ -30,7 +30,8 @@ def expected(layout, split):
         if layout == "rows":
             yield {"input_ids": ids, "text": text(ids), "k": k, "label": [k / 64, 1 - k / 64]}
         elif layout == "prompts":
-            yield prompt | {"prompt_ids": ids[:k]}
+            if k <= 32:
+                yield prompt | {"prompt_ids": ids[:k]}
         elif ids != truth:
             sides = {"chosen": text(truth[k:]), "rejected": text(ids[k:])}
             yield prompt | sides | {"chosen_ids": truth, "rejected_ids": ids}

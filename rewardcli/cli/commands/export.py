@@ -24,6 +24,16 @@ def export(
     format: Annotated[
         str, o.choice("--format", among=["jsonl", "parquet"], help="Write files of this type.")
     ] = "jsonl",
+    max_prompt_tokens: Annotated[
+        int | None,
+        typer.Option(
+            "--max-prompt-tokens",
+            metavar="N",
+            min=1,
+            help="With --layout prompts, leave out longer prompts, so that a completion fits in the"
+            " model's context. The default is half the block size.",
+        ),
+    ] = None,
     output_dir: o.OutputDir = Path("data/reward_export"),
     overwrite: o.Overwrite = False,
     tokenization: o.Tokenization = "auto",
@@ -37,7 +47,6 @@ def export(
     Each split gets one file, and a dataset card lets `datasets.load_dataset` open the folder.
     Token ids are copied from the dataset, and never rebuilt from the text.
     """
-    from rewardcli.dataset.export import LAYOUTS
     from rewardcli.services.export import export as service
 
     out = Output(as_json)
@@ -47,6 +56,7 @@ def export(
             output_dir,
             layout=layout,
             format=format,
+            max_prompt_tokens=max_prompt_tokens,
             choice=o.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option),
             overwrite=overwrite,
             progress=bar,
@@ -57,7 +67,7 @@ def export(
         files.add_row(plain(file.path), f"{file.rows:,}", f"{file.left_out:,}", size(file.bytes))
     rows: list[tuple[str, object]] = [("Columns", ", ".join(result.columns)), ("Card", result.card)]
     if any(file.left_out for file in result.files):
-        rows.append(("Left out", f"samples where {LAYOUTS[layout].left_out}"))
+        rows.append(("Left out", f"samples where {result.left_out_when}"))
     out.show(files, "", facts(rows))
     out.json(result)
     out.next(f"datasets.load_dataset({str(result.output_dir)!r})", "Open with")
