@@ -39,8 +39,6 @@ class Command(TyperCommand):
 
     def invoke(self, ctx: Any) -> Any:
         for param in self.params:
-            if not getattr(param.type, "readable", True):
-                continue  # The command reports each such path itself, and goes on to the next.
             value = ctx.params.get(param.name)
             # A model or a tokenizer is a string, because it may also be a name on the hub.
             is_path = param.metavar in ("MODEL", "PATH")
