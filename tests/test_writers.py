@@ -3,7 +3,9 @@
 import builtins
 import errno
 import io
+import json
 import os
+import pickle
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -239,6 +241,43 @@ def test_an_output_that_is_a_pipe_or_a_symlink_loop_is_refused(run, name, kind):
     cause = f"{path} is a {'pipe' if kind == 'pipe' else 'link'}"
     assert run(command).startswith((cause, "--output-dir out is, or is under, a file"))
     assert path.lstat().st_mode == mode
+
+
+TO_HF = "tokenize text.txt --tokenizer-path {}/tokenizer.json --output-dir out --overwrite"
+TO_CHAR = "tokenize text.txt --tokenization char --output-dir out --overwrite"
+
+
+def test_tokenize_removes_the_tokenizer_files_that_it_wrote(run):
+    assert run(TO_HF.format("hf")) is run(TO_CHAR) is None
+    assert set(held()) == {"train.bin", "val.bin", "meta.pkl"}
+
+
+def test_tokenize_never_takes_over_the_tokenizer_file_that_it_was_given(run):
+    shutil.copytree("hf", "out")
+    mine = held()["tokenizer.json"]
+    assert run(TO_HF.format("out")) is run(TO_CHAR) is None
+    assert held()["tokenizer.json"] == mine
+
+
+def test_tokenize_keeps_a_meta_file_that_says_the_same_and_more(run):
+    assert run(TO_CHAR) is None
+    mine = pickle.dumps(pickle.loads(held()["meta.pkl"]) | {"notes": "mine"})
+    shutil.rmtree("out")
+    Path("out").mkdir()
+    Path("out/meta.pkl").write_bytes(mine)
+    assert run(TO_CHAR.removesuffix(" --overwrite")) is None
+    assert held()["meta.pkl"] == mine
+
+
+def test_tokenize_replaces_a_folder_whose_metadata_lists_no_files(run):
+    """Release 0.1.0 wrote such folders."""
+    assert run(TO_HF.format("hf")) is None
+    record = json.loads(held()["meta.json"])
+    del record["files"]
+    Path("out/meta.json").write_text(json.dumps(record))
+    Path("hf/tokenizer.json").write_bytes(changed := held()["tokenizer.json"] + b"\n")
+    assert run(TO_HF.format("hf")) is None
+    assert held()["tokenizer.json"] == changed
 
 
 @pytest.mark.parametrize("kind", ["write", "sync", "replace"])

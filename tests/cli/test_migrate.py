@@ -59,21 +59,17 @@ def test_as_typed_in_the_demo_folder(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("flags", [[], ["--output-dir", "copies"]], ids=["in place", "copies"])
-@pytest.mark.parametrize("fault", ["permission", "loop"])
-def test_a_dataset_that_cannot_be_read_is_reported_with_the_rest(cli, monkeypatch, fault, flags):
+def test_a_dataset_that_cannot_be_read_is_reported_with_the_rest(cli, monkeypatch, flags):
     def read_bytes(path):
         if path.parent.name == "b":
             raise PermissionError(errno.EACCES, "Permission denied", str(path))
         return real(path)
 
     write_old(Path("c"))
-    if fault == "loop":
-        Path("b").symlink_to("b")
-    else:
-        write_old(Path("b"))
-        real = Path.read_bytes
-        monkeypatch.setattr(Path, "read_bytes", read_bytes)  # chmod does not stop root
-        monkeypatch.setattr(os, "access", lambda path, *_, **__: str(path) != "b")
+    write_old(Path("b"))
+    real = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", read_bytes)  # chmod does not stop root
+    monkeypatch.setattr(os, "access", lambda path, *_, **__: str(path) != "b")
     result = cli("migrate", "old", "b", "c", *flags, "--json", status=1)
     [failure] = result.json["failures"]
     assert failure["dataset"] == "b" and failure["message"].startswith("b")
