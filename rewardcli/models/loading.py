@@ -44,7 +44,11 @@ def open_base_model(name: StrPath) -> LanguageModel:
 
 
 def evidence_of(model: LanguageModel | None) -> Evidence:
-    return Evidence(model=model.tokenizer(), model_rows=model.vocab_size) if model else Evidence()
+    return (
+        Evidence(model=model.tokenizer(), model_vocab_size=model.vocab_size)
+        if model
+        else Evidence()
+    )
 
 
 def check_tokenizer(model: LanguageModel, info: TokenizationInfo, why: str) -> None:
@@ -59,8 +63,8 @@ def check_author(
         check_tokenizer(model, info, "the dataset's record, or else its ids, say so")
     if largest_id >= model.vocab_size:
         raise TokenizationMismatchError(
-            f"The data holds id {largest_id:,}, but {model.name} has only "
-            f"{model.vocab_size:,} rows.",
+            f"The data holds id {largest_id:,}, but {model.name} has a vocabulary of only "
+            f"{model.vocab_size:,}.",
             _WRONG_MODEL,
         )
     if model.context and block_size > model.context:

@@ -118,7 +118,7 @@ def _validate_folder(
     evidence = replace(evidence, claims=[*claims, *claims_of(shards)], ids=spread(sound))
     detection = _detect(expected, evidence, found)
     known = detection.info if detection and detection.confidence != "assumed" else None
-    limit = expected.vocab_size or (known.vocab_size if known else evidence.model_rows)
+    limit = expected.vocab_size or (known.vocab_size if known else evidence.model_vocab_size)
     if not limit:
         found.notes.append(
             f"The vocabulary of {paths[0].parent} is not known, so the range of its ids is not "

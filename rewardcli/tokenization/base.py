@@ -1,4 +1,4 @@
-"""The interface that every tokenizer implements, ours and other packages'."""
+"""The interface that every tokenizer implements, whether it is built in or a plug-in."""
 
 import hashlib
 import json
@@ -92,21 +92,21 @@ class BaseTokenizer(ABC):
 
     @property
     def end_of_text(self) -> int | None:
-        """The id that follows each document of a corpus of many."""
+        """The id that is written between documents, if there is one."""
         return None
 
     @property
     def special_tokens(self) -> Sequence[str]:
-        """Texts that have an id of their own, which only `encode_special` gives them."""
+        """Markers such as <|endoftext|>. Only `encode_special` turns them into their own ids."""
         return ()
 
     def encode_special(self, text: str, /) -> IdsLike:
         return self.encode(text)
 
     def cut_point(self, text: str, start: int) -> int | None:
-        """An index from `start` on where encoding the two sides apart changes no id.
+        """An index, at or after `start`, at which `text` can be cut without changing its ids.
 
-        It must hold whatever surrounds `text`. With None, documents are encoded whole.
+        That must be true whatever surrounds `text`. If this returns None, no cut is made.
         """
         return None
 
@@ -150,7 +150,7 @@ class BaseTokenizer(ABC):
         )
 
     def save(self, folder: StrPath) -> None:
-        """Write what lets `folder` alone name this tokenizer and build it, with no download."""
+        """Write the files from which this tokenizer can be built again, with no download."""
         folder, options = Path(folder), self.options()
         folder.mkdir(parents=True, exist_ok=True)
         if self.save_files(folder):
@@ -164,11 +164,11 @@ class BaseTokenizer(ABC):
         return False
 
     def nanogpt_meta(self) -> dict[str, Any] | None:
-        """The content of a `meta.pkl` from which nanoGPT learns this vocabulary, if one helps."""
+        """The content of a `meta.pkl` from which nanoGPT learns this vocabulary, or None."""
         return None
 
     def checked(self, ids: IdsLike) -> list[int]:
-        """`ids` as a list, refused if one is outside the vocabulary."""
+        """Returns `ids` as a list, and raises if one of them is outside the vocabulary."""
         result: list[int] = np.asarray(ids, dtype=np.int64).tolist()
         for bound in (min(result, default=0), max(result, default=0)):
             if not 0 <= bound < self.vocab_size:

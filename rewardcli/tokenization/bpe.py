@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 _DOWNLOAD_SECONDS = 20
 
-# Every tiktoken pattern ends a piece here, whatever comes before and after.
+# Every tiktoken pre-tokenizer splits the text at these places, whatever the context.
 _SAFE_CUT = re.compile(r"(?<=\S)(?= )|(?<=[^\W_])(?=[\n,.。，])")
-# Before the last character of a long run of white space, as Rust's regex defines that.
+# This matches before the last character of a long run of white space (by Rust's definition).
 _END_OF_RUN = re.compile(r"(?<=[^\S\x1c-\x1f]{16})(?=[^\S\x1c-\x1f][\S\x1c-\x1f])")
 
 
@@ -50,12 +50,12 @@ class BpeTokenizer(BaseTokenizer):
         return gpt2.HUB_NAME if is_gone or not self._path else self._path
 
     @cached_property
-    def _spellings(self) -> list[str]:
-        return gpt2.spellings(self._source)
+    def _vocabulary_entries(self) -> list[str]:
+        return gpt2.vocabulary_entries(self._source)
 
     @property
     def _encoding(self) -> "tiktoken.Encoding":
-        # Threads that share an encoding queue for its regex, so each gets its own GPT-2.
+        # Threads that share an encoding wait for its regex, so each builds its own for GPT-2.
         owner = threading.get_ident() if self._is_gpt2 else None
         if owner not in self._encodings:
             self._encodings[owner] = (
@@ -105,7 +105,7 @@ class BpeTokenizer(BaseTokenizer):
 
     def _bytes(self, token: int) -> bytes:
         if self._is_gpt2:  # decoding need not wait for the encoder to be built
-            return gpt2.unspell(self._spellings[token])
+            return gpt2.unspell(self._vocabulary_entries[token])
         try:
             return self._encoding.decode_single_token_bytes(token)
         except KeyError:  # later encodings leave gaps before their special ids

@@ -1,4 +1,4 @@
-"""nanoGPT's character vocabulary, and its relatives with longer entries."""
+"""nanoGPT's character vocabulary. Its entries may also be longer than one character."""
 
 import re
 import sys
@@ -119,7 +119,7 @@ class CharTokenizer(BaseTokenizer):
 
     @cached_property
     def _byte_table(self) -> bytes | None:
-        """The same for `bytes.translate`, which is several times faster; 255 means none."""
+        """The table for ASCII text and the much faster `bytes.translate`. 255 marks no id."""
         ids = [self._ids.get(chr(byte)) for byte in range(128)]
         if any(i is not None and i >= 255 for i in ids):
             return None

@@ -30,7 +30,7 @@ def describe(tokenizer: BaseTokenizer) -> dict[str, str]:
 def for_display(
     info: TokenizationInfo, options: Mapping[str, str] | None = None
 ) -> tuple[BaseTokenizer, str | None]:
-    """The recorded tokenizer; or, where it is not at hand, one that shows numbers and why."""
+    """The recorded tokenizer or, if that gives no text, one that shows numbers and the reason."""
     try:
         tokenizer = restore(info, options)
         tokenizer.decode([0])  # some load their files on first use
@@ -58,7 +58,7 @@ def decode_parts(tokenizer: BaseTokenizer, ids: IdsLike, cuts: Sequence[int]) ->
 
 
 def traces(tokenizer: BaseTokenizer, ids: IdsLike) -> dict[str, NDArray[np.floating[Any]]] | None:
-    """Decoded samples by label ("channel" or "stream/channel"); None if the ids are no signal.
+    """Decoded samples by label ("channel" or "stream/channel"); None if the ids are not a signal.
 
     `ids` start on a block boundary. Every label is present, and the traces of `ids[:k]` are
     prefixes of those of `ids`, so their lengths say where id `k` falls in each.

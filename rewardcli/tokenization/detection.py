@@ -1,4 +1,4 @@
-"""Weighs flags, metadata, the model and the ids themselves into one verdict on the tokenizer."""
+"""Decides which tokenizer made some data, from the flags, its metadata, the model and its ids."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from rewardcli.tokenization.registry import build_tokenizer, option_names
 
 Confidence = Literal["certain", "inferred", "assumed"]
 HIGH_IDS = 10_000
-IDS_REACH = "ids reach"  # begins the contradiction that a scan reports more exactly
+IDS_REACH = "ids reach"  # how one contradiction begins, for callers that report it in more detail
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class TokenizerChoice:
         return self.meta_path is not None and self.method in ("bpe", "hf")
 
     def flags(self) -> list[object]:
-        """The words that give this choice to another command."""
+        """The command-line arguments that pass this choice on to another command."""
         pairs: list[tuple[str, object]] = [
             ("--tokenization", self.method),
             ("--meta-path", self.meta_path),
@@ -55,7 +55,7 @@ class IdSpread:
     count: int
     largest: int
     high_share: float
-    """The share of ids from `HIGH_IDS` up, which one stray id cannot move."""
+    """The share of ids that are `HIGH_IDS` or more. One stray id barely changes it."""
     largest_but_strays: int | None = None
     """The largest id, once a few beyond GPT-2's range are set aside."""
 
@@ -70,11 +70,12 @@ class IdSpread:
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
     claims: Sequence[Claim] = ()
-    """What the data's own metadata, headers and side files say; the weightiest first."""
+    """What the data's own metadata, headers and side files say, the most reliable first."""
     ids: IdSpread | None = None
-    """None for text."""
+    """None if the data is text."""
     model: Claim | None = None
-    model_rows: int | None = None
+    """The model's own tokenizer, if that is known."""
+    model_vocab_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def weigh(choice: TokenizerChoice, evidence: Evidence, *, trust_ids: bool = Fals
     """Flags win over metadata, metadata over the model, and the model over a guess.
 
     Metadata that the ids contradict still wins, so that each bad id is then reported, unless
-    `trust_ids` asks for the likelier story.
+    `trust_ids` is set. Then metadata that is plainly stale gives way to the ids.
     """
     claims, unreachable = _within_reach(evidence)
     if choice.path is not None and choice.method is None:
@@ -122,7 +123,7 @@ def weigh(choice: TokenizerChoice, evidence: Evidence, *, trust_ids: bool = Fals
     if choice.method is not None:
         winner, confidence = _named(choice, claims, evidence), "certain"
     elif claims and not (trust_ids and _is_stale(claims[0], evidence.ids)):
-        winner = _sharpened(claims[0], evidence.model)
+        winner = _completed_by_model(claims[0], evidence.model)
         confidence = "certain" if winner.certain else "inferred"
     else:
         winner, confidence = _guess(evidence)
@@ -146,7 +147,7 @@ def weigh(choice: TokenizerChoice, evidence: Evidence, *, trust_ids: bool = Fals
 
 
 def _within_reach(evidence: Evidence) -> tuple[list[Claim], list[str]]:
-    """Work on ids needs no download, so a named tokenizer that cannot be had is set aside."""
+    """Sets aside a named tokenizer that does not load, since work on ids must need no download."""
     claims, unreachable = [], []
     for claim in evidence.claims:
         try:
@@ -156,7 +157,7 @@ def _within_reach(evidence: Evidence) -> tuple[list[Claim], list[str]]:
         except RewardDataPrepError:
             unreachable.append(
                 f"{claim.evidence}, which does not load here (--tokenizer-path can supply it), "
-                "so the ids are weighed without it"
+                "so it is ignored"
             )
     return claims, unreachable
 
@@ -171,8 +172,8 @@ def _is_stale(claim: Claim, ids: IdSpread | None) -> bool:
     return bool(ids and ids.looks_like_gpt2 and (claim.vocab_size or 1 << 32) <= ids.largest)
 
 
-def _sharpened(claim: Claim, model: Claim | None) -> Claim:
-    """A bare size gives way to the model's vocabulary of that size."""
+def _completed_by_model(claim: Claim, model: Claim | None) -> Claim:
+    """If the claim is only a size, and the model's tokenizer has that size, use the model's."""
     if claim.method == IDS_ONLY and model and model.info().vocab_size == claim.vocab_size:
         return replace(model, evidence=f"{claim.evidence}; {model.evidence}", certain=False)
     return claim
@@ -186,7 +187,7 @@ def _named(choice: TokenizerChoice, claims: Sequence[Claim], evidence: Evidence)
             return replace(claim, evidence=f"{flag}; {claim.evidence}")
     options: dict[str, Any] = {}
     if method == IDS_ONLY:
-        sizes = [claim.vocab_size for claim in claims] + [evidence.model_rows]
+        sizes = [claim.vocab_size for claim in claims] + [evidence.model_vocab_size]
         sizes.append(evidence.ids.largest + 1 if evidence.ids else None)
         options["vocab_size"] = next(filter(None, sizes), None)
     elif evidence.model and "path" in evidence.model.options and method == "hf":
@@ -195,12 +196,12 @@ def _named(choice: TokenizerChoice, claims: Sequence[Claim], evidence: Evidence)
 
 
 def _guess(evidence: Evidence) -> tuple[Claim, Confidence]:
-    ids, model, rows = evidence.ids, evidence.model, evidence.model_rows
+    ids, model, model_size = evidence.ids, evidence.model, evidence.model_vocab_size
     if ids is None:
         if model:
             return model, "inferred"
-        if rows in (gpt2.VOCAB_SIZE, gpt2.PADDED_SIZE):
-            return claim_of_rows(rows), "inferred"
+        if model_size in (gpt2.VOCAB_SIZE, gpt2.PADDED_SIZE):
+            return claim_of_rows(model_size), "inferred"
         reason = "no meta.pkl names a tokenizer, so GPT-2 is assumed, as nanoGPT does"
         return claim_of(gpt2.INFO, reason), "assumed"
 
@@ -208,7 +209,7 @@ def _guess(evidence: Evidence) -> tuple[Claim, Confidence]:
         size = model.info().vocab_size
         could_be_gpt2 = ids.looks_like_gpt2 and size >= gpt2.VOCAB_SIZE
         if size / 2 <= ids.largest + 1 <= size and not could_be_gpt2:
-            reason = f"{model.evidence}, and the ids (up to {ids.largest:,}) fill it"
+            reason = f"{model.evidence}, and the ids (up to {ids.largest:,}) span that vocabulary"
             return replace(model, evidence=reason), "inferred"
     if ids.looks_like_gpt2:
         top = ids.largest_but_strays or ids.largest
@@ -217,9 +218,9 @@ def _guess(evidence: Evidence) -> tuple[Claim, Confidence]:
     doubt = "beyond its range" if ids.largest >= gpt2.VOCAB_SIZE else "short of its 50,257"
     reason = (
         f"no metadata names a tokenizer, and GPT-2 is doubtful: the largest id is "
-        f"{ids.largest:,}, {doubt}; the ids are taken as just numbers"
+        f"{ids.largest:,}, {doubt}; the ids are treated as plain numbers"
     )
-    size = rows or ids.largest + 1
+    size = model_size or ids.largest + 1
     return Claim(IDS_ONLY, reason, {"vocab_size": size}, size), "assumed"
 
 

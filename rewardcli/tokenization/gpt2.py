@@ -85,8 +85,8 @@ def required_files(source: str) -> dict[str, Path]:
     return found
 
 
-def spellings(source: str) -> list[str]:
-    """In id order, which is also merge order: the vocabulary alone gives tiktoken's ranks."""
+def vocabulary_entries(source: str) -> list[str]:
+    """The tokens in id order. That is also merge order, so they give tiktoken's ranks."""
     ids = json.loads(required_files(source)["vocab.json"].read_bytes())
     return sorted(ids, key=ids.get)
 

@@ -17,7 +17,7 @@ from rewardcli.tokenization import gpt2, sentencepiece
 from rewardcli.tokenization.base import BaseTokenizer, Ids, IdsLike
 
 _CANDIDATE_CUT = re.compile(r"(?<=\S)(?= \S)|(?<=[^\W_])(?=[\n。，])")
-_WINDOW = 256  # characters on each side of a cut that are encoded to prove it
+_WINDOW = 256  # characters on each side of a cut that are encoded to test it
 _TRIES = 8
 
 
@@ -49,7 +49,7 @@ class HfTokenizer(BaseTokenizer):
         data = read_small(self._file)
         try:
             tokenizer = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
-        except Exception as error:  # the library raises the bare class
+        except Exception as error:  # the library raises plain Exception
             raise TokenizationError(
                 f"{self._file} is not a Hugging Face tokenizer: {first_line(error)}",
                 "For a tokenizer that `tokenize` saved, give its folder.",
@@ -106,7 +106,7 @@ class HfTokenizer(BaseTokenizer):
         return type(self._ordinary.decoder).__name__ == "ByteLevel"
 
     def cut_point(self, text: str, start: int) -> int | None:
-        # Normalisers and pre-tokenizers are arbitrary, so each cut is proved on the text around it.
+        # Normalisers and pre-tokenizers are arbitrary, so each cut is tested on the text around it.
         candidates = _CANDIDATE_CUT.finditer(text, max(start, _WINDOW), len(text) - _WINDOW)
         for match in islice(candidates, _TRIES):
             cut = match.start()

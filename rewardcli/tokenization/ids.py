@@ -1,4 +1,4 @@
-"""Ids that are just numbers: only the size of the vocabulary is known."""
+"""A tokenizer for ids whose tokens are not known. It knows only the vocabulary size."""
 
 from typing import Any
 

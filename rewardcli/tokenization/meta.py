@@ -14,12 +14,12 @@ from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.info import IDS_ONLY, TokenizationInfo
 from rewardcli.tokenization.registry import build_tokenizer, tokenizer_names
 
-META_NAMES = ("meta.json", "meta.pkl")  # where both exist, the first unless it is only a size
+META_NAMES = ("meta.json", "meta.pkl")  # the first wins, unless it holds only a size
 
 
 @dataclass(frozen=True)
 class Claim:
-    """One source's word on which tokenizer made some ids."""
+    """What one source, such as a file or a model, says about which tokenizer made some ids."""
 
     method: str
     evidence: str
@@ -30,10 +30,10 @@ class Claim:
     meta_path: Path | None = None
     certain: bool = True
     dtype: str | None = None
-    """Of the token files beside it."""
+    """The id type of the token files beside the source, if it records one."""
 
     def info(self) -> TokenizationInfo:
-        """Builds the tokenizer only when the source leaves its size open."""
+        """This builds the tokenizer only if the source does not give its size."""
         meta_path = None if self.meta_path is None else str(self.meta_path)
         if self.vocab_size is None:
             return build_tokenizer(self.method, **self.options).info(meta_path)
@@ -54,18 +54,19 @@ def claim_of(info: TokenizationInfo, evidence: str) -> Claim:
 
 
 def claim_of_name(name: str, evidence: str) -> Claim:
-    """A tokenizer that a file names as it is called on the hub."""
+    """The claim of a file that gives a tokenizer's name on the Hugging Face hub."""
     if name.removeprefix("openai-community/") == "gpt2":
         return claim_of(gpt2.INFO, evidence)
     return Claim("hf", evidence, {"path": name})
 
 
-def claim_of_rows(rows: int) -> Claim:
-    """All that the size of a model's output layer can tell."""
-    if rows in (gpt2.VOCAB_SIZE, gpt2.PADDED_SIZE):
-        return replace(claim_of(gpt2.INFO, f"the model's {rows:,} rows are GPT-2's"), certain=False)
-    evidence = f"the model has {rows:,} rows, and nothing names their tokens"
-    return Claim(IDS_ONLY, evidence, {"vocab_size": rows}, rows, certain=False)
+def claim_of_rows(size: int) -> Claim:
+    """What can be told from a model's vocabulary size alone."""
+    if size in (gpt2.VOCAB_SIZE, gpt2.PADDED_SIZE):
+        evidence = f"the model's vocabulary size, {size:,}, is GPT-2's"
+        return replace(claim_of(gpt2.INFO, evidence), certain=False)
+    evidence = f"the model has a vocabulary of {size:,}, and no file says what its tokens are"
+    return Claim(IDS_ONLY, evidence, {"vocab_size": size}, size, certain=False)
 
 
 def find_meta(path: Path) -> Path | None:
@@ -84,7 +85,7 @@ def find_meta(path: Path) -> Path | None:
 
 
 def is_meta(path: Path) -> bool:
-    """Other programs leave a meta.json about other things."""
+    """Whether `path` describes a tokenizer. Other programs use meta.json for other things."""
     if not path.is_file() or path.suffix == ".pkl":
         return path.is_file()
     meta = _load(path)
@@ -102,7 +103,9 @@ def read_meta(path: Path) -> Claim:
     if size is not None and not (type(size) is int and 0 < size <= 1 << 32):
         raise TokenizationError(f"{path} has vocab_size {size!r:.40}, which is not a count.")
 
-    if isinstance(options := meta.get("options"), dict) and kind in tokenizer_names():  # ours
+    if (
+        isinstance(options := meta.get("options"), dict) and kind in tokenizer_names()
+    ):  # from `save`
         if isinstance(options.get("path"), str):
             options["path"] = str(path.parent / options["path"])
         evidence = f"{path} names the {kind} tokenizer"

@@ -1,4 +1,4 @@
-"""Tokenizers by name: ours, and those that other packages register as entry points."""
+"""Finds tokenizers by name: the built-in ones, and those that plug-ins register as entry points."""
 
 import inspect
 import json

@@ -157,7 +157,7 @@ def test_char_data_with_a_gpt2_model_is_refused(refused, gpt2_like):
     for mode in ("text", "binary"):
         message = refused(f"--data {CHAR} --mode {mode} --model", gpt2_like)
         assert "65 ids" in message
-        assert "50304 rows" in message
+        assert "a vocabulary of 50,304" in message
     assert "stale" in refused(f"--data {CHAR} --tokenization bpe --model", gpt2_like)
 
 
@@ -242,7 +242,7 @@ def test_a_copied_split_is_a_warning(prepare):
         ("--device cuda:99", 1, "is not available"),
         (f"--model {CHAR}/meta.pkl", 1, "not a torch checkpoint"),
         ("--model out/none.pt", 1, "does not exist"),
-        (f"--data {BPE}", 1, "50257 ids"),
+        (f"--data {BPE}", 1, "50,257 ids"),
     ],
 )
 def test_refusals(refused, flags, status, message):

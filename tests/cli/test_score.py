@@ -90,7 +90,10 @@ def test_a_checkpoint_of_the_old_fork_needs_its_tokenizer_named(cli, tmp_path, m
     assert "does not record its tokenizer" in cli(*bare, input=NATURAL, status=1).stderr
     (tmp_path / "meta.pkl").write_bytes(pickle.dumps(world.TOKENIZER.nanogpt_meta()))
     assert cli(*bare, "--meta-path", "meta.pkl", input=NATURAL).json["scores"] == expected
-    assert "has 29 rows" in cli(*bare, "--tokenization", "bpe", input=NATURAL, status=1).stderr
+    assert (
+        "has a vocabulary of 29"
+        in cli(*bare, "--tokenization", "bpe", input=NATURAL, status=1).stderr
+    )
 
 
 def test_the_forks_checkpoint_scores_text(cli, reference):

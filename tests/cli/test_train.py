@@ -91,7 +91,7 @@ def test_wrong_usage(train, flags):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "message"), [({"rows": 500}, "has 500 rows"), ({"context": 16}, "is 16")]
+    ("sizes", "message"), [({"rows": 500}, "has a vocabulary of 500"), ({"context": 16}, "is 16")]
 )
 def test_a_model_that_does_not_fit_is_refused(train, tmp_path, sizes, message):
     model = world.write_checkpoint(tmp_path / "base.pt", **sizes)

@@ -73,7 +73,7 @@ def test_a_bad_last_id_of_a_long_file_is_found(cli, workspace):
     [
         (f"{CHAR} --vocab-size 60", "outside the vocabulary of 60"),
         (f"{CHAR} --block-size 5000", "one block needs 5000"),
-        (f"data/shakespeare --model {MODEL}", "has 65 rows"),
+        (f"data/shakespeare --model {MODEL}", "has a vocabulary of 65"),
         (f"data/shakespeare/val.bin --meta-path {CHAR}/meta.pkl", "outside the vocabulary of 65"),
         (f"{CHAR} --meta-path {CHAR}/input.txt", "cannot be read"),
     ],

@@ -33,7 +33,9 @@ def test_token_files_are_detected_and_split(fixtures):
 def test_a_model_that_does_not_fit_is_refused(fixtures, is_text):
     corpus = corpus_at(fixtures / "nanogpt/data/shakespeare_char", prefer_text=is_text)
     with pytest.raises(TokenizationMismatchError, match=r"large\.pt"):
-        load_corpus(corpus, CorpusOptions(), ModelToFit("large.pt", Evidence(model_rows=50257)))
+        load_corpus(
+            corpus, CorpusOptions(), ModelToFit("large.pt", Evidence(model_vocab_size=50257))
+        )
 
 
 @settings(max_examples=30)

@@ -68,7 +68,7 @@ def test_an_old_dataset_is_held_to_temperature_1(home, tmp_path):
 @pytest.mark.parametrize(
     ("spec", "error", "words"),
     [
-        ({"rows": 1000}, TokenizationMismatchError, "1000 rows"),
+        ({"rows": 1000}, TokenizationMismatchError, "vocabulary of 1,000"),
         ({"rows": 28, "context": 8}, ModelError, "context"),
     ],
 )

@@ -55,7 +55,7 @@ def test_several_pairs_are_listed(workspace):
 
 
 def test_no_pair_lists_the_reasons(workspace):
-    with pytest.raises(TokenizationMismatchError, match=r"(?s)data/shakespeare: .*50257.*_char: "):
+    with pytest.raises(TokenizationMismatchError, match=r"(?s)data/shakespeare: .*50,257.*_char: "):
         found(tokenization="bpe")
 
 
