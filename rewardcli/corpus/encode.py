@@ -26,6 +26,7 @@ Batch = list[str | None]  # each text is encoded alone, and None separates two d
 class Encoded:
     tokens: dict[str, int]
     notes: tuple[str, ...]
+    warnings: tuple[str, ...]
 
 
 def encode_corpus(
@@ -41,7 +42,7 @@ def encode_corpus(
 
     Each file in `indexes` gets, as int64, the byte of the output at which each document ends.
     """
-    sizes = _count_characters(corpus, options, progress)
+    sizes, warnings = _count_characters(corpus, options, progress)
     tokenizer.encode("")  # load it here, not in every thread at once
     total = sum(sizes)
     cut = sizes[0] if corpus.val else int(total * train_split)  # as nanoGPT does
@@ -72,20 +73,33 @@ def encode_corpus(
             f"The text holds {seen[0]}, which is encoded as ordinary text, as nanoGPT does. "
             "--allow-special makes it the special id."
         )
-    return Encoded(tokens, tuple(notes))
+    return Encoded(tokens, tuple(notes), tuple(warnings))
 
 
-def _count_characters(corpus: TextCorpus, options: TextOptions, progress: Progress) -> list[int]:
-    """The characters of the train files and of the val files. Faults in the text show up here."""
-    total = sum(path.stat().st_size for path in corpus.files)
-    sizes = [0, 0]
+def _count_characters(
+    corpus: TextCorpus, options: TextOptions, progress: Progress
+) -> tuple[list[int], list[str]]:
+    """The characters of the train files and of the val files, and the readers' warnings.
+
+    Any fault in the files shows up in this pass, before the slower one that encodes.
+    """
+    total, done = sum(path.stat().st_size for path in corpus.files), 0
+    sizes, warnings, reported = [0, 0], [], -1
     for i, paths in enumerate((corpus.train, corpus.val)):
-        for piece in read_pieces(paths, options):
-            sizes[i] += len(piece.text)
-            progress("Reading", min(sum(sizes), total), total, "characters")
+        for path in paths:
+            before = sizes[i]
+            with reader.open_text(path, options) as records:
+                warnings += records.warnings
+                for piece in reader.pieces_in(records, path, options.text_field):
+                    sizes[i] += len(piece.text)
+                    if reported != (position := done + records.bytes_read):
+                        progress("Reading", reported := position, total, "bytes")
+                done += records.size or 0
+            if sizes[i] == before:
+                warnings.append(f"{path} holds no text.")
     if not sum(sizes):
         raise InputError(f"{corpus} holds no text.")
-    return sizes
+    return sizes, warnings
 
 
 class _Pieces:
@@ -111,22 +125,22 @@ def cut_into_batches(pieces: Iterable[Piece], tokenizer: BaseTokenizer) -> Itera
     """Small documents share a batch; a long one is cut only where its tokenizer allows."""
     batch: Batch = []
     size = 0
-    open_text: list[str] = []  # the current document since its last cut
+    uncut: list[str] = []  # the current document since its last cut
     for piece in pieces:
         text = piece.text
-        if open_text and piece.starts_document:
-            batch += ["".join(open_text), None]
-            open_text = []
-        elif open_text and (cut := tokenizer.cut_point(text, 1)) is not None:
-            batch.append("".join([*open_text, text[:cut]]))
-            open_text, text = [], text[cut:]
-        open_text.append(text)
+        if uncut and piece.starts_document:
+            batch += ["".join(uncut), None]
+            uncut = []
+        elif uncut and (cut := tokenizer.cut_point(text, 1)) is not None:
+            batch.append("".join([*uncut, text[:cut]]))
+            uncut, text = [], text[cut:]
+        uncut.append(text)
         size += len(piece.text)
         if batch and size >= reader.PIECE_CHARACTERS:
             yield batch
             batch, size = [], 0
-    if open_text:
-        yield [*batch, "".join(open_text)]
+    if uncut:
+        yield [*batch, "".join(uncut)]
 
 
 def _in_parallel(

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rewardcli.corpus.records.source import refuse_pipe
 from rewardcli.corpus.shard import Offsets, Shard
 from rewardcli.errors import BinaryFileError, first_line
 from rewardcli.files import read_small, refuse_lfs_pointer, stamp
@@ -39,6 +40,7 @@ _OTHER_MAGIC = {
 
 def open_shard(path: Path, dtype: str | None = None) -> Shard:
     """Read the header and side files of `path`. `dtype` applies where those record none."""
+    refuse_pipe(path)
     if not path.is_file():
         raise BinaryFileError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     head = read_head(path)

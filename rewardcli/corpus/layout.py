@@ -7,15 +7,27 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rewardcli.corpus.formats import looks_like_text, read_head
+from rewardcli.corpus.records.outline import outline_of
+from rewardcli.corpus.records.reader import SUFFIXES, columnar_container
+from rewardcli.corpus.records.record import TextOptions
+from rewardcli.corpus.records.source import compression_of, inner_suffix, refuse_pipe
 from rewardcli.errors import InputError
-from rewardcli.files import StrPath
+from rewardcli.files import StrPath, read_json_object
 
-JSONL_SUFFIXES = {".jsonl", ".ndjson"}
-_TEXT_SUFFIXES = {".txt", *JSONL_SUFFIXES}
 _TOKEN_SUFFIXES = {".bin", ".npy", ".ds"}
-_NOT_CORPUS = {"readme.txt", "license.txt", "requirements.txt", "merges.txt"}
+_INDEX_SUFFIXES = {".idx", ".index", ".metadata"}
 _SPLIT_WORDS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}}
-_DATASET_FILE = r"\..*|(train|val)_((x|y|natural|offsets)\.bin|metadata\.txt)"
+_DATASET_FILE = r"(train|val)_((x|y|natural|offsets|spans)\.bin|metadata\.txt)|manifest\.json"
+# Files that describe a corpus or its tokenizer, and are not left out of it in any sense.
+_SIDE_FILE = re.compile(
+    r"\..*|__pycache__|.*\.(py|pt|safetensors|idx|index|metadata)|(readme|license)(\.md|\.txt)?"
+    r"|(requirements|merges)\.txt|meta\.pkl"
+    r"|(meta|vocab|\w*tokenizer\w*|special_tokens_map|added_tokens|index|state|dataset_\w+)\.json",
+    re.IGNORECASE,
+)
+_NANOGPT_FILES = {"input.txt", "train.bin", "val.bin"}  # the same corpus, as text and as ids
+_MOST_NAMED = 40
+_DEFAULT_OPTIONS = TextOptions()
 
 
 @dataclass(frozen=True)
@@ -24,17 +36,12 @@ class Corpus:
 
     train: tuple[Path, ...]
     val: tuple[Path, ...] = ()
-    unused: tuple[Path, ...] = ()
-    """Beside them, but named for neither split."""
+    warnings: tuple[str, ...] = ()
+    """They name the files that were left out."""
 
     @property
     def files(self) -> tuple[Path, ...]:
         return self.train + self.val
-
-    @property
-    def warnings(self) -> list[str]:
-        left_out = f"Left out, as named for neither train nor val: {Corpus(self.unused)}."
-        return [left_out] if self.unused else []
 
     def __str__(self) -> str:
         def name(files: Sequence[Path]) -> str:
@@ -62,33 +69,64 @@ def natural_order(paths: Iterable[Path]) -> list[Path]:
 
 
 def expand(pattern: StrPath) -> list[Path]:
-    """The path itself if it exists, else what it matches as a glob, less side files."""
+    """The path itself if it exists, or else what it matches as a glob, without index files."""
     if Path(pattern).exists():
         return [Path(pattern)]
     root = next(folder for folder in Path(pattern).parents if folder.exists())  # may hold brackets
     names = glob.glob(str(Path(pattern).relative_to(root)), root_dir=root)  # noqa: PTH207
     matches = (root / name for name in names)
-    return natural_order(p for p in matches if p.suffix not in {".idx", ".index", ".metadata"})
-
-
-def _listed(folder: Path, suffixes: set[str]) -> list[Path]:
-    files = (p for p in folder.iterdir() if p.suffix.lower() in suffixes and p.is_file())
-    skipped = _DATASET_FILE if is_reward_dataset(folder) else r"\..*"
-    return natural_order(p for p in files if not re.fullmatch(skipped, p.name))
+    return natural_order(p for p in matches if p.suffix not in _INDEX_SUFFIXES)
 
 
 def is_reward_dataset(folder: Path) -> bool:
     return any((folder / f"{split}_x.bin").is_file() for split in _SPLIT_WORDS)
 
 
+def _entries(folder: Path) -> list[Path]:
+    """What a folder holds that might be data. The splits of a `DatasetDict` count as its own."""
+    entries = [path for path in folder.iterdir() if not _SIDE_FILE.fullmatch(path.name)]
+    if is_reward_dataset(folder):
+        entries = [path for path in entries if not re.fullmatch(_DATASET_FILE, path.name)]
+    if (folder / "dataset_dict.json").is_file():
+        entries = [e for path in entries for e in (_entries(path) if path.is_dir() else [path])]
+    return natural_order(path for path in entries if not is_reward_dataset(path))
+
+
 def token_files(folder: Path) -> list[Path]:
-    return _listed(folder, _TOKEN_SUFFIXES)
+    return [p for p in _entries(folder) if p.suffix.lower() in _TOKEN_SUFFIXES and p.is_file()]
 
 
 def text_files(folder: Path) -> list[Path]:
-    files = _listed(folder, _TEXT_SUFFIXES)
-    alone = [path for path in files if path.name.lower() == "input.txt"]
-    return alone or [path for path in files if path.name.lower() not in _NOT_CORPUS]
+    files = [p for p in _entries(folder) if inner_suffix(p) in SUFFIXES and p.is_file()]
+    if alone := [path for path in files if path.name.lower() == "input.txt"]:
+        return alone
+    # `datasets` keeps the results of `map` beside the shards, and lists the shards in state.json.
+    saved = {parent: _saved_shards(parent) for parent in {path.parent for path in files}}
+    for parent, shards in saved.items():
+        if missing := [name for name in shards if not (parent / name).is_file()]:
+            raise InputError(
+                f"{parent / 'state.json'} lists {missing[0]}, which is not there.",
+                "Copy or save the dataset again.",
+            )
+    return [p for p in files if not saved[p.parent] or p.name in saved[p.parent]]
+
+
+def _saved_shards(folder: Path) -> set[str]:
+    if not ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
+        return set()
+    listed = read_json_object(folder / "state.json", InputError).get("_data_files")
+    entries = listed if isinstance(listed, list) else []
+    return {str(entry.get("filename")) for entry in entries if isinstance(entry, dict)}
+
+
+def _lacks_text(path: Path, options: TextOptions) -> bool:
+    """Tables and JSON files often lie beside a corpus and are about something else."""
+    if path.suffix.lower() not in (".csv", ".tsv", ".json"):
+        return False
+    try:
+        return not outline_of(path, options).has_text_field
+    except InputError:
+        return False  # the fault is named when the file is read
 
 
 def shards_of(pattern: StrPath) -> tuple[Path, ...]:
@@ -101,61 +139,103 @@ def shards_of(pattern: StrPath) -> tuple[Path, ...]:
     return tuple(found)
 
 
+def _split_name(path: Path) -> str:
+    """The name that tells a file's split. `save_to_disk` gives each split a folder."""
+    is_saved = path.suffix == ".arrow" and (path.parent.parent / "dataset_dict.json").is_file()
+    return (path.parent.name if is_saved else path.name).lower()
+
+
 def by_split(files: Sequence[Path]) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
-    """(train, val) by the words in the names. With both, other files are left out."""
+    """(train, val) by the words in the names. Test files are in neither.
 
-    def called(split: str) -> tuple[Path, ...]:
-        words = _SPLIT_WORDS[split]
-        return tuple(p for p in files if words & set(re.findall("[a-z]+", p.name.lower())))
+    Where files are named for both splits, the others are in neither.
+    """
 
-    val = called("val")
+    def called(words: set[str]) -> list[Path]:
+        return [p for p in files if words & set(re.findall("[a-z]+", _split_name(p)))]
+
+    val = called(_SPLIT_WORDS["val"])
     is_val = set(val)
-    others = tuple(path for path in files if path not in is_val)
-    train = tuple(path for path in called("train") if val and path not in is_val) or others
-    if not val and len(train) > 1:
-        train = tuple(path for path in train if path.stem.lower() != "test")
-    return (train, val) if train else (val, ())
+    train = [path for path in called(_SPLIT_WORDS["train"]) if path not in is_val]
+    if not (train and val):
+        # "turing_test.txt" is a test split only if another file is called train.
+        tests = set(called({"test"})) - set(train) if train else set()
+        tests |= {p for p in files if re.match(r"test($|\.|[-_]\d)", _split_name(p))}
+        others = [path for path in files if path not in is_val]
+        train = [path for path in others if path not in tests] or others
+    return (tuple(train), tuple(val)) if train else (tuple(val), ())
 
 
 def is_text_file(path: Path, prefer_text: bool = False) -> bool:
-    """A damaged file stays what its name says, so that its reader can name the damage."""
-    suffix = path.suffix.lower()
-    if suffix in _TEXT_SUFFIXES:
+    """A damaged file is taken for what its name says, so that its reader can name the damage."""
+    refuse_pipe(path)
+    if inner_suffix(path) in SUFFIXES:
         return True
     head = read_head(path)
-    if suffix in _TOKEN_SUFFIXES:
+    if inner_suffix(path) in _TOKEN_SUFFIXES:
         return prefer_text and looks_like_text(head)
-    return prefer_text or looks_like_text(head)
+    is_packed = compression_of(head) or columnar_container(head)
+    return prefer_text or bool(is_packed) or looks_like_text(head)
 
 
-def corpora_at(pattern: StrPath, prefer_text: bool = False) -> list[Corpus]:
+def corpora_at(
+    pattern: StrPath, prefer_text: bool = False, options: TextOptions = _DEFAULT_OPTIONS
+) -> list[Corpus]:
     """What a file, folder or glob offers: token files, text, both (the preferred first) or none."""
-    text, tokens = [], []
+    text: list[Path] = []
+    lacking: list[Path] = []
+    tokens, entries = [], []
     for path in expand(pattern):
         if path.is_dir():
-            text += text_files(path)
+            entries += _entries(path)
             tokens += token_files(path)
-        elif is_text_file(path, prefer_text):
-            text.append(path)
+            for file in text_files(path):
+                (lacking if _lacks_text(file, options) else text).append(file)
         else:
-            tokens.append(path)
+            (text if is_text_file(path, prefer_text) else tokens).append(path)
+    unknown = {*entries} - {*text, *tokens, *lacking}
+    no_field = f"they have no field {options.text_field!r} (see --text-field)"
     found: list[Corpus] = []
-    for kind, files in ((TokenCorpus, tokens), (TextCorpus, text)):
+    for kind, files, others, reason in (
+        (TokenCorpus, tokens, text + lacking, "token files are read (--mode text reads text)"),
+        (TextCorpus, text, tokens, "text is read, and they are token files"),
+    ):
         if files:
             train, val = by_split(files)
-            found.append(kind(train, val, tuple(natural_order({*files} - {*train, *val}))))
+            left_out = {
+                "they are named for neither train nor val": {*files} - {*train, *val},
+                no_field: set(lacking if kind is TextCorpus else ()),
+                reason: {path for path in others if path.name not in _NANOGPT_FILES},
+                "they are not among the files that are read from a folder": unknown,
+            }
+            warnings = (_left_out(paths, why) for why, paths in left_out.items() if paths)
+            found.append(kind(train, val, tuple(warnings)))
     return found[::-1] if prefer_text else found
 
 
-def corpus_at(pattern: StrPath, prefer_text: bool = False) -> Corpus:
-    if found := corpora_at(pattern, prefer_text):
+def _left_out(paths: Iterable[Path], reason: str) -> str:
+    names = [f"{path}{'/' * path.is_dir()}" for path in natural_order(paths)]
+    if len(names) > _MOST_NAMED:
+        names[_MOST_NAMED - 1 :] = [f"and {len(names) - _MOST_NAMED + 1:,} more up to {names[-1]}"]
+    return f"These are left out, because {reason}: {', '.join(names)}."
+
+
+def corpus_at(
+    pattern: StrPath, prefer_text: bool = False, options: TextOptions = _DEFAULT_OPTIONS
+) -> Corpus:
+    if found := corpora_at(pattern, prefer_text, options):
         return found[0]
-    if not expand(pattern):
+    if not (folders := expand(pattern)):
         raise InputError(f"{pattern} does not exist.")
     if is_reward_dataset(Path(pattern)):
         raise InputError(
             f"{pattern} is a reward dataset, not a corpus.", "Check it with `rewardcli inspect`."
         )
+    if records := [file for folder in folders for file in text_files(folder)]:
+        return TextCorpus(*by_split(records))  # none has the text field; reading lists the others
+    inner = [path for folder in folders for path in _entries(folder) if path.is_dir()]
     raise InputError(
-        f"{pattern} holds no text (*.txt, *.jsonl) and no token files (*.bin, *.npy, *.ds)."
+        f"{pattern} holds no text or records ({', '.join('*' + s for s in SUFFIXES)}) and no "
+        "token files (*.bin, *.npy, *.ds).",
+        *(f"Folders inside it are not searched. Give one, such as {path}." for path in inner[:1]),
     )

@@ -12,6 +12,7 @@ import numpy as np
 from rewardcli.corpus.encode import encode_corpus
 from rewardcli.corpus.formats import open_shard
 from rewardcli.corpus.layout import Corpus, TextCorpus
+from rewardcli.corpus.records.source import refuse_pipe
 from rewardcli.corpus.scan import (
     range_fault,
     same_ids,
@@ -128,6 +129,8 @@ def detect_tokenizer(
 
 def claims_beside(path: Path | None, choice: TokenizerChoice) -> list[Claim]:
     """What the metadata file says: the one that the flags give, or else the one beside `path`."""
+    if choice.meta_path:
+        refuse_pipe(choice.meta_path)
     meta = choice.meta_path or (find_meta(path) if path else None)
     return [read_meta(meta)] if meta else []
 
@@ -169,7 +172,9 @@ def _load_text(
         index = _document_index(corpus.train[0], indexes[split])
         shard = Shard(corpus.train[0], "text", id_dtype(tokenizer.vocab_size), 0, count)
         splits[split] = TokenSequence([replace(shard, unnamed=ids[split], document_index=index)])
-    return LoadedCorpus(splits=splits, detection=detection, notes=encoded.notes)
+    return LoadedCorpus(
+        splits=splits, detection=detection, warnings=encoded.warnings, notes=encoded.notes
+    )
 
 
 def _document_index(path: Path, file: IO[bytes]) -> DocumentIndex:

@@ -1,6 +1,7 @@
 """`detect`: names the tokenizer of what is at a path, and the command to try next."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,8 +9,11 @@ from rewardcli import hub
 from rewardcli.corpus.formats import open_shard, read_head
 from rewardcli.corpus.layout import Corpus, TextCorpus, corpus_at, is_reward_dataset
 from rewardcli.corpus.load import claims_of, recorded_dtype
+from rewardcli.corpus.records.outline import Outline, outline_of
+from rewardcli.corpus.records.source import refuse_pipe
 from rewardcli.corpus.scan import spread_of_first_ids, width_fault
 from rewardcli.corpus.shard import Shard
+from rewardcli.corpus.text import TextOptions
 from rewardcli.errors import (
     InputError,
     ModelError,
@@ -33,11 +37,17 @@ from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.meta import Claim, claim_of, claim_of_rows, find_meta, read_meta
 from rewardcli.tokenization.registry import restore
 
+_DEFAULT_TEXT = TextOptions()
+
 
 @dataclass(frozen=True, kw_only=True)
 class DetectReport:
     path: Path
     kind: str
+    container: str | None
+    """For a text corpus, what its first file is: plain text, JSONL, Parquet and so on."""
+    fields: list[str]
+    """The fields of the first records."""
     method: str
     vocab_size: int
     confidence: Confidence
@@ -50,6 +60,7 @@ class DetectReport:
     fit_detail: str | None
     details: dict[str, str]
     next_command: str | None
+    warnings: tuple[str, ...]
 
 
 def detect(
@@ -58,8 +69,9 @@ def detect(
     model_name: str | None = None,
     dtype: str | None = None,
     verbose: bool = False,
+    text: TextOptions = _DEFAULT_TEXT,
 ) -> DetectReport:
-    found = _examine(path, choice, dtype)
+    found = _examine(path, choice, dtype, text)
     model = open_base_model(model_name) if model_name else None
     evidence = replace(evidence_of(model), claims=found.evidence.claims, ids=found.evidence.ids)
     detection = weigh(choice, evidence, trust_ids=True)
@@ -90,6 +102,8 @@ def detect(
     return DetectReport(
         path=path,
         kind=found.kind,
+        container=found.outline.container.value if found.outline else None,
+        fields=found.outline.fields if found.outline else [],
         method=info.method,
         vocab_size=info.vocab_size,
         confidence="assumed" if found.doubts else detection.confidence,
@@ -101,6 +115,7 @@ def detect(
         fit_detail=fit_detail,
         details=_details(info) if verbose else {},
         next_command=None if fits is False else command(*words),
+        warnings=found.warnings,
     )
 
 
@@ -120,16 +135,22 @@ class _PathFacts:
     evidence: Evidence
     next_words: list[object]
     doubts: list[str] = field(default_factory=list)
+    warnings: tuple[str, ...] = ()
+    outline: Outline | None = None
 
 
-def _examine(path: Path, choice: TokenizerChoice, dtype: str | None) -> _PathFacts:
+def _examine(
+    path: Path, choice: TokenizerChoice, dtype: str | None, text: TextOptions
+) -> _PathFacts:
+    for given in filter(None, (path, choice.meta_path)):
+        refuse_pipe(given)
     if path.is_file() and (is_whole := _PARTS.get(path.name)) and is_whole(path.parent):
         path = path.parent
     if _is_reward_model(path):
         return _reward_model(path)
     if path.name == "tokenizer.json" and path.is_file():
         return _tokenizer_files(path)
-    if path.is_file() and path.suffix.lower() in (".pkl", ".json"):
+    if _is_metadata(path, text):
         words: list[object] = ["prepare", "--data", path.parent, "--meta-path", path]
         return _PathFacts("metadata", Evidence(claims=[read_meta(path)]), words)
     if _is_model(path):
@@ -144,16 +165,50 @@ def _examine(path: Path, choice: TokenizerChoice, dtype: str | None) -> _PathFac
     if is_reward_dataset(path) or (path / WORK).is_dir():
         return _dataset(path, claims)
     try:
-        corpus = corpus_at(path)
+        corpus = corpus_at(path, options=text)
     except InputError:
         if not claims:
             raise
         return _PathFacts("metadata", Evidence(claims=claims), ["prepare", "--meta-path", meta])
     if isinstance(corpus, TextCorpus):
-        return _PathFacts("text", Evidence(claims=claims), ["prepare", "--data", path])
+        return _text(path, corpus, claims, text)
     if not path.exists() and not meta and (meta := find_meta(corpus.train[0])):  # a glob
         claims = [read_meta(meta)]
-    return _token_files(path, corpus, claims, dtype)
+    return replace(_token_files(path, corpus, claims, dtype), warnings=corpus.warnings)
+
+
+def _is_metadata(path: Path, text: TextOptions) -> bool:
+    """A pickle, or a JSON file of one object that is not a record of text."""
+    if not path.is_file() or path.suffix.lower() not in (".pkl", ".json"):
+        return False
+    if path.suffix.lower() == ".json":
+        with suppress(InputError):
+            outline = outline_of(path, text)
+            is_array = read_head(path).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
+            has_text = bool(outline.first) and outline.has_text_field
+            return not (is_array or has_text or len(outline.first) > 1)
+    return True
+
+
+def _text(path: Path, corpus: Corpus, claims: list[Claim], options: TextOptions) -> _PathFacts:
+    """A fault in the text is only a warning here, since the tokenizer can still be named."""
+    warnings, outline, text_field = list(corpus.warnings), None, options.text_field
+    try:
+        outline = outline_of(corpus.train[0], options)
+        warnings += outline.warnings
+        if not outline.has_text_field:
+            text_field = outline.wordiest_field or text_field
+        for record in outline.first[:1]:
+            record.text(options.text_field)
+    except InputError as error:
+        warnings.append(" ".join([error.message, *error.hints]))
+    words: list[object] = ["prepare", "--data", path]
+    if text_field != _DEFAULT_TEXT.text_field:
+        words += ["--text-field", text_field]
+    if options.encoding != _DEFAULT_TEXT.encoding:
+        words += ["--encoding", options.encoding]
+    evidence = Evidence(claims=claims)
+    return _PathFacts("text", evidence, words, warnings=tuple(warnings), outline=outline)
 
 
 def _is_model(path: Path) -> bool:

@@ -11,7 +11,10 @@ from pathlib import Path
 
 from rewardcli.corpus.encode import encode_corpus
 from rewardcli.corpus.layout import TextCorpus, by_split, corpus_at, expand, text_files
+from rewardcli.corpus.load import claims_beside
 from rewardcli.corpus.recordings.options import SUFFIXES, RecordingOptions
+from rewardcli.corpus.records.outline import outline_of
+from rewardcli.corpus.records.reader import Container
 from rewardcli.corpus.text import TextOptions, read_pieces
 from rewardcli.errors import ConfigurationError, InputError, OutputError
 from rewardcli.files import StrPath, kind_of, read_json_object
@@ -19,7 +22,7 @@ from rewardcli.progress import Progress, silent
 from rewardcli.publish import check_names, files_in, staged, swap
 from rewardcli.tokenization.base import BaseTokenizer, id_dtype
 from rewardcli.tokenization.detection import Evidence, TokenizerChoice, unfitted, weigh
-from rewardcli.tokenization.meta import META_NAMES, find_meta, is_meta, read_meta
+from rewardcli.tokenization.meta import META_NAMES, is_meta, read_meta
 from rewardcli.tokenization.registry import restore
 
 _BINS = {"train": "train.bin", "val": "val.bin"}
@@ -80,7 +83,7 @@ def tokenize(
                 summary, warnings = read.summary, list(read.warnings)
                 written, owned = _stage_tokenizer(tokenizer, stage, overwrite)
             else:
-                corpus = _text_corpus(inputs)
+                corpus = _text_corpus(inputs, options)
                 warnings += corpus.warnings
                 if tokenizer.needs_fit:
                     progress("Learning the vocabulary", 0, 0)
@@ -88,8 +91,7 @@ def tokenize(
                 written, owned = _stage_tokenizer(tokenizer, stage, overwrite)
                 encoded = encode_corpus(corpus, tokenizer, files, train_split, options, progress)
                 tokens, notes = encoded.tokens, encoded.notes
-                if tables := [path for path in corpus.files if path.suffix.lower() in SUFFIXES]:
-                    warnings.append(f"{tables[0]} was read as text. {_FOR_RECORDINGS}")
+                warnings += encoded.warnings
         removed = [name for name in owned if name not in written]
         # The ids leave first and arrive last, so they never stand beside the wrong vocabulary.
         swap(stage, owned, last=list(_BINS.values()))
@@ -124,32 +126,37 @@ def _tokenizer(choice: TokenizerChoice, first_input: StrPath) -> tuple[BaseToken
         raise InputError(f"{first_input} does not exist.")
     if tokenizer := unfitted(choice):
         return tokenizer, "learnt from the input"
-    meta = choice.meta_path or (None if choice.method else find_meta(found[0]))
-    detection = weigh(choice, Evidence(claims=[read_meta(meta)] if meta else []))
+    claims = claims_beside(None if choice.method else found[0], choice)
+    detection = weigh(choice, Evidence(claims=claims))
     return restore(detection.info), detection.evidence[0]
 
 
-def _text_corpus(inputs: Sequence[StrPath]) -> TextCorpus:
+def _text_corpus(inputs: Sequence[StrPath], options: TextOptions) -> TextCorpus:
     files: list[Path] = []
-    unused: list[Path] = []
+    warnings: list[str] = []
     for pattern in inputs:
-        if _only_recordings(Path(pattern)):
-            raise InputError(f"{pattern} holds arrays or tables, not text.", _FOR_RECORDINGS)
-        corpus = corpus_at(pattern, prefer_text=True)
+        if _only_recordings(Path(pattern), options):
+            raise InputError(
+                f"{pattern} holds arrays or tables of numbers, not text.", _FOR_RECORDINGS
+            )
+        corpus = corpus_at(pattern, prefer_text=True, options=options)
         if not isinstance(corpus, TextCorpus):
             raise InputError(f"{pattern} holds token files, not text.")
         files += corpus.files
-        unused += corpus.unused
+        warnings += corpus.warnings
     _, val = by_split(files)
     # Whatever was named is used: what is not called val goes to train.
     is_val = set(val)
-    return TextCorpus(tuple(f for f in files if f not in is_val), val, tuple(unused))
+    return TextCorpus(tuple(f for f in files if f not in is_val), val, tuple(warnings))
 
 
-def _only_recordings(path: Path) -> bool:
+def _only_recordings(path: Path, options: TextOptions) -> bool:
     if not path.is_dir():
         return path.suffix.lower() in (".npy", ".npz")  # a table may be meant as text
-    return not text_files(path) and any(p.suffix.lower() in SUFFIXES for p in path.iterdir())
+    return any(p.suffix.lower() in SUFFIXES for p in path.iterdir()) and all(
+        file.suffix.lower() in SUFFIXES and outline_of(file, options).container is Container.TEXT
+        for file in text_files(path)
+    )
 
 
 def _check_bins(folder: Path, overwrite: bool) -> None:

@@ -169,7 +169,8 @@ def test_which_files_of_a_folder_are_used(tmp_path):
     assert [path.stem for path in corpus.train] == ["hamlet", "the_great_train_robbery"]
     assert "test.txt" in corpus.warnings[0]
     (tmp_path / "val.txt").write_text("a")
-    assert "hamlet.txt and 1 more" in corpus_at(tmp_path).warnings[0]
+    [warning] = corpus_at(tmp_path).warnings
+    assert "hamlet.txt" in warning and "test.txt" in warning
 
 
 def test_jsonl_called_json(fixtures, tmp_path, tokenizers):

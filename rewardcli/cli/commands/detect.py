@@ -24,6 +24,8 @@ def detect(
     tokenizer_path: o.TokenizerPath = None,
     tokenizer_option: o.TokenizerOptions = None,
     dtype: o.Dtype = None,
+    encoding: o.Encoding = "utf-8",
+    text_field: o.TextField = "text",
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="Also show the details of the tokenizer.")
     ] = False,
@@ -33,11 +35,14 @@ def detect(
 
     With --model, also say whether that model fits the data, and exit with 1 if it does not.
     """
+    from rewardcli.corpus.text import TextOptions
     from rewardcli.services.detect import detect as service
 
     out = Output(as_json)
     choice = o.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option)
-    verdict = service(path, choice, model, dtype, verbose)
+    text = TextOptions(encoding=encoding, text_field=text_field)
+    verdict = service(path, choice, model, dtype, verbose, text)
+    out.remarks(verdict.warnings)
 
     conclusion = Text.assemble(
         plain(verdict.method, "bold"),
@@ -49,6 +54,8 @@ def detect(
         ("Path", f"{path} ({verdict.kind})"),
         ("Tokenizer", conclusion),
     ]
+    if verdict.fields:
+        rows.insert(1, ("Records", f"{verdict.container}: {', '.join(verdict.fields[:20])}"))
     rows += [("" if i else "Evidence", line) for i, line in enumerate(verdict.evidence)]
     rows += [("Contradiction", plain(line, "yellow")) for line in verdict.contradictions]
     if verdict.fits is not None:

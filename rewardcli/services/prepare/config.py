@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from rewardcli.corpus.text import TextOptions
 from rewardcli.errors import as_argument
 from rewardcli.files import StrPath
 from rewardcli.tokenization.detection import TokenizerChoice
@@ -38,7 +39,7 @@ class RewardDataConfig:
     """Of token files that record none. None: uint16."""
     encoding: str = "utf-8"
     text_field: str = "text"
-    """The key that holds the text in JSONL."""
+    """The field of each record that holds its text."""
     allow_special: bool = False
     """Encode text such as <|endoftext|> as its special id."""
     output_dir: StrPath = "data/reward_dataset"
@@ -112,6 +113,12 @@ def choice_of(config: RewardDataConfig) -> TokenizerChoice:
         meta_path=Path(config.meta_path) if config.meta_path else None,
         path=str(config.tokenizer_path) if config.tokenizer_path else None,
         options=config.tokenizer_options,
+    )
+
+
+def text_options_of(config: RewardDataConfig) -> TextOptions:
+    return TextOptions(
+        encoding=config.encoding, text_field=config.text_field, allow_special=config.allow_special
     )
 
 

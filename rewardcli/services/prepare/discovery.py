@@ -15,7 +15,7 @@ from rewardcli.errors import (
 )
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import evidence_of, open_base_model
-from rewardcli.services.prepare.config import RewardDataConfig, choice_of
+from rewardcli.services.prepare.config import RewardDataConfig, choice_of, text_options_of
 from rewardcli.services.prepare.validation import given_corpus
 
 _PREFERRED_FOLDER = "shakespeare"  # prepare_reward_data.py reads this folder by default
@@ -37,7 +37,7 @@ def discover(config: RewardDataConfig) -> Candidate:
     rejected: list[str] = []
     models = [open_base_model(config.model_path)] if config.model_path else _models(rejected)
     given = given_corpus(config)
-    corpora = [given] if given else _corpora(config.input_mode)
+    corpora = [given] if given else _corpora(config.input_mode, text_options_of(config))
     candidates = [Candidate(model, corpus) for model in models for corpus in corpora]
     if not candidates:
         raise _nothing_found(bool(models), bool(corpora), config, rejected)
@@ -74,9 +74,7 @@ def discover(config: RewardDataConfig) -> Candidate:
 
 
 def corpus_options(config: RewardDataConfig) -> CorpusOptions:
-    text = TextOptions(
-        encoding=config.encoding, text_field=config.text_field, allow_special=config.allow_special
-    )
+    text = text_options_of(config)
     return CorpusOptions(
         choice=choice_of(config), text=text, dtype=config.dtype, train_split=config.train_split
     )
@@ -103,10 +101,10 @@ def _models(rejected: list[str]) -> list[LanguageModel]:
     return models
 
 
-def _corpora(mode: str | None) -> list[Corpus]:
+def _corpora(mode: str | None, options: TextOptions) -> list[Corpus]:
     found = []
     for folder in sorted(path for path in Path("data").glob("*") if path.is_dir()):
-        offered = corpora_at(folder)
+        offered = corpora_at(folder, options=options)
         found += [
             c for c in offered if mode is None or isinstance(c, TextCorpus) == (mode == "text")
         ][:1]

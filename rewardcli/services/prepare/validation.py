@@ -16,6 +16,7 @@ from rewardcli.services.prepare.config import (
     choice_of,
     flag_of,
     parse_size,
+    text_options_of,
 )
 from rewardcli.tokenization.registry import tokenizer_class
 
@@ -88,7 +89,7 @@ def given_corpus(config: RewardDataConfig) -> Corpus | None:
     if config.train_bin and config.val_bin:
         return TokenCorpus(shards_of(config.train_bin), shards_of(config.val_bin))
     if config.data_path:
-        return corpus_at(config.data_path, prefer_text=config.input_mode == "text")
+        return corpus_at(config.data_path, config.input_mode == "text", text_options_of(config))
     return None
 
 
@@ -154,7 +155,8 @@ def _bad_paths(config: RewardDataConfig) -> Iterator[Problem]:
     if config.data_path and not config.train_bin and not expand(config.data_path):
         yield missing("data_path", "Give a text or token file, or a folder of them.")
     if config.meta_path and not Path(config.meta_path).is_file():
-        yield missing("meta_path", "Give a meta.pkl or meta.json.", "is not a file")
+        what = "is a pipe" if Path(config.meta_path).is_fifo() else "is not a file"
+        yield missing("meta_path", "Give a meta.pkl or meta.json file.", what)
     output = Path(config.output_dir)
     if not next(path for path in (output, *output.absolute().parents) if path.exists()).is_dir():
         yield missing("output_dir", "Give a folder, new or existing.", "is, or is under, a file")

@@ -1,0 +1,141 @@
+"""A file or pipe that is opened once, decompressed, and looked at without losing any bytes."""
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import re
+import stat
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO, Any, TextIO
+
+from rewardcli import files
+from rewardcli.errors import InputError, first_line, require
+
+HEAD_BYTES = 1 << 16
+COMPRESSED_SUFFIXES = {".gz", ".zst", ".zstd", ".bz2", ".xz"}
+BOM = "\ufeff"
+
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b\x08",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a skippable frame
+    "bzip2": rb"BZh[1-9]1AY&SY",
+    "xz": rb"\xfd7zXZ\x00",
+}
+
+
+def compression_of(head: bytes) -> str | None:
+    return next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, head)), None)
+
+
+def inner_suffix(path: Path) -> str:
+    """The suffix under any compression: ".json" for "a.JSON.gz"."""
+    is_compressed = path.suffix.lower() in COMPRESSED_SUFFIXES
+    return (Path(path.stem) if is_compressed else path).suffix.lower()
+
+
+def refuse_pipe(path: Path) -> None:
+    """For input that is read more than once. It does not open `path`, which could block."""
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise InputError(
+            f"{path} is a pipe or a device, and this input has to be read more than once.",
+            "Save it to a file first. Compressed text and records can be given as they are.",
+        )
+
+
+class _Peeked(io.RawIOBase):
+    """Reads the head of a stream in advance, then gives out the whole stream and counts it."""
+
+    def __init__(self, stream: Any, damage: str | None = None) -> None:
+        self._stream, self._damage = stream, damage
+        self.head, self.position = b"", 0
+        while len(self.head) < HEAD_BYTES and (more := self._read(HEAD_BYTES - len(self.head))):
+            self.head += more
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.head[self.position : self.position + len(buffer)]
+        if not data and len(self.head) == HEAD_BYTES:  # a terminal ends its input only once
+            data = self._read(len(buffer))
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)
+
+    def _read(self, size: int) -> bytes:
+        try:
+            return bytes(self._stream.read(size))
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            if self._damage is None:
+                raise
+            raise InputError(
+                f"{self._damage}: {first_line(error)}", "Copy or download the file again."
+            ) from error
+
+
+class Source:
+    """The decompressed bytes of a path or a binary stream. `stack` closes what it opens."""
+
+    def __init__(self, origin: Path | IO[bytes], name: str, stack: ExitStack) -> None:
+        self.name = name
+        file = stack.enter_context(origin.open("rb")) if isinstance(origin, Path) else origin
+        self.size: int | None = None
+        """The stored size in bytes. A pipe has none."""
+        with suppress(OSError):  # a stream in memory has no descriptor
+            status = os.fstat(file.fileno())
+            self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
+        self._stored = content = _Peeked(file)
+        if compression := compression_of(content.head):
+            stream = _decompressed(io.BufferedReader(content), compression, name)
+            content = _Peeked(stream, f"{name} is damaged or cut short ({compression})")
+        self.head = content.head
+        self.stream = io.BufferedReader(content, HEAD_BYTES)
+        self.seekable = file if file.seekable() and not compression else None
+        files.refuse_lfs_pointer(Path(name), self.head, "text", InputError)
+
+    @property
+    def bytes_read(self) -> int:
+        return self._stored.position
+
+    def text(self, encoding: str) -> TextIO:
+        """The stream as text, with every line end as "\\n"."""
+        return io.TextIOWrapper(self.stream, encoding)
+
+    def head_text(self, encoding: str) -> str:
+        with io.TextIOWrapper(io.BytesIO(self.head), encoding, "replace") as text:
+            return text.read().removeprefix(BOM)
+
+    def lines(self, encoding: str) -> Iterator[str]:
+        file, limit, number = self.text(encoding), files.WHOLE_FILE_LIMIT, 0
+        while line := file.readline(limit + 1):
+            number += 1
+            if len(line) > limit:
+                raise too_long(f"{self.name}, line {number}")
+            yield without_nul(line).removeprefix(BOM)  # joined files have one each
+
+
+def _decompressed(stream: IO[bytes], compression: str, name: str) -> Any:
+    if compression == "zstd":
+        pyarrow = require("pyarrow", "parquet", f"{name}, which is compressed with zstd,")
+        return pyarrow.CompressedInputStream(stream, "zstd")
+    if compression == "gzip":
+        return gzip.GzipFile(fileobj=stream)
+    return bz2.BZ2File(stream) if compression == "bzip2" else lzma.LZMAFile(stream)
+
+
+def without_nul(text: str) -> str:
+    if "\0" in text:  # UTF-16 with no byte-order mark is valid UTF-8, as are many token files
+        raise UnicodeError("it holds NUL characters")
+    return text
+
+
+def too_long(place: str) -> InputError:
+    return InputError(
+        f"{place}, is over the limit of 256 MB for one record.",
+        "Put one document in each record, or give long documents as .txt files.",
+    )
