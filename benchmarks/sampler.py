@@ -21,15 +21,15 @@ import numpy as np
 import torch
 import transformers
 from common import REWARDCLI, run, target
-from helpers import naive_sample, write_bins
+from helpers import naive_sample, sample_blocks, write_bins
 
-from rewardcli.generation import generator as sampler
+from rewardcli.generation import batch as decoding
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.plan import SplitPlan, crossovers
-from rewardcli.models.decoders.base import Runtime
 from rewardcli.models.decoders.compiled import linear
 from rewardcli.models.decoders.compiled.linear import Linear, aligned
 from rewardcli.models.loading import open_model
+from rewardcli.models.runtime import Runtime
 
 WORKLOADS = {
     "A": {"layers": 6, "heads": 6, "width": 384, "vocab": 65, "size": 256, "blocks": 16},
@@ -202,16 +202,14 @@ def our_sampler(work, kernel):
     runtime = Runtime(device=torch.device("cpu"), kernel=kernel)
     decoder = open_model(work.folder / "model").decoder(runtime)
     sampling = Sampling(vocab_size=work.vocab)
-    sampler.sample_blocks(decoder, work.blocks[:1, :4], work.keys[:1], sampling, 1)  # compiles
+    sample_blocks(decoder, work.blocks[:1, :4], work.keys[:1], sampling, 1)  # compiles
     if kernel == "compiled":
         decoder._attend = clocked("attention", decoder._attend)
     with (
         patch.object(linear, "_multiply", clocked("matrix products", linear._multiply)),
-        patch.object(sampler, "draw", clocked("drawing", sampler.draw)),
+        patch.object(decoding, "draw", clocked("drawing", decoding.draw)),
     ):
-        whole = timed(
-            sampler.sample_blocks, decoder, work.blocks, work.keys, sampling, len(work.keys)
-        )
+        whole = timed(sample_blocks, decoder, work.blocks, work.keys, sampling, len(work.keys))
     spent["the rest"] = whole - spent.total()
     return work.tokens / whole, ", ".join(f"{name} {s:.2f} s" for name, s in spent.most_common())
 

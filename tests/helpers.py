@@ -135,3 +135,41 @@ def naive_sample(network, block, crossover, numbers, sampling):
             probs = naive_probabilities(network(torch.tensor([row]))[0, -1], sampling)
             row.append(int(np.searchsorted(np.cumsum(probs), numbers[position], side="right")))
     return row
+
+
+def sample_blocks(decoder, blocks, keys, sampling, most_rows, on_tokens=lambda count: None):
+    """[samples, N], as `prepare` draws them."""
+    from rewardcli.generation.generator import Generator
+    from rewardcli.generation.plan import requests_for, samples_of
+
+    requests = requests_for(blocks, keys)
+    written = Generator(decoder).generate(requests, sampling, on_tokens, most_rows=most_rows)
+    return samples_of(blocks, written)
+
+
+def naive_continuation(network, request, sampling):
+    """What `Generator.generate` should return for one request."""
+    from rewardcli.generation.request import uniforms
+
+    known = len(request.prompt)
+    row = [*request.prompt, *[0] * request.limit]
+    numbers = uniforms(np.array([request.key], np.uint64), np.arange(len(row)))[:, 0]
+    new = naive_sample(network, row, known, numbers, sampling)[known:]
+    return new[: next((i + 1 for i, token in enumerate(new) if token in request.stops), None)]
+
+
+def ragged_requests(count, vocab_size, context, stops=(), seed=0):
+    """Prompts of any length, cut from three texts, with any limit that fits the context."""
+    from rewardcli.generation.request import Request
+
+    rng = np.random.default_rng(seed)
+    texts = rng.integers(0, vocab_size, (3, context))
+    return [
+        Request(
+            texts[rng.integers(3), :length].tolist(),
+            int(rng.integers(context - length + 1)),
+            key=i,
+            stops=stops[: rng.integers(len(stops) + 1)],
+        )
+        for i, length in enumerate(rng.integers(1, context, count))
+    ]

@@ -1,82 +1,144 @@
-"""The decoding loop. It knows only ids, and takes its randomness as an argument."""
+"""Continues prompts with a model. It knows only ids, and its randomness comes with each request."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rewardcli.errors import ModelError
-from rewardcli.generation.draw import Sampling, draw
-from rewardcli.generation.plan import Integers, Keys, crossovers, uniforms
-from rewardcli.models.decoders.base import Decoder, Rows
-from rewardcli.tokenization.base import Ids
+from rewardcli.errors import InputError
+from rewardcli.generation.batch import Batch, decode
+from rewardcli.generation.draw import Sampling
+from rewardcli.generation.request import Integers, Request
+from rewardcli.models.decoders.base import LOGIT_COPIES, Decoder
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.runtime import BatchSize, pick_runtime
+
+_DEFAULT_MEMORY = 4 * 10**9
+_MOST_CPU_ROWS, _MOST_GPU_ROWS = 640, 32768  # larger batches are no faster
 
 # Not cuDNN, which torch prefers on recent GPUs: it builds a plan for each shape, and every step
 # here has a new one.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def sample_blocks(
-    decoder: Decoder,
-    blocks: Ids,
-    keys: Keys,
-    sampling: Sampling,
-    rows_per_batch: int,
-    on_tokens: Callable[[int], None] = lambda count: None,
-) -> Integers:
-    """[blocks, N] and a key for each sample -> [samples, N], a block's samples together."""
-    block_of_row = np.arange(len(keys)) // (len(keys) // len(blocks))
-    parts = []
-    try:
-        for rows in np.array_split(np.arange(len(keys)), -(-len(keys) // rows_per_batch)):
-            used, block = np.unique(block_of_row[rows], return_inverse=True)
-            parts.append(_sample(decoder, blocks[used], block, keys[rows], sampling, on_tokens))
-    except (MemoryError, RuntimeError) as error:
-        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not (is_memory or "out of memory" in str(error) or "can't allocate" in str(error)):
-            raise
-        raise ModelError(
-            f"The {decoder.device.type} device ran out of memory with {len(rows):,} rows at once.",
-            "Lower --memory, for example to 1GB. Finished work is kept.",
-        ) from error
-    return np.concatenate(parts)
+class Generator:
+    """Owns batching, memory, and the sharing of work between prompts with a common text."""
+
+    def __init__(self, decoder: Decoder, *, memory: int | None = None) -> None:
+        """`memory` is the bytes that a batch may take, beside the model's weights."""
+        self._decoder, self.device = decoder, decoder.device
+        self.vocab_size, self.context = decoder.vocab_size, decoder.context
+        self._memory = _default_memory(self.device) if memory is None else memory
+        most_rows = _MOST_CPU_ROWS if self.device.type == "cpu" else _MOST_GPU_ROWS
+        self._batch_size = BatchSize(most_rows, self.device)
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """From now on, use a copy of these weights, which must fit the same architecture."""
+        self._decoder.load(weights)
+
+    def generate(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        on_tokens: Callable[[int], None] = lambda count: None,
+        *,
+        most_rows: int | None = None,
+    ) -> list[Integers]:
+        """Each request's new ids, with the stop id if one ended it.
+
+        The token at position p is drawn with `uniforms(key, p)`, however requests are batched.
+        """
+        if not requests:
+            return []
+        everything = Batch.of(requests)
+        ends = everything.length + everything.limit
+        if everything.limit.min() < 0:
+            raise InputError("The limit on new tokens cannot be negative.")
+        if everything.length.min() == 0:
+            raise InputError("The model cannot continue an empty prompt.")
+        self._check(everything.texts, int(ends.max()) - 1)  # the last token is never an input
+
+        # The longest go first, and the requests of one text stay together.
+        text_end = np.zeros(len(everything.texts), np.int64)
+        np.maximum.at(text_end, everything.text, ends)
+        waiting = np.lexsort((everything.text, -text_end[everything.text]))
+        waiting = waiting[everything.limit[waiting] > 0]
+        results = [np.zeros(0, np.int64)] * len(requests)
+        while len(waiting):
+            front = everything.take(
+                waiting[: min(self._batch_size.most, most_rows or len(waiting))]
+            )
+            batches = -(-len(waiting) // self._rows_that_fit(front, sampling))
+            rows = -(-len(waiting) // batches)  # even sizes, as a small last batch would be slow
+            work = partial(self._decode, front, sampling, on_tokens)
+            written, rows = self._batch_size.run(work, rows)
+            for i, ids in zip(waiting[:rows].tolist(), written, strict=True):
+                results[i] = ids
+            waiting = waiting[rows:]
+        return results
+
+    def rows_in_memory(self, length: int, distinct_tokens: float) -> int:
+        """How many rows of that length fit in a batch, if each adds that many distinct tokens."""
+        return max(1, self._memory // self._row_bytes(length, distinct_tokens))
+
+    def _row_bytes(self, columns: int, tokens: float) -> int:
+        return int(self._decoder.cache_bytes(columns, tokens) + LOGIT_COPIES * 4 * self.vocab_size)
+
+    def _rows_that_fit(self, batch: Batch, sampling: Sampling) -> int:
+        """How many of the batch's first rows fit in memory together."""
+        columns = int((batch.length + batch.limit).max())
+        tokens = batch.limit.copy()
+        tokens[np.unique(batch.text, return_index=True)[1]] += [len(text) for text in batch.texts]
+        totals = np.cumsum(tokens)
+        rows = len(totals)
+        while (fitting := self.rows_in_memory(columns, totals[rows - 1] / rows)) < rows:
+            rows = fitting
+        return rows
+
+    @torch.inference_mode()
+    @sdpa_kernel(_ATTENTION)
+    def _decode(
+        self, batch: Batch, sampling: Sampling, on_tokens: Callable[[int], None], rows: int
+    ) -> list[Integers]:
+        if rows < len(batch.text):
+            batch = batch.take(np.arange(rows))
+        try:
+            return decode(self._decoder, batch, sampling, on_tokens)
+        finally:
+            self._decoder.release()
+
+    def _check(self, sequences: Sequence[Integers], longest: int) -> None:
+        """The compiled kernels check no bounds, so this must."""
+        if self.context and longest > self.context:
+            raise InputError(
+                f"The model would have to read {longest:,} tokens, but its context is "
+                f"{self.context:,}."
+            )
+        ids = np.concatenate(sequences)
+        if len(outside := ids[(ids < 0) | (ids >= self.vocab_size)]):
+            raise InputError(
+                f"The id {outside[0]:,} is outside the model's vocabulary of {self.vocab_size:,}."
+            )
 
 
-@torch.inference_mode()
-@sdpa_kernel(_ATTENTION)
-def _sample(
-    decoder: Decoder,
-    blocks: Ids,
-    block: Integers,
-    keys: Keys,
-    sampling: Sampling,
-    on_tokens: Callable[[int], None],
-) -> Integers:
-    device, length = decoder.device, blocks.shape[1]
-    crossover = crossovers(keys, length)
-    order = np.argsort(crossover, kind="stable")
-    rows = Rows(block[order], crossover[order] - 1)
-    live_at = np.searchsorted(rows.start, np.arange(length), side="right").tolist()
+def open_generator(
+    model: LanguageModel,
+    tokens: float,
+    *,
+    device: str = "auto",
+    precision: str = "auto",
+    kernel: str = "auto",
+    memory: int | None = None,
+) -> Generator:
+    """A generator that suits a job in which the model reads or writes about `tokens` tokens."""
+    runtime = pick_runtime(2 * model.parameters() * tokens, device, precision, kernel)
+    return Generator(model.decoder(runtime), memory=memory)
 
-    # Position-major, so that the live rows of a position are contiguous.
-    ids = torch.from_numpy(blocks[rows.block].T.astype(np.int64, order="C")).to(device)
-    exact = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
-    numbers = torch.from_numpy(uniforms(keys[order], np.arange(length))).to(exact).to(device)
-    is_sound = torch.ones((), dtype=torch.bool, device=device)
 
-    decoder.prefill(torch.from_numpy(blocks.astype(np.int64)).to(device), rows)
-    for position in range(int(rows.start[0]), length - 1):
-        live = live_at[position]
-        logits = decoder.step(ids[position, :live], position)
-        ids[position + 1, :live], sound = draw(logits, numbers[position + 1, :live], sampling)
-        is_sound &= sound
-        on_tokens(live)
-
-    if not is_sound:
-        raise ModelError(
-            "The model's logits hold NaN or infinity, so nothing was kept from this batch.",
-            "Check its weights. In half precision, try --precision float32.",
-        )
-    samples: Integers = ids.cpu().numpy().T[np.argsort(order)]
-    return samples
+def _default_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory // 2)
+    return _DEFAULT_MEMORY

@@ -12,7 +12,8 @@ from rewardcli.tokenization.meta import Claim
 if TYPE_CHECKING:
     import torch
 
-    from rewardcli.models.decoders.base import Decoder, Runtime
+    from rewardcli.models.decoders.base import Decoder
+    from rewardcli.models.runtime import Runtime
 
 
 class Network(Protocol):

@@ -91,6 +91,11 @@ class Transformer:
         kinds = {name: torch.float32 if name == HEAD else dtype for name in self.weights}
         return Transformer(self.spec, {n: w.to(device, kinds[n]) for n, w in self.weights.items()})
 
+    def with_weights(self, weights: Mapping[str, Tensor]) -> "Transformer":
+        """The same architecture with a copy of other weights."""
+        check_shapes(weights, self.spec.shapes(), "the update")
+        return Transformer(self.spec, {n: w.detach().clone() for n, w in weights.items()})
+
     def __call__(self, ids: Tensor) -> Tensor:
         """[batch, positions] -> logits [batch, positions, rows]"""
         return self.head(self.features(ids))
@@ -98,10 +103,14 @@ class Transformer:
     def head(self, features: Tensor) -> Tensor:
         return F.linear(features.float(), self.weights[HEAD])
 
-    def features(self, ids: Tensor, start: int = 0, attend: Attend = causal) -> Tensor:
-        """The output of `ln_f` for `ids`, whose first column stands at position `start`."""
+    def features(self, ids: Tensor, start: int | Tensor = 0, attend: Attend = causal) -> Tensor:
+        """The output of `ln_f`. `start` is the first position, or [batch, 1] of them."""
         spec, (batch, length) = self.spec, ids.shape
-        here = slice(start, start + length)
+        here: slice | Tensor = (
+            slice(start, start + length)
+            if isinstance(start, int)
+            else start + torch.arange(length, device=ids.device)
+        )
         x = F.embedding(ids, self.weights["wte.weight"])
         if self._rotation is None:
             x = x + self.weights["wpe.weight"][here]
@@ -109,7 +118,8 @@ class Transformer:
             qkv = self._linear(f"h.{i}.attn.c_attn", self._norm(f"h.{i}.ln_1", x))
             q, k, v = qkv.view(batch, length, 3, spec.heads, -1).permute(2, 0, 3, 1, 4)
             if self._rotation is not None:
-                q, k = (rotate(t, *(table[here] for table in self._rotation)) for t in (q, k))
+                cos, sin = (table[here].unsqueeze(-3) for table in self._rotation)
+                q, k = rotate(q, cos, sin), rotate(k, cos, sin)
             mixed = attend(i, q, k, v).transpose(1, 2).reshape(batch, length, -1)
             x = x + self._linear(f"h.{i}.attn.c_proj", mixed)
             hidden = self._linear(f"h.{i}.mlp.c_fc", self._norm(f"h.{i}.ln_2", x))

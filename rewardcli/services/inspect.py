@@ -202,7 +202,7 @@ def _model(
         return skipped("model", "Add --model to test that the base model drew these samples.")
     if "ids" in scanned.faults or scanned.ids is None:
         return skipped("model", "The check was not run, since an id is outside the vocabulary.")
-    from rewardcli.models.decoders.base import pick_device
+    from rewardcli.models.runtime import pick_device
     from rewardcli.quality.likelihood import likelihood
 
     check_author(model, info, scanned.ids.largest, excerpt.block_size)

@@ -1,17 +1,25 @@
 import numpy as np
 import pytest
 import torch
-from helpers import naive_probabilities, naive_sample, random_gpt
+from helpers import (
+    naive_continuation,
+    naive_probabilities,
+    naive_sample,
+    ragged_requests,
+    random_gpt,
+    sample_blocks,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from rewardcli import ModelError
+from rewardcli import InputError, ModelError
 from rewardcli.generation.draw import Sampling, draw, probabilities
-from rewardcli.generation.generator import sample_blocks
-from rewardcli.generation.plan import SplitPlan, crossovers, uniforms
-from rewardcli.models.decoders.base import Runtime
+from rewardcli.generation.generator import Generator
+from rewardcli.generation.plan import SplitPlan, crossovers
+from rewardcli.generation.request import Request, uniforms
 from rewardcli.models.decoders.dense import gpt_decoder
+from rewardcli.models.runtime import Runtime
 
 CPU = torch.device("cpu")
 
@@ -150,11 +158,79 @@ def test_logits_that_overflow_stop_the_run(runtime, settings, rows):
         sample_blocks(decoder, np.zeros((1, 8), int), keys_for(1, 8, 3), sampling, 9)
 
 
-def test_running_out_of_memory_names_the_flag():
-    decoder = gpt_decoder(random_gpt(), Runtime(device=CPU))
-    decoder.prefill = lambda *args: torch.empty(2**60, dtype=torch.uint8)
-    with pytest.raises(ModelError, match="--memory"):
-        sample_blocks(decoder, np.zeros((1, 8), int), keys_for(1, 8, 3), Sampling(vocab_size=65), 9)
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("model", ["plain", "rotary"])
+@pytest.mark.parametrize("stops", [(), range(0, 65, 4)], ids=["limits", "stops"])
+def test_ragged_requests_equal_the_naive_loops(runtime, model, stops):
+    gpt, sampling = random_gpt(**MODELS[model]), Sampling(vocab_size=65)
+    requests = ragged_requests(40, 65, 16, stops)
+    expected = [naive_continuation(gpt, request, sampling) for request in requests]
+    assert any(len(ids) < r.limit for ids, r in zip(expected, requests, strict=True)) == bool(stops)
+    for memory in (None, 20_000):
+        generator, steps = Generator(gpt_decoder(gpt, runtime), memory=memory), []
+        written = generator.generate(requests, sampling, steps.append)
+        assert [ids.tolist() for ids in written] == expected
+        if runtime.device == CPU:  # a finished row is not stepped again
+            assert sum(steps) == sum(map(len, expected))
+        assert max(steps) <= (12 if memory else 40)
+
+
+def test_prompts_of_one_text_are_prefilled_once_wherever_they_stand(monkeypatch):
+    decoder, batches = gpt_decoder(random_gpt(), Runtime(device=CPU)), []
+    prefill = decoder.prefill
+    monkeypatch.setattr(decoder, "prefill", lambda *args: (batches.append(args), prefill(*args)))
+    prompts = [[1, 2], [5, 6, 7], [1, 2, 3, 4], [5], [1, 2, 3], [1, 9], [5, 6, 7]]
+    Generator(decoder).generate([Request(p, 2) for p in prompts], Sampling(vocab_size=65))
+    ((texts, _),) = batches
+    assert texts[:, :4].tolist() == [[1, 2, 3, 4], [5, 6, 7, 0], [1, 9, 0, 0]]
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_generator_takes_a_copy_of_new_weights(runtime):
+    generator, newer = Generator(gpt_decoder(random_gpt(), runtime)), random_gpt(seed=1)
+    requests, sampling = ragged_requests(5, 65, 16), Sampling(vocab_size=65)
+    expected = [naive_continuation(newer, request, sampling) for request in requests]
+    generator.load(newer.weights)
+    for weight in newer.weights.values():
+        weight.zero_()
+    assert [ids.tolist() for ids in generator.generate(requests, sampling)] == expected
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        (Request([], 1), "empty prompt"),
+        (Request([1], -1), "negative"),
+        (Request([1, 65], 1), "id 65 is outside"),
+        (Request([-1], 1), "id -1 is outside"),
+        (Request([1] * 10, 8), "read 17 tokens, but its context is 16"),
+    ],
+)
+def test_a_request_that_the_model_cannot_take_is_refused(request_, message):
+    generator = Generator(gpt_decoder(random_gpt(), Runtime(device=CPU)))
+    with pytest.raises(InputError, match=message):
+        generator.generate([Request([1], 1), request_], Sampling(vocab_size=65))
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved_until_it_fits(monkeypatch):
+    gpt, sampling = random_gpt(), Sampling(vocab_size=65)
+    decoder, requests = gpt_decoder(gpt, Runtime(device=CPU)), ragged_requests(20, 65, 16)
+    prefill, room, tried = decoder.prefill, 5, []
+
+    def tight(texts, rows):
+        tried.append(len(rows.text))
+        torch.empty(2**60 if len(rows.text) > room else 0, dtype=torch.uint8)
+        prefill(texts, rows)
+
+    monkeypatch.setattr(decoder, "prefill", tight)
+    written = Generator(decoder).generate(requests, sampling)
+    assert [ids.tolist() for ids in written] == [
+        naive_continuation(gpt, request, sampling) for request in requests
+    ]
+    assert sum(rows > room for rows in tried) == 2  # the size that fitted is remembered
+    room = 0
+    with pytest.raises(ModelError, match="ran out of memory, even with one sequence"):
+        Generator(decoder).generate(requests, sampling)
 
 
 def test_the_loop_never_reads_from_the_device():

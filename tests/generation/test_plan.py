@@ -5,14 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare, kstest
 
-from rewardcli.generation.plan import SplitPlan, _mix, crossovers, labels, uniforms
+from rewardcli.generation.plan import SplitPlan, crossovers
+from rewardcli.generation.request import derive, uniforms
 
 PLAN = SplitPlan(split="train", tokens=64_000, block_size=64, per_block=10, seed=42)
 
 
 def test_the_generator_is_splitmix64():
     # Its published first outputs for the seed 1234567.
-    outputs = _mix(np.array([1234567], np.uint64), np.arange(2))
+    outputs = derive(np.array([1234567], np.uint64), np.arange(2))
     assert outputs.tolist() == [6457827717110365317, 3203168211198807973]
 
 
@@ -20,7 +21,7 @@ def test_crossovers_are_uniform_and_labels_are_their_share():
     crossover = crossovers(PLAN.keys(0, 1000), 64)
     assert (crossover.min(), crossover.max()) == (1, 63)
     assert chisquare(np.bincount(crossover)[1:]).pvalue > 0.01
-    assert labels(np.array([16]), 64).tolist() == [[0.25, 0.75]]
+    assert PLAN.labels(0, 1000).tolist() == [[k / 64, 1 - k / 64] for k in crossover]
 
 
 def test_numbers_are_uniform_and_unrelated():

@@ -9,8 +9,9 @@ import torch
 from helpers import checkpoint_of, random_gpt
 
 from rewardcli import ModelError
-from rewardcli.models.decoders.base import Rows, Runtime
+from rewardcli.models.decoders.base import Rows
 from rewardcli.models.loading import open_model
+from rewardcli.models.runtime import Runtime
 
 IDS = torch.arange(16)[None]
 

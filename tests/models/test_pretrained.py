@@ -5,14 +5,23 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import bins, naive_sample, write_bins
+from helpers import (
+    bins,
+    naive_continuation,
+    naive_sample,
+    ragged_requests,
+    sample_blocks,
+    write_bins,
+)
 
 from rewardcli import MissingExtraError, ModelError
 from rewardcli.generation.draw import Sampling
-from rewardcli.generation.generator import sample_blocks
-from rewardcli.generation.plan import SplitPlan, crossovers, uniforms
-from rewardcli.models.decoders.base import Rows, Runtime
+from rewardcli.generation.generator import Generator
+from rewardcli.generation.plan import SplitPlan, crossovers
+from rewardcli.generation.request import uniforms
+from rewardcli.models.decoders.base import Rows
 from rewardcli.models.loading import open_model
+from rewardcli.models.runtime import Runtime
 from rewardcli.models.transformer import Transformer
 
 CPU = torch.device("cpu")
@@ -71,6 +80,18 @@ def test_any_architecture_samples_as_the_naive_loop_does(tmp_path, kind, kernel)
             for i, k in enumerate(crossovers(keys, 12))
         ]
         assert sample_blocks(decoder, blocks, keys, sampling, 99).tolist() == expected
+
+
+@pytest.mark.parametrize("kind", TINY)
+def test_any_architecture_takes_ragged_requests_and_new_weights(tmp_path, kind):
+    theirs, sampling = save_tiny(tmp_path, kind), Sampling(vocab_size=90)
+    generator = Generator(open_model(tmp_path).decoder(Runtime(device=CPU, kernel="compiled")))
+    if kind != "gpt2":  # whose weights have other names in our own transformer
+        theirs.get_output_embeddings().weight.data.neg_()
+        generator.load(theirs.state_dict())
+    requests = ragged_requests(10, 90, 12, range(0, 90, 3))
+    expected = [naive_continuation(lambda ids: theirs(ids).logits, r, sampling) for r in requests]
+    assert [ids.tolist() for ids in generator.generate(requests, sampling)] == expected
 
 
 @pytest.mark.parametrize("name", HUB_MODELS)

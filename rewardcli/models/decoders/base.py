@@ -1,7 +1,7 @@
-"""The small interface between the sampling loop and any model, and the choice of how to run."""
+"""The small interface between the sampling loop and any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,38 +9,31 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rewardcli.errors import ConfigurationError, ModelError
+from rewardcli.models.runtime import pick_device as pick_device  # until its callers have moved
 
 Indices = NDArray[np.int64]
 
 LOGIT_COPIES = 4  # the logits and the tensors of the same size that drawing a token makes
 
 
-@dataclass(frozen=True, kw_only=True)
-class Runtime:
-    device: torch.device
-    precision: str = "float32"
-    kernel: str = "torch"
-    """Either "torch" or, for the CPU kernels, "compiled"."""
-
-    @property
-    def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self.precision)
-        return dtype
-
-
 @dataclass(frozen=True)
 class Rows:
-    """Rows in order of `start`, so that those live at any position are a leading slice."""
+    """The sequences of a batch, each of which continues a prefix of one of the batch's texts.
 
-    block: Indices
+    The batch advances one column at a time, and position p of a row lies in column p + shift.
+    Rows are sorted by the column where they start, so the rows being stepped are always a slice.
+    """
+
+    text: Indices
     start: Indices
-    """The position of each row's last natural token: the first one that it is stepped at."""
+    """The position of each row's last prompt token, which is the first one to be stepped."""
+    shift: Indices | None = None
+    """None if every row's positions are the batch's columns."""
 
     def prefixes(self, most_tokens: int) -> Iterator[tuple[Indices, Indices]]:
-        """(blocks, tokens needed of each), in groups of like length and of bounded size."""
-        needed = np.zeros(self.block.max() + 1, np.int64)
-        np.maximum.at(needed, self.block, self.start)
+        """(texts, tokens needed of each), in groups of similar length and of bounded size."""
+        needed = np.zeros(self.text.max() + 1, np.int64)
+        np.maximum.at(needed, self.text, self.start)
         waiting = np.argsort(-needed, kind="stable")[: np.count_nonzero(needed)]
         while len(waiting):
             count = max(1, most_tokens // int(needed[waiting[0]]))
@@ -49,44 +42,35 @@ class Rows:
 
 
 class Decoder(ABC):
-    """Runs each natural block once for all its rows, then steps the rows together."""
+    """Runs each text once for all the rows that continue it, then steps the rows together."""
 
     device: torch.device
+    vocab_size: int
+    """Of the output layer, with any padding."""
+    context: int | None
+    can_shift = True
+    """Whether the rows of one step may stand at different positions."""
 
     @abstractmethod
-    def row_bytes(self, block_size: int, rows_per_block: int) -> int:
-        """The memory that one row needs, on average."""
+    def cache_bytes(self, columns: int, tokens: float) -> float:
+        """The memory for one row of a batch that wide, if it has `tokens` that no other shares."""
 
     @abstractmethod
-    def prefill(self, blocks: Tensor, rows: Rows) -> None:
-        """Begin a batch. `blocks` is [blocks, N]; each row inherits what precedes its start."""
+    def prefill(self, texts: Tensor, rows: Rows) -> None:
+        """Begin a batch. `texts` is [texts, columns], and each is padded at its end."""
 
     @abstractmethod
-    def step(self, tokens: Tensor, position: int) -> Tensor:
-        """The live rows' tokens at `position` -> float32 logits [live, rows] for the next."""
+    def step(self, tokens: Tensor, column: int, first: int = 0) -> Tensor:
+        """The tokens in `column` of the rows from `first` on -> float32 logits for the next."""
 
+    @abstractmethod
+    def move(self, sources: Indices, targets: Indices) -> None:
+        """Put the rows `sources` in the places of the finished rows `targets`."""
 
-def pick_device(name: str, local_rank: int = 0) -> torch.device:
-    name = name.lower()
-    if name == "auto":
-        is_mps = torch.backends.mps.is_available()
-        name = "cuda" if torch.cuda.is_available() else "mps" if is_mps else "cpu"
-    kind, _, index = name.partition(":")
-    if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdecimal():
-        raise ConfigurationError(f"--device {name} is not auto, cpu, cuda, cuda:N or mps.")
-    if kind == "cpu":
-        return torch.device("cpu")
-    count = torch.cuda.device_count() if kind == "cuda" else int(torch.backends.mps.is_available())
-    if int(index or 0) >= count:
-        raise ModelError(
-            f"--device {name} is not available: torch sees {count} {kind} devices here.",
-            "Use --device cpu, or leave it to --device auto.",
-        )
-    return torch.device(kind, int(index) if index else local_rank % count)
+    @abstractmethod
+    def release(self) -> None:
+        """End a batch, and give back the device memory that its cache took."""
 
-
-def pick_precision(name: str, device: torch.device) -> str:
-    if name != "auto":
-        return name
-    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bfloat16" if has_bfloat16 else "float32"
+    @abstractmethod
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Take a copy of new weights for the same architecture."""

@@ -1,98 +1,142 @@
 """Batched, cached decoding in plain torch: the path for GPUs and for small jobs."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewardcli.models.decoders.base import LOGIT_COPIES, Decoder, Rows, Runtime
+from rewardcli.models.decoders.base import Decoder, Indices, Rows
+from rewardcli.models.runtime import Runtime
 from rewardcli.models.transformer import Transformer
 
 
 class DenseCache:
-    """Keys and values for every row and position: [rows, heads, N, head width] a layer."""
+    """Keys and values for every row and column: [rows, heads, columns, head width] a layer."""
 
     def __init__(self) -> None:
-        self.reset(0, 0)
+        self.reset(0, 0, None)
 
-    def reset(self, rows: int, length: int) -> None:
-        self._shape = rows, length
+    def reset(self, rows: int, columns: int, shift: Tensor | None) -> None:
+        self._shape = rows, columns
         self._layers: dict[int, list[Tensor]] = {}
-        self.position = 0
+        self.shift = shift
+        self.column = self.first = 0
         self.copy_to: tuple[Tensor, Tensor] | None = None
-        """While prefilling: the rows to fill, and the place in the batch of each one's block."""
+        """While prefilling: the rows to fill, and the place in the batch of each one's text."""
 
     def update(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Store the new keys and values; return all that their queries may attend to."""
+        """Store the new keys and values, and return all that their queries may attend to."""
         if layer not in self._layers:
-            rows, length = self._shape
+            rows, columns = self._shape
+            # A mask does not hide NaN, so the padding before a shifted row must hold numbers.
+            make = key.new_empty if self.shift is None else key.new_zeros
             self._layers[layer] = [
-                t.new_empty(rows, t.shape[1], length, t.shape[3]) for t in (key, value)
+                make((rows, t.shape[1], columns, t.shape[3])) for t in (key, value)
             ]
         keys, values = self._layers[layer]
         if self.copy_to is not None:
-            rows_to_fill, source = self.copy_to
-            keys[rows_to_fill, :, : key.shape[2]] = key[source]
-            values[rows_to_fill, :, : key.shape[2]] = value[source]
+            self._fill(keys, key, *self.copy_to)
+            self._fill(values, value, *self.copy_to)
             return key, value
-        live, stop = len(key), self.position + 1
-        keys[:live, :, self.position : stop] = key
-        values[:live, :, self.position : stop] = value
-        return keys[:live, :, :stop], values[:live, :, :stop]
+        live, stop = slice(self.first, self.first + len(key)), self.column + 1
+        keys[live, :, self.column : stop] = key
+        values[live, :, self.column : stop] = value
+        return keys[live, :, :stop], values[live, :, :stop]
+
+    def _fill(self, stored: Tensor, new: Tensor, rows: Tensor, sources: Tensor) -> None:
+        length = new.shape[2]
+        if self.shift is None:
+            stored[rows, :, :length] = new[sources]
+            return
+        # A text may be longer than the row needs. The surplus is overwritten before it is read.
+        columns = self.shift[rows, None] + torch.arange(length, device=new.device)
+        stored[rows[:, None], :, columns.clamp(max=stored.shape[2] - 1)] = new[sources].transpose(
+            1, 2
+        )
+
+    def move(self, sources: Tensor, targets: Tensor) -> None:
+        for pair in self._layers.values():
+            for stored in pair:
+                stored[targets, :, : self.column + 1] = stored[sources, :, : self.column + 1]
+        if self.shift is not None:
+            self.shift[targets] = self.shift[sources]
 
 
 class DenseDecoder(Decoder):
-    """All live rows stand at one position, so no padding or mask is needed."""
+    """Rows are padded on the left. Where none is shifted, there is no padding and no mask."""
 
-    def __init__(self, device: torch.device, token_bytes: int, model_rows: int) -> None:
-        self.device = device
-        self._token_bytes, self._model_rows = token_bytes, model_rows
+    def __init__(self, device: torch.device, token_bytes: int) -> None:
+        self.device, self._token_bytes = device, token_bytes
         self._cache = DenseCache()
 
     @abstractmethod
     def _run_prefix(self, ids: Tensor) -> None: ...
 
     @abstractmethod
-    def _run_step(self, ids: Tensor) -> Tensor: ...
+    def _run_step(self, ids: Tensor, positions: Tensor | None, visible: Tensor | None) -> Tensor:
+        """`ids` is [rows, 1]. Shifted rows come with positions [rows, 1] and a mask of columns."""
 
-    def row_bytes(self, block_size: int, rows_per_block: int) -> int:
-        return block_size * self._token_bytes + LOGIT_COPIES * 4 * self._model_rows
+    def cache_bytes(self, columns: int, tokens: float) -> float:
+        return columns * self._token_bytes
 
-    def prefill(self, blocks: Tensor, rows: Rows) -> None:
+    def prefill(self, texts: Tensor, rows: Rows) -> None:
         cache = self._cache
-        cache.reset(len(rows.block), blocks.shape[1] - 1)
+        shift = None if rows.shift is None else self._tensor(rows.shift.copy())
+        cache.reset(len(rows.text), texts.shape[1] - 1, shift)
         for group, lengths in rows.prefixes(1024 if self.device.type == "cpu" else 32768):
-            places, sources = np.nonzero(rows.block[:, None] == group)
+            places, sources = np.nonzero(rows.text[:, None] == group)
             cache.copy_to = self._tensor(places), self._tensor(sources)
-            self._run_prefix(blocks[self._tensor(group), : int(lengths[0])])
+            self._run_prefix(texts[self._tensor(group), : int(lengths[0])])
         cache.copy_to = None
 
-    def step(self, tokens: Tensor, position: int) -> Tensor:
-        self._cache.position = position
-        return self._run_step(tokens[:, None])
+    def step(self, tokens: Tensor, column: int, first: int = 0) -> Tensor:
+        cache = self._cache
+        cache.column, cache.first = column, first
+        if cache.shift is None:
+            return self._run_step(tokens[:, None], None, None)
+        shift = cache.shift[first : first + len(tokens), None]
+        visible = torch.arange(column + 1, device=self.device) >= shift
+        return self._run_step(tokens[:, None], column - shift, visible)
 
-    def _tensor(self, indices: np.ndarray) -> Tensor:
+    def move(self, sources: Indices, targets: Indices) -> None:
+        self._cache.move(self._tensor(sources), self._tensor(targets))
+
+    def release(self) -> None:
+        self._cache.reset(0, 0, None)
+
+    def _tensor(self, indices: Indices) -> Tensor:
         return torch.from_numpy(indices).to(self.device)
 
 
 class TorchDecoder(DenseDecoder):
     def __init__(self, gpt: Transformer, runtime: Runtime) -> None:
         spec = gpt.spec
-        token_bytes = 2 * spec.layers * spec.width * runtime.dtype.itemsize
-        super().__init__(runtime.device, token_bytes, spec.vocab_size)
-        self._gpt = gpt.to(runtime.device, runtime.dtype)
+        super().__init__(runtime.device, 2 * spec.layers * spec.width * runtime.dtype.itemsize)
+        self.vocab_size, self.context = spec.vocab_size, spec.context
+        self._gpt, self._dtype = gpt.to(runtime.device, runtime.dtype), runtime.dtype
 
-    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        key, value = self._cache.update(layer, key, value)
-        return F.scaled_dot_product_attention(query, key, value, is_causal=query.shape[2] > 1)
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        self._gpt = self._gpt.with_weights(weights).to(self.device, self._dtype)
 
     def _run_prefix(self, ids: Tensor) -> None:
-        self._gpt.features(ids, 0, self._attend)
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            key, value = self._cache.update(layer, key, value)
+            return F.scaled_dot_product_attention(query, key, value, is_causal=query.shape[2] > 1)
 
-    def _run_step(self, ids: Tensor) -> Tensor:
-        return self._gpt.head(self._gpt.features(ids, self._cache.position, self._attend)[:, 0])
+        self._gpt.features(ids, 0, attend)
+
+    def _run_step(self, ids: Tensor, positions: Tensor | None, visible: Tensor | None) -> Tensor:
+        mask = None if visible is None else visible[:, None, None]
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            key, value = self._cache.update(layer, key, value)
+            return F.scaled_dot_product_attention(query, key, value, mask)
+
+        start = self._cache.column if positions is None else positions
+        return self._gpt.head(self._gpt.features(ids, start, attend)[:, 0])
 
 
 def gpt_decoder(gpt: Transformer, runtime: Runtime) -> Decoder:

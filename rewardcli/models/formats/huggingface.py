@@ -18,7 +18,8 @@ from rewardcli.tokenization.meta import Claim
 if TYPE_CHECKING:
     import torch
 
-    from rewardcli.models.decoders.base import Decoder, Runtime
+    from rewardcli.models.decoders.base import Decoder
+    from rewardcli.models.runtime import Runtime
     from rewardcli.models.transformer import Transformer
 
 _LONGEST_DEFAULT_BLOCK = 1024
@@ -92,7 +93,7 @@ class Pretrained(LanguageModel):
         from rewardcli.models.decoders.transformers import hf_decoder, load_causal_lm
 
         model = load_causal_lm(self.name, self.files()[0].parent, runtime.precision)
-        return hf_decoder(model, runtime)
+        return hf_decoder(model, runtime, self.context)
 
     def _gpt(self) -> "Transformer":
         from rewardcli.models.transformer import (

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from rewardcli.errors import ModelError, RewardDataPrepError, first_line
 from rewardcli.files import refuse_lfs_pointer, stamp
-from rewardcli.models.decoders.base import Decoder, Runtime
+from rewardcli.models.decoders.base import Decoder
 from rewardcli.models.decoders.dense import gpt_decoder
 from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.runtime import Runtime
 from rewardcli.models.transformer import (
     HEAD,
     Transformer,

@@ -10,7 +10,6 @@ from rewardcli.dataset.manifest import CorpusRecord, FileRecord, Manifest
 from rewardcli.dataset.work import Unit, Work
 from rewardcli.dataset.writer import SplitWriter, publish_dataset
 from rewardcli.files import sha256
-from rewardcli.generation.plan import crossovers, labels
 from rewardcli.services.prepare.job import Job
 
 
@@ -42,7 +41,7 @@ class Assembly:
         job = self._job
         while self._unfolded and self._work.is_saved(unit := self._unfolded[0]):
             plan, span = job.plans[unit.split], (unit.start, unit.stop)
-            y = labels(crossovers(plan.keys(*span), job.block_size), job.block_size)
+            y = plan.labels(*span)
             natural = job.blocks(unit.split, *span)
             self._writers[unit.split].append(self._work.load(unit), y, natural, plan.offsets(*span))
             self._work.unit_path(unit).unlink()

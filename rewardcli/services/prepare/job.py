@@ -47,8 +47,8 @@ class Job:
 
     @property
     def expected_tokens(self) -> int:
-        """The tokens that the model will write. K is uniform, so that is half of each row."""
-        return sum(self.samples.values()) * self.block_size // 2
+        """About how many tokens the model will write."""
+        return self.plans["train"].expected_tokens(sum(self.samples.values()))
 
     @property
     def dataset_bytes(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rewardcli.corpus.layout import TextCorpus
-from rewardcli.models.decoders.base import Runtime
+from rewardcli.models.runtime import Runtime
 from rewardcli.services.prepare import ranks
 from rewardcli.services.prepare.job import Job
 

@@ -23,8 +23,8 @@ def sample_units(
     assembly: Assembly | None,
 ) -> None:
     """Claim units until none is left, then, with an assembly, stay until all are in it."""
-    total = job.expected_tokens
-    resumed = total - sum(map(work.samples, units)) * job.block_size // 2
+    total, expected = job.expected_tokens, job.plans["train"].expected_tokens
+    resumed = total - expected(sum(map(work.samples, units)))
     unreported, weight, next_report = 0.0, 1.0, 0.0
 
     def report(tokens: int = 0) -> None:
@@ -40,9 +40,9 @@ def sample_units(
     report()
     while (claimed := team.add("claimed", 1)) <= len(units):
         unit = units[claimed - 1]
-        # Each unit counts for its expected tokens, so the total is known without drawing every K.
+        # A unit counts for its expected tokens, so the total is known without planning every unit.
         actual = job.plans[unit.split].generated(unit.start, unit.stop)
-        weight = work.samples(unit) * job.block_size / 2 / actual
+        weight = expected(work.samples(unit)) / actual
         work.save(unit, engine.sample(unit, work.record.run, report))
         if assembly:
             assembly.fold()
@@ -53,7 +53,7 @@ def sample_units(
         if (count := team.add("tokens", 0)) != heard:
             heard, heard_at = count, time.monotonic()
         elif time.monotonic() - heard_at > _PATIENCE_SECONDS:
-            # Its rank died on another node, which torchrun does not tell this one.
+            # A rank on another node has died, and torchrun does not tell this node. Do its work.
             for unit in assembly.missing():
                 work.save(unit, engine.sample(unit, work.record.run, report))
         time.sleep(ranks.POLL_SECONDS)

@@ -1,11 +1,14 @@
 """Our transformer on the compiled kernels."""
 
+import math
+from collections.abc import Mapping
+
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from rewardcli.models.decoders.base import LOGIT_COPIES, Decoder, Indices, Rows
+from rewardcli.models.decoders.base import Decoder, Indices, Rows
 from rewardcli.models.decoders.compiled import linear
 from rewardcli.models.decoders.compiled.attention import LANES, attention_kernel, layer_norm
 from rewardcli.models.decoders.compiled.linear import Floats, Linear, aligned, padded
@@ -23,7 +26,7 @@ def share_threads() -> int:
 
 
 class CompiledDecoder(Decoder):
-    """The cache holds each block's natural keys once, and each row's own from its start on."""
+    """The cache holds each text's keys once, and each row's own keys from its start on."""
 
     device = torch.device("cpu")
 
@@ -33,6 +36,14 @@ class CompiledDecoder(Decoder):
         self._attend = attention_kernel(spec.head_width)
         self._gelu = linear.GELU_TANH if spec.gelu == "tanh" else linear.GELU
         self._rotation = spec.rotation() if spec.rotary_base else None
+        self.vocab_size, self.context = spec.vocab_size, spec.context
+        self._buffers: dict[str, Floats] = {}
+        self._pack(gpt)
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        self._pack(Transformer(self._spec, weights).with_weights(weights).to("cpu"))
+
+    def _pack(self, gpt: Transformer) -> None:
         self._norms: dict[str, tuple[Floats, Floats]] = {}
         self._linears: dict[str, Linear] = {}
         self._tables: dict[str, Floats] = {}
@@ -45,64 +56,74 @@ class CompiledDecoder(Decoder):
                 self._norms[name] = weight, np.zeros_like(weight) if bias is None else bias
             else:
                 self._linears[name] = Linear(weight, bias)
-        self._buffers: dict[str, Floats] = {}
 
     def _buffer(self, name: str, *shape: int) -> Floats:
         """Kept between calls: fresh memory costs a page fault for each page."""
-        count = int(np.prod(shape))
+        count = math.prod(shape)
         if len(self._buffers.get(name, ())) < count:
             self._buffers.pop(name, None)
             self._buffers[name] = aligned(count + count // 8)
         return self._buffers[name][:count].reshape(shape)
 
-    def row_bytes(self, block_size: int, rows_per_block: int) -> int:
+    def cache_bytes(self, columns: int, tokens: float) -> float:
         spec = self._spec
-        slots = block_size * (1 / 2 + 1 / (rows_per_block + 1))  # its own, and its share
-        floats = slots * 2 * spec.layers * spec.width + LOGIT_COPIES * spec.vocab_size
-        return int(4 * (floats + 6 * spec.width + spec.hidden))
+        return 4 * (tokens * 2 * spec.layers * spec.width + 6 * spec.width + spec.hidden)
 
-    def prefill(self, blocks: Tensor, rows: Rows) -> None:
-        spec, (count, length) = self._spec, blocks.shape
+    def prefill(self, texts: Tensor, rows: Rows) -> None:
+        spec, (count, columns) = self._spec, texts.shape
+        self._shift = np.zeros_like(rows.start) if rows.shift is None else rows.shift.copy()
         groups = list(rows.prefixes(_PREFILL_TOKENS))
-        sizes = np.concatenate([np.zeros(count, np.int64), length - 1 - rows.start])
+        sizes = np.concatenate([np.zeros(count, np.int64), columns - 1 - self._shift - rows.start])
         for group, lengths in groups:
             sizes[group] = lengths
-        first_slot = np.cumsum(sizes) - sizes  # of each block, then of each row
+        first_slot = np.cumsum(sizes) - sizes  # of each text, then of each row
 
         shape = spec.layers, 2, spec.heads, int(sizes.sum()), spec.head_width
         self._cache = self._buffer("cache", *shape)
-        self._scratch = self._buffer("scores", self._threads, padded(length + LANES))
-        most = max([len(rows.block), *(int(lengths.sum()) for _, lengths in groups)])
-        widths = {"qkv": 3 * spec.width, "hidden": spec.hidden, "x": spec.width, "y": spec.width}
-        self._work = [self._buffer(name, most, padded(n)) for name, n in widths.items()]
-        self._logits = self._buffer("logits", len(rows.block), padded(spec.vocab_size))
-
+        self._logits = self._buffer("logits", len(rows.text), padded(spec.vocab_size))
         for group, lengths in groups:
-            block = np.repeat(group, lengths)
+            text = np.repeat(group, lengths)
             position = np.concatenate([np.arange(n) for n in lengths])
-            none = np.zeros_like(block)
-            spans = np.stack(
-                [np.arange(len(block)), none, none, first_slot[block], position + 1], 1
-            )
-            self._run(blocks.numpy()[block, position], position, spans, keys_only=True)
+            none = np.zeros_like(text)
+            spans = np.stack([np.arange(len(text)), none, none, first_slot[text], position + 1], 1)
+            self._run(texts.numpy()[text, position], position, spans, self._cache, keys_only=True)
 
-        shared, own = first_slot[rows.block], first_slot[count:]
-        spans = np.stack([np.arange(len(own)), shared, rows.start, own, 1 - rows.start], 1)
-        self._spans = spans[np.argsort(rows.block, kind="stable")]
+        shared, own = first_slot[rows.text], first_slot[count:]
+        owned = 1 - rows.start - self._shift  # in column 0; a step adds its column
+        spans = np.stack([np.arange(len(own)), shared, rows.start, own, owned], 1)
+        self._spans = spans[np.argsort(rows.text, kind="stable")]
 
-    def step(self, tokens: Tensor, position: int) -> Tensor:
-        live = len(tokens)
-        spans = self._spans[self._spans[:, 0] < live]
-        spans[:, 4] += position
-        features = self._run(tokens.numpy(), np.full(live, position), spans)
+    def step(self, tokens: Tensor, column: int, first: int = 0) -> Tensor:
+        live, places = len(tokens), self._spans[:, 0]
+        spans = self._spans[(first <= places) & (places < first + live)]
+        spans[:, 0] -= first
+        spans[:, 4] += column
+        positions = column - self._shift[first : first + live]
+        features = self._run(tokens.numpy(), positions, spans, self._cache)
         self._linears["lm_head"](features, self._logits[:live])
         return torch.from_numpy(self._logits[:live, : self._spec.vocab_size])
 
+    def move(self, sources: Indices, targets: Indices) -> None:
+        place = np.arange(len(self._spans))
+        place[sources], place[targets] = targets, sources
+        self._spans[:, 0] = place[self._spans[:, 0]]
+        self._shift[targets] = self._shift[sources]
+
+    def release(self) -> None:
+        """The buffers are kept for the next batch."""
+
     def _run(
-        self, ids: Indices, positions: Indices, spans: Indices, keys_only: bool = False
+        self,
+        ids: Indices,
+        positions: Indices,
+        spans: Indices,
+        cache: Floats,
+        keys_only: bool = False,
     ) -> Floats:
         spec, linears, norms = self._spec, self._linears, self._norms
-        qkv, hidden, x, y = (buffer[: len(ids)] for buffer in self._work)
+        widths = {"qkv": 3 * spec.width, "hidden": spec.hidden, "x": spec.width, "y": spec.width}
+        qkv, hidden, x, y = (self._buffer(name, len(ids), padded(n)) for name, n in widths.items())
+        scores = self._buffer("scores", self._threads, padded(spec.context + LANES))
         x[:, : spec.width] = self._tables["wte"][ids]
         if self._rotation is None:
             x[:, : spec.width] += self._tables["wpe"][positions]
@@ -112,7 +133,7 @@ class CompiledDecoder(Decoder):
             if self._rotation is not None:
                 qk = torch.from_numpy(qkv)[:, : 2 * spec.width].view(len(ids), 2 * spec.heads, -1)
                 qk.copy_(rotate(qk, *(table[positions, None] for table in self._rotation)))
-            self._attend(qkv, self._cache[i], spans, self._scratch, y)
+            self._attend(qkv, cache[i], spans, scores, y)
             if keys_only and i == spec.layers - 1:
                 return y
             linears[f"h.{i}.attn.c_proj"](y, x, linear.ADD)

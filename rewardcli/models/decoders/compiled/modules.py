@@ -8,9 +8,10 @@ from rewardcli.models.decoders.compiled.linear import Linear, padded
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, original: nn.Linear) -> None:
+    def __init__(self, original: "nn.Linear | PackedLinear") -> None:
         super().__init__()
-        self.weight, self.bias = original.weight, original.bias  # some models read these directly
+        self.weight: Tensor = original.weight  # some models read these directly
+        self.bias: Tensor | None = original.bias
         bias = None if original.bias is None else original.bias.detach().numpy()
         self._linear = Linear(original.weight.detach().numpy(), bias)
 
@@ -22,8 +23,10 @@ class PackedLinear(nn.Module):
 
 
 def pack_linears(model: nn.Module) -> None:
+    """Pack every linear layer. Call it again after the weights have changed."""
     share_threads()
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if type(child) is nn.Linear:  # a subclass may compute something else
+            # A subclass of nn.Linear may compute something else.
+            if type(child) is nn.Linear or isinstance(child, PackedLinear):
                 setattr(parent, name, PackedLinear(child))

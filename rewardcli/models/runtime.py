@@ -1,0 +1,110 @@
+"""How a model is run: on which device, in which precision, and with which kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+
+from rewardcli.errors import ConfigurationError, ModelError
+
+T = TypeVar("T")
+
+_WORTH_COMPILING = 2e11  # FLOPs: plain torch takes a few seconds for these, and compiling takes ten
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    device: torch.device
+    precision: str = "float32"
+    kernel: str = "torch"
+    """Either "torch" or, for the CPU kernels, "compiled"."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.precision)
+        return dtype
+
+    @property
+    def can_compile(self) -> bool:
+        return self.device.type == "cpu" and self.precision == "float32"
+
+
+def pick_runtime(
+    flops: float,
+    device: str = "auto",
+    precision: str = "auto",
+    kernel: str = "auto",
+    local_rank: int = 0,
+) -> Runtime:
+    """Resolve each "auto" for a job of about `flops` operations."""
+    where = pick_device(device, local_rank)
+    plain = Runtime(device=where, precision=pick_precision(precision, where))
+    if kernel == "compiled" and not plain.can_compile:
+        raise ConfigurationError(
+            f"--kernel compiled runs float32 on the CPU, not {plain.precision} on {where.type}.",
+            "Drop --kernel, or add --device cpu --precision float32.",
+        )
+    if kernel == "auto":
+        kernel = "compiled" if plain.can_compile and flops >= _WORTH_COMPILING else "torch"
+    return replace(plain, kernel=kernel)
+
+
+def pick_device(name: str, local_rank: int = 0) -> torch.device:
+    name = name.lower()
+    if name == "auto":
+        is_mps = torch.backends.mps.is_available()
+        name = "cuda" if torch.cuda.is_available() else "mps" if is_mps else "cpu"
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdecimal():
+        raise ConfigurationError(f"--device {name} is not auto, cpu, cuda, cuda:N or mps.")
+    if kind == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count() if kind == "cuda" else int(torch.backends.mps.is_available())
+    if int(index or 0) >= count:
+        raise ModelError(
+            f"--device {name} is not available: torch sees {count} {kind} devices here.",
+            "Use --device cpu, or leave it to --device auto.",
+        )
+    return torch.device(kind, int(index) if index else local_rank % count)
+
+
+def pick_precision(name: str, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if has_bfloat16 else "float32"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    signs = ("out of memory", "can't allocate", "cannot allocate memory", "not enough memory")
+    return isinstance(error, RuntimeError | OSError) and any(s in str(error).lower() for s in signs)
+
+
+class BatchSize:
+    """The most rows to run at once. It is halved whenever the device runs out of memory."""
+
+    def __init__(self, most: int, device: torch.device) -> None:
+        self.most, self._device = most, device
+
+    def run(self, work: Callable[[int], T], rows: int) -> tuple[T, int]:
+        """Call `work(count)` with as many of `rows` as fit. Returns its result and that count."""
+        while True:
+            count = min(rows, self.most)
+            try:
+                return work(count), count
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if count == 1:
+                    raise ModelError(
+                        f"The {self._device.type} device ran out of memory, even with one "
+                        "sequence at a time.",
+                        "Use shorter sequences, a smaller model, or a device with more memory.",
+                    ) from error
+            self.most = count // 2
+            # Only out here is the traceback gone, and with it the tensors of the failed attempt.
+            if self._device.type == "cuda":
+                torch.cuda.empty_cache()
