@@ -1,27 +1,25 @@
 """Continues prompts with a model. It knows only ids, and its randomness comes with each request."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from rewardcli.errors import InputError
 from rewardcli.generation.batch import Batch, decode
 from rewardcli.generation.draw import Sampling
-from rewardcli.generation.request import Integers, Request
-from rewardcli.models.decoders.base import LOGIT_COPIES, Decoder
+from rewardcli.generation.reading import passages_of, read_in_batches
+from rewardcli.generation.request import Integers, Request, TokenIds
+from rewardcli.models.decoders.base import ATTENTION, LOGIT_COPIES, Decoder
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.runtime import BatchSize, pick_runtime
 
 _DEFAULT_MEMORY = 4 * 10**9
 _MOST_CPU_ROWS, _MOST_GPU_ROWS = 640, 32768  # larger batches are no faster
-
-# Not cuDNN, which torch prefers on recent GPUs: it builds a plan for each shape, and every step
-# here has a new one.
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_MOST_READ_TOKENS = 1 << 15
 
 
 class Generator:
@@ -80,6 +78,26 @@ class Generator:
             waiting = waiting[rows:]
         return results
 
+    def read(
+        self,
+        sequences: Sequence[TokenIds],
+        parent: TokenIds | None = None,
+        shared: TokenIds | None = None,
+    ) -> Iterator[Tensor]:
+        """Run the model over given sequences, and yield float32 logits [tokens, vocabulary].
+
+        Joined, the chunks are the logits at `sequences[i][shared[i]:]` for each i in turn; those
+        at a token predict the token after it. Where `shared[i]` is not 0, the sequence begins with
+        that many ids of the earlier sequence `parent[i]`, which shares none itself. Keep a
+        parent's children close behind it, and do not sample until the last chunk has been taken.
+        """
+        passages = passages_of(sequences, parent, shared)
+        if not passages:
+            return
+        self._check([p.ids for p in passages], max(len(p.ids) for p in passages))
+        most_tokens = min(_MOST_READ_TOKENS, self._memory / self._decoder.cache_bytes(1, 1))
+        yield from read_in_batches(self._decoder, passages, most_tokens, self._batch_size)
+
     def rows_in_memory(self, length: int, distinct_tokens: float) -> int:
         """How many rows of that length fit in a batch, if each adds that many distinct tokens."""
         return max(1, self._memory // self._row_bytes(length, distinct_tokens))
@@ -99,7 +117,7 @@ class Generator:
         return rows
 
     @torch.inference_mode()
-    @sdpa_kernel(_ATTENTION)
+    @sdpa_kernel(ATTENTION)
     def _decode(
         self, batch: Batch, sampling: Sampling, on_tokens: Callable[[int], None], rows: int
     ) -> list[Integers]:

@@ -93,6 +93,13 @@ def test_any_architecture_takes_ragged_requests_and_new_weights(tmp_path, kind):
     expected = [naive_continuation(lambda ids: theirs(ids).logits, r, sampling) for r in requests]
     assert [ids.tolist() for ids in generator.generate(requests, sampling)] == expected
 
+    sequences = [[5, 6, 7, 8, 9, 1, 2], [5, 6, 7, 3, 4], [9]]
+    logits = torch.cat(list(generator.read(sequences, [0, 0, 2], [0, 3, 0])))
+    plain = [theirs(torch.tensor([ids])).logits[0] for ids in sequences]
+    torch.testing.assert_close(
+        logits, torch.cat([plain[0], plain[1][3:], plain[2]]), atol=1e-4, rtol=0
+    )
+
 
 @pytest.mark.parametrize("name", HUB_MODELS)
 def test_prepare_takes_a_hub_name(cli, workspace, name):

@@ -1,19 +1,24 @@
 """The small interface between the sampling loop and any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from rewardcli.models.runtime import pick_device as pick_device  # until its callers have moved
 
 Indices = NDArray[np.int64]
 
 LOGIT_COPIES = 4  # the logits and the tensors of the same size that drawing a token makes
+
+# Not cuDNN, which torch prefers on recent GPUs: it builds a plan for each shape, and every step
+# here has a new one.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,54 @@ class Rows:
             yield group, needed[group]
 
 
+@dataclass(frozen=True)
+class Passage:
+    """A sequence to read, with the logits wanted at its positions from `first` on."""
+
+    ids: Indices
+    first: int = 0
+    parent: int = 0
+    shared: int = 0
+    """This many ids, at most `first`, are those of passage `parent`, which shares none itself."""
+
+    @property
+    def wanted(self) -> int:
+        return len(self.ids) - self.first
+
+
+def read_padded(
+    passages: Sequence[Passage], logits_at: Callable[[Tensor, Tensor], Tensor], decoder: "Decoder"
+) -> Iterator[Tensor]:
+    """Read whole passages in padded groups, for decoders that cannot reuse a parent's keys.
+
+    `logits_at(ids, places)` returns the logits at those places of the flattened ids.
+    """
+    most_tokens = 2048 if decoder.device.type == "cpu" else 32768
+
+    def run(group: list[Passage], width: int) -> tuple[Tensor, ...]:
+        ids, is_wanted = (
+            np.zeros((len(group), width), np.int64),
+            np.zeros((len(group), width), bool),
+        )
+        for row, passage in enumerate(group):
+            ids[row, : len(passage.ids)] = passage.ids
+            is_wanted[row, passage.first : len(passage.ids)] = True
+        inputs = (torch.from_numpy(a).to(decoder.device) for a in (ids, np.flatnonzero(is_wanted)))
+        return torch.split(logits_at(*inputs), decoder.chunk_tokens)
+
+    group: list[Passage] = []
+    width = wanted = 0
+    for passage in (passage for passage in passages if passage.wanted):
+        padded = (len(group) + 1) * max(width, len(passage.ids))
+        if group and (padded > most_tokens or wanted + passage.wanted > 4 * decoder.chunk_tokens):
+            yield from run(group, width)
+            group, width, wanted = [], 0, 0
+        group.append(passage)
+        width, wanted = max(width, len(passage.ids)), wanted + passage.wanted
+    if group:
+        yield from run(group, width)
+
+
 class Decoder(ABC):
     """Runs each text once for all the rows that continue it, then steps the rows together."""
 
@@ -50,6 +103,15 @@ class Decoder(ABC):
     context: int | None
     can_shift = True
     """Whether the rows of one step may stand at different positions."""
+
+    @property
+    def chunk_tokens(self) -> int:
+        """The most positions in one chunk of logits from `read`: 32 MB, or 256 MB on a GPU."""
+        return max(1, (1 << (23 if self.device.type == "cpu" else 26)) // self.vocab_size)
+
+    @abstractmethod
+    def read(self, passages: Sequence[Passage]) -> Iterator[Tensor]:
+        """The passages' wanted logits, in order, as float32 chunks [tokens, vocabulary]."""
 
     @abstractmethod
     def cache_bytes(self, columns: int, tokens: float) -> float:

@@ -1,14 +1,14 @@
 """Batched, cached decoding in plain torch: the path for GPUs and for small jobs."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewardcli.models.decoders.base import Decoder, Indices, Rows
+from rewardcli.models.decoders.base import Decoder, Indices, Passage, Rows, read_padded
 from rewardcli.models.runtime import Runtime
 from rewardcli.models.transformer import Transformer
 
@@ -120,6 +120,12 @@ class TorchDecoder(DenseDecoder):
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self._gpt = self._gpt.with_weights(weights).to(self.device, self._dtype)
+
+    def read(self, passages: Sequence[Passage]) -> Iterator[Tensor]:
+        def logits_at(ids: Tensor, places: Tensor) -> Tensor:
+            return self._gpt.head(self._gpt.features(ids).flatten(0, 1)[places])
+
+        return read_padded(passages, logits_at, self)
 
     def _run_prefix(self, ids: Tensor) -> None:
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

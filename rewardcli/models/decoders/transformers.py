@@ -1,7 +1,8 @@
 """Any other causal language model, through transformers: batched, cached, and only for logits."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rewardcli.errors import ModelError, first_line, require
-from rewardcli.models.decoders.base import Decoder, Indices, Rows
+from rewardcli.models.decoders.base import Decoder, Indices, Passage, Rows, read_padded
 from rewardcli.models.decoders.dense import DenseCache, DenseDecoder
 from rewardcli.models.runtime import Runtime
 from rewardcli.models.transformer import check_finite
@@ -82,6 +83,21 @@ class _Forward:
         output = self._model(input_ids=ids, use_cache=True, **options, **inputs)
         return output.logits[:, -1].float(), output[self._cache_name]
 
+    def logits_at(self, ids: Tensor, places: Tensor) -> Tensor:
+        """The logits at those places of the flattened ids, without a cache."""
+        is_selected = False
+
+        # A hook, because the model may scale or cap the logits after its output layer.
+        def select(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            nonlocal is_selected
+            is_selected = True
+            return inputs[0].flatten(0, 1)[places][None], *inputs[1:]
+
+        head = self._model.get_output_embeddings()
+        with head.register_forward_pre_hook(select) if head is not None else nullcontext():
+            logits: Tensor = self._model(input_ids=ids, use_cache=False).logits.flatten(0, 1)
+        return (logits if is_selected else logits[places]).float()
+
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self._model.load_state_dict(weights)
         self._pack()
@@ -106,6 +122,9 @@ class _Attending(DenseDecoder):
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self._forward.load(weights)
+
+    def read(self, passages: Sequence[Passage]) -> Iterator[Tensor]:
+        return read_padded(passages, self._forward.logits_at, self)
 
     def _run_prefix(self, ids: Tensor) -> None:
         self._forward(ids, self._view)
@@ -173,3 +192,6 @@ class _Lockstep(Decoder):
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self._forward.load(weights)
+
+    def read(self, passages: Sequence[Passage]) -> Iterator[Tensor]:
+        return read_padded(passages, self._forward.logits_at, self)

@@ -1,14 +1,14 @@
 """Our transformer on the compiled kernels."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from rewardcli.models.decoders.base import Decoder, Indices, Rows
+from rewardcli.models.decoders.base import Decoder, Indices, Passage, Rows
 from rewardcli.models.decoders.compiled import linear
 from rewardcli.models.decoders.compiled.attention import LANES, attention_kernel, layer_norm
 from rewardcli.models.decoders.compiled.linear import Floats, Linear, aligned, padded
@@ -111,6 +111,32 @@ class CompiledDecoder(Decoder):
 
     def release(self) -> None:
         """The buffers are kept for the next batch."""
+
+    def read(self, passages: Sequence[Passage]) -> Iterator[Tensor]:
+        """Each distinct token is run once, and its keys go in the slot of the same number."""
+        spec = self._spec
+        shared, parent, first = np.array([(p.shared, p.parent, p.first) for p in passages]).T
+        sizes = np.array([len(passage.ids) for passage in passages]) - shared
+        first_slot = np.cumsum(sizes) - sizes
+        ids = np.concatenate([passage.ids[passage.shared :] for passage in passages])
+        slot, owner = np.arange(len(ids)), np.repeat(np.arange(len(passages)), sizes)
+        own = slot - first_slot[owner]
+        positions = shared[owner] + own
+        spans = np.stack(
+            [slot, first_slot[parent[owner]], shared[owner], first_slot[owner], own + 1], 1
+        )
+        cache = self._buffer("cache", spec.layers, 2, spec.heads, len(ids), spec.head_width)
+        for part in np.array_split(slot, -(-len(ids) // _PREFILL_TOKENS)):
+            is_wanted = positions[part] >= first[owner[part]]
+            spans[part, 0] -= part[0]
+            features = self._run(
+                ids[part], positions[part], spans[part], cache, keys_only=not is_wanted.any()
+            )[is_wanted]
+            for start in range(0, len(features), self.chunk_tokens):
+                chunk = features[start : start + self.chunk_tokens]
+                logits = aligned(len(chunk), padded(spec.vocab_size))  # the caller may keep it
+                self._linears["lm_head"](chunk, logits)
+                yield torch.from_numpy(logits[:, : spec.vocab_size])
 
     def _run(
         self,
