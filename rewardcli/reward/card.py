@@ -1,6 +1,6 @@
 """`reward.json`, and the names of the parts that it describes. Needs no torch."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -8,17 +8,13 @@ from rewardcli.dataset.record import VersionedRecord
 from rewardcli.tokenization.info import TokenizationInfo
 
 CARD = "reward.json"
-WEIGHTS = "reward.safetensors"
-CHECKPOINT = "ckpt.pt"
 BASE_MODEL = "base_model"
 TOKENIZER = "tokenizer"
-
-Recipe = Literal["boundary", "classic"]
 
 
 class Card(VersionedRecord):
     format_version: int = 1
-    recipe: Recipe
+    recipe: str
     block_size: Annotated[int, Field(ge=2)]
     tokenization: TokenizationInfo | None
     has_tokenizer: bool
@@ -28,11 +24,3 @@ class Card(VersionedRecord):
     weights_sha256: str
     training: dict[str, Any]
     """The settings and results, for people. Nothing reads them back."""
-
-    def parts(self) -> set[str]:
-        optional = {BASE_MODEL: self.uses_base_model, TOKENIZER: self.has_tokenizer}
-        return {CARD, weights_name(self.recipe), *(name for name in optional if optional[name])}
-
-
-def weights_name(recipe: Recipe) -> str:
-    return CHECKPOINT if recipe == "classic" else WEIGHTS

@@ -8,7 +8,7 @@ import numpy as np
 from rewardcli.dataset.reader import Dataset, SplitData
 from rewardcli.dataset.samples import Samples
 from rewardcli.errors import DatasetError, command
-from rewardcli.reward.boundary.ngrams import Array
+from rewardcli.reward.scorer import Array
 
 LEAST_BLOCKS = 5
 _HELD_OUT_SHARE = 0.1

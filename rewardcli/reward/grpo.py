@@ -10,7 +10,7 @@ import numpy as np
 
 from rewardcli.errors import ConfigurationError, TokenizationMismatchError
 from rewardcli.files import StrPath
-from rewardcli.reward.boundary.ngrams import Array
+from rewardcli.reward.scorer import Array
 from rewardcli.reward.store import Reward, open_reward
 from rewardcli.tokenization.base import BaseTokenizer, IdsLike
 from rewardcli.tokenization.fit import rows_fit

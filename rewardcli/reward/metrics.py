@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rewardcli.reward.boundary.ngrams import Array
 from rewardcli.reward.examples import Examples
+from rewardcli.reward.scorer import Array
 
 _LEAST_GAIN = 0.03  # of the constant guess's error
 _STANDARD_ERRORS = 2.5

@@ -1,15 +1,17 @@
-"""What both kinds of reward model do, and how a text of any length is cut up for them."""
+"""What every kind of reward model does, and how a text of any length is cut up for them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rewardcli.progress import Progress, silent
-from rewardcli.reward.boundary.ngrams import Array
+
+Array = NDArray[Any]
 
 
 class Scorer(Protocol):
@@ -23,7 +25,7 @@ class Scorer(Protocol):
         Tokens before the start are context, and are not judged.
         """
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, path: Path) -> None: ...
 
 
 def score_rows(scorer: Scorer, rows: Array, progress: Progress = silent) -> Array:

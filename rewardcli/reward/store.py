@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from rewardcli.errors import (
@@ -24,19 +23,10 @@ from rewardcli.files import (
 from rewardcli.models.decoders.base import pick_device
 from rewardcli.models.formats.nanogpt import Checkpoint, read_checkpoint
 from rewardcli.models.language_model import LanguageModel
-from rewardcli.models.loading import check_tokenizer, evidence_of, open_model
-from rewardcli.reward.boundary.likelihood import Likelihood
-from rewardcli.reward.boundary.model import BoundaryModel
-from rewardcli.reward.card import (
-    BASE_MODEL,
-    CARD,
-    CHECKPOINT,
-    TOKENIZER,
-    WEIGHTS,
-    Card,
-    weights_name,
-)
+from rewardcli.models.loading import check_tokenizer, evidence_of
+from rewardcli.reward.card import BASE_MODEL, CARD, TOKENIZER, Card
 from rewardcli.reward.classic.model import ClassicModel
+from rewardcli.reward.recipes import BOUNDARY, CLASSIC, RECIPES, Recipe
 from rewardcli.reward.scorer import Scorer
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice, weigh
@@ -45,7 +35,7 @@ from rewardcli.tokenization.meta import read_meta
 from rewardcli.tokenization.registry import restore
 
 _STAGE = ".rewardcli-reward"
-_PARTS = (WEIGHTS, CHECKPOINT, BASE_MODEL, TOKENIZER, CARD)  # in order of arrival
+_PARTS = (*(recipe.weights for recipe in RECIPES.values()), BASE_MODEL, TOKENIZER, CARD)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +65,7 @@ def writing(folder: Path, overwrite: bool) -> Iterator[Path]:
     """An empty folder whose content replaces the reward model in `folder` if all goes well."""
     with locked(folder):
         _finish_moving(folder)
-        ours = Card.read(folder / CARD, ModelError).parts() if (folder / CARD).exists() else set()
+        ours = _parts(folder) if (folder / CARD).exists() else set()
         if taken := [name for name in _PARTS if name not in ours and (folder / name).exists()]:
             raise OutputError(
                 f"{folder} holds a {taken[0]} that `train` did not write.",
@@ -102,7 +92,7 @@ def _finish_moving(folder: Path) -> None:
     if not _is_moving(folder):
         return
     stage = folder / _STAGE
-    kept = Card.read(stage / CARD, ModelError).parts()
+    kept = _parts(stage)
     for name in _PARTS:
         old, new = folder / name, stage / name
         if new.exists() or name not in kept:
@@ -118,7 +108,7 @@ def _finish_moving(folder: Path) -> None:
 def open_reward(source: StrPath, device: str = "auto") -> Reward:
     """A folder from `train`, or a reward checkpoint of the old fork or its folder."""
     path, where = Path(source), pick_device(device)
-    if path.is_file() and path.name in (CARD, WEIGHTS):
+    if path.is_file() and path.name in (CARD, BOUNDARY.weights):
         path = path.parent
     if _is_moving(path):
         raise ModelError(
@@ -126,36 +116,46 @@ def open_reward(source: StrPath, device: str = "auto") -> Reward:
             "Run the same command again; it completes the move first.",
         )
     if not (path / CARD).is_file():
-        checkpoint = _reward_checkpoint(path / CHECKPOINT if path.is_dir() else path, path)
+        checkpoint = _reward_checkpoint(path / CLASSIC.weights if path.is_dir() else path, path)
         scorer = ClassicModel.of(checkpoint, checkpoint.spec.context, where)
         return Reward(source=path, scorer=scorer, tokenization=None, checkpoint=checkpoint)
 
     card = Card.read(path / CARD, ModelError)
-    info, weights = card.tokenization, path / weights_name(card.recipe)
+    recipe = _recipe(path, card)
+    weights = path / recipe.weights
     if not weights.is_file() or sha256(weights) != card.weights_sha256:
         raise ModelError(
             f"{weights} is {'not the file that was trained' if weights.exists() else 'missing'}.",
             "Copy the whole folder again, or train again.",
         )
     useless = f"{path} learned nothing in training, so its scores say nothing about a text."
-    opened = partial(
-        Reward, source=path, tokenization=info, warnings=() if card.learned else (useless,)
+    return Reward(
+        source=path,
+        scorer=recipe.load(path, card, where),
+        tokenization=card.tokenization,
+        warnings=() if card.learned else (useless,),
     )
-    if card.recipe == "classic":
-        checkpoint = _reward_checkpoint(weights, path)
-        scorer = ClassicModel.of(checkpoint, card.block_size, where)
-        return opened(scorer=scorer, checkpoint=checkpoint)
-    likelihood = None
-    if card.uses_base_model:
-        base = open_model((path / BASE_MODEL).absolute())  # a relative path may be a hub name
-        likelihood = Likelihood(base, info.vocab_size if info else None, card.block_size, where)
-    return opened(scorer=BoundaryModel.load(path, card.block_size, likelihood))
+
+
+def _recipe(folder: Path, card: Card) -> Recipe:
+    if card.recipe not in RECIPES:
+        raise ModelError(
+            f"{folder / CARD} names the recipe {card.recipe!r}, which this release does not have.",
+            "Upgrade rewardcli.",
+        )
+    return RECIPES[card.recipe]
+
+
+def _parts(folder: Path) -> set[str]:
+    card = Card.read(folder / CARD, ModelError)
+    optional = {BASE_MODEL: card.uses_base_model, TOKENIZER: card.has_tokenizer}
+    return {CARD, _recipe(folder, card).weights, *(name for name in optional if optional[name])}
 
 
 def _reward_checkpoint(path: Path, source: Path) -> Checkpoint:
     hint = f"Make one with: {command('train', 'DATASET', '--output-dir', 'DIR')}"
     if not path.is_file():
-        fault = f"holds no {CARD} or {CHECKPOINT}" if source.is_dir() else "does not exist"
+        fault = f"holds no {CARD} or {CLASSIC.weights}" if source.is_dir() else "does not exist"
         raise ModelError(f"{source} is not a reward model: it {fault}.", hint)
     checkpoint = read_checkpoint(path)
     if checkpoint.writes_text:

@@ -11,8 +11,7 @@ import numpy as np
 from rewardcli.corpus.text import TextOptions, pieces_of
 from rewardcli.errors import InputError, TokenizationError, first_line
 from rewardcli.progress import Progress, silent
-from rewardcli.reward.boundary.ngrams import Array
-from rewardcli.reward.scorer import windows
+from rewardcli.reward.scorer import Array, windows
 from rewardcli.reward.store import Reward
 from rewardcli.tokenization.base import BaseTokenizer, UnknownCharacterError
 from rewardcli.tokenization.debug import decode_parts

@@ -23,15 +23,12 @@ from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import check_author, open_base_model
 from rewardcli.progress import Progress, silent
 from rewardcli.reward import store
-from rewardcli.reward.boundary.junk import word_starts
-from rewardcli.reward.boundary.likelihood import Likelihood
-from rewardcli.reward.boundary.training import train_boundary
-from rewardcli.reward.card import CARD, TOKENIZER, Card, Recipe, weights_name
-from rewardcli.reward.classic.model import fork_trunk, train_classic
-from rewardcli.reward.early_stopping import Curve
+from rewardcli.reward.card import CARD, TOKENIZER, Card
 from rewardcli.reward.examples import LEAST_BLOCKS, Examples, load_examples
 from rewardcli.reward.metrics import Metrics, measure
+from rewardcli.reward.recipes import BOUNDARY, recipe_named
 from rewardcli.reward.scorer import Scorer, score_rows
+from rewardcli.reward.training import Curve, TrainingJob
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.detection import HIGH_IDS, NO_CHOICE, IdSpread, TokenizerChoice
 from rewardcli.tokenization.ids import IdsTokenizer
@@ -40,7 +37,7 @@ from rewardcli.tokenization.info import TokenizationInfo
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
-    recipe: Recipe = "boundary"
+    recipe: str = BOUNDARY.name
     model: str | None = None
     """The base model: the classic recipe's trunk, or more features for the default."""
     epochs: int | None = None
@@ -52,9 +49,9 @@ class TrainSettings:
     """Of the base model. What is trained is small, and stays on the CPU."""
 
     def __post_init__(self) -> None:
-        if self.recipe == "classic" and self.model is None:
+        if recipe_named(self.recipe).needs_model and self.model is None:
             raise ConfigurationError(
-                "--recipe classic trains a head on a base model, and none is given.",
+                f"--recipe {self.recipe} is trained on a base model, and none is given.",
                 "Add --model with the checkpoint that the dataset was sampled from.",
             )
         for flag, value in (("--epochs", self.epochs), ("--max-tokens", self.max_tokens)):
@@ -65,7 +62,7 @@ class TrainSettings:
 @dataclass(frozen=True, kw_only=True)
 class TrainResult:
     output_dir: Path
-    recipe: Recipe
+    recipe: str
     samples: dict[str, int]
     """That were used, by split."""
     block_size: int
@@ -87,7 +84,7 @@ def train_reward(
     progress: Progress = silent,
 ) -> TrainResult:
     started = time.monotonic()
-    device = pick_device(settings.device)
+    recipe, device = recipe_named(settings.recipe), pick_device(settings.device)
     dataset = open_dataset(data_dir)
     train, val = (load_examples(dataset, name, settings.max_tokens) for name in ("train", "val"))
     _check_sizes(dataset, train, val)
@@ -106,7 +103,7 @@ def train_reward(
         natural = None if val.natural is None else score_rows(scorer, val.natural, progress)
         scores = score_rows(scorer, val.rows, progress)
         metrics = measure(val, scores, natural, guess=train.labels.mean())
-        scorer.save(stage)
+        scorer.save(stage / recipe.weights)
         record = {
             "dataset": str(data_dir),
             "samples": len(train.rows),
@@ -118,9 +115,9 @@ def train_reward(
             block_size=train.block_size,
             tokenization=info,
             has_tokenizer=tokenizer is not None,
-            uses_base_model=base is not None and settings.recipe == "boundary",
+            uses_base_model=base is not None and recipe.reads_models,
             learned=metrics.learned,
-            weights_sha256=sha256(stage / weights_name(settings.recipe)),
+            weights_sha256=sha256(stage / recipe.weights),
             training=record | {"curve": asdict(curve)},
         )
         write_atomically(stage / CARD, card.to_bytes())
@@ -149,21 +146,17 @@ def _fit(
     rng = np.random.default_rng(settings.seed % 2**64)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(rng.integers(2**63)))
-        if base and settings.recipe == "classic":
-            trunk = fork_trunk(base, device)
-            return train_classic(
-                train, trunk=trunk, epochs=settings.epochs, rng=rng, progress=progress
-            )
-        vocab_size = info.vocab_size if info else train.largest_id + 1
-        return train_boundary(
-            train,
-            vocab_size=vocab_size,
-            word_starts=word_starts(tokenizer),
-            likelihood=Likelihood(base, vocab_size, train.block_size, device) if base else None,
+        job = TrainingJob(
+            examples=train,
+            vocab_size=info.vocab_size if info else train.largest_id + 1,
+            tokenizer=tokenizer,
+            base=base,
+            device=device,
             epochs=settings.epochs,
             rng=rng,
             progress=progress,
         )
+        return recipe_named(settings.recipe).train(job)
 
 
 def _identify(

@@ -77,7 +77,7 @@ def test_a_kill_at_any_rename_leaves_a_move_that_is_finished_later(
         with pytest.raises(OutputError, match="already holds"):
             world.train(dataset, folder)
         assert listing(folder) == listing(new)
-        assert open_reward(folder).checkpoint
+        assert open_reward(folder).scorer.trunk
 
 
 def edit_card(**changes):

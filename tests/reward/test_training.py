@@ -12,11 +12,11 @@ from rewardcli.dataset.reader import open_dataset
 from rewardcli.dataset.samples import Samples
 from rewardcli.errors import ModelError
 from rewardcli.progress import silent
-from rewardcli.reward.early_stopping import fit
 from rewardcli.reward.examples import Examples, load_examples
 from rewardcli.reward.metrics import measure
 from rewardcli.reward.scorer import score_rows
 from rewardcli.reward.store import open_reward
+from rewardcli.reward.training import train_until_stalled
 
 
 def scores(scorer, texts):
@@ -175,14 +175,16 @@ def counting(module):
 def test_training_stops_early_and_keeps_the_best_weights():
     module = torch.nn.Linear(1, 1)
     module.bias.data[:] = 0
-    curve = fit(module, counting(module), 100, lambda: abs(module.bias.item() - 21), silent)
+    curve = train_until_stalled(
+        module, counting(module), 100, lambda: abs(module.bias.item() - 21), silent
+    )
     assert (curve.best_step, curve.steps[-1], module.bias.item()) == (20, 45, 20)
 
 
 def test_training_stops_at_a_nan():
     module = torch.nn.Linear(1, 1)
     with pytest.raises(ModelError, match="nan at step 0"):
-        fit(module, counting(module), 10, lambda: float("nan"), silent)
+        train_until_stalled(module, counting(module), 10, lambda: float("nan"), silent)
 
 
 def test_metrics_on_a_case_worked_by_hand():

@@ -10,10 +10,11 @@ from rewardcli.cli import options as o
 from rewardcli.cli.render.bar import Bar
 from rewardcli.cli.render.output import Output, column_chart, facts, plain, table
 from rewardcli.errors import command
+from rewardcli.reward.recipes import BOUNDARY, RECIPES
 from rewardcli.units import duration
 
 if TYPE_CHECKING:
-    from rewardcli.reward.early_stopping import Curve
+    from rewardcli.reward.training import Curve
     from rewardcli.services.train import TrainResult
 
 _CURVE_ROWS, _COLUMN_WIDTH = 5, 3
@@ -26,10 +27,10 @@ def train(
         str,
         o.choice(
             "--recipe",
-            among=["boundary", "classic"],
-            help="classic is the old fork's head on a frozen --model.",
+            among=RECIPES,
+            help=" ".join(recipe.summary for recipe in RECIPES.values()),
         ),
-    ] = "boundary",
+    ] = BOUNDARY.name,
     model: o.Model = None,
     epochs: Annotated[
         int | None,
@@ -55,7 +56,7 @@ def train(
 
     out = Output(as_json)
     settings = TrainSettings(
-        recipe="classic" if recipe == "classic" else "boundary",
+        recipe=recipe,
         model=model,
         epochs=epochs,
         max_tokens=max_tokens,
@@ -82,7 +83,7 @@ def train(
 
 
 def _advice(recipe: str, model: str | None) -> str:
-    if recipe == "classic":
+    if recipe != BOUNDARY.name:
         return "Try the default recipe, by leaving out --recipe."
     return "Try more blocks" + ("" if model else ", or --model") + "; `inspect` checks the labels."
 

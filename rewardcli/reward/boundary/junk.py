@@ -3,7 +3,7 @@
 import numpy as np
 
 from rewardcli.reward.boundary.network import SOURCES
-from rewardcli.reward.boundary.ngrams import Array
+from rewardcli.reward.scorer import Array
 from rewardcli.tokenization.base import BaseTokenizer
 
 # Shuffled words are the hardest to tell from natural text, so they get the largest share.

@@ -8,7 +8,7 @@ import torch
 
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.progress import Progress, silent
-from rewardcli.reward.boundary.ngrams import Array
+from rewardcli.reward.scorer import Array
 
 FEATURES = 3
 _MOST_LOGITS = 1 << 24

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import torch
@@ -12,13 +11,14 @@ from safetensors.numpy import load_file, save
 
 from rewardcli.errors import ModelError, first_line
 from rewardcli.files import write_atomically
+from rewardcli.models.loading import open_model
 from rewardcli.progress import Progress, silent
 from rewardcli.reward.boundary import ngrams
 from rewardcli.reward.boundary.likelihood import FEATURES, Likelihood
 from rewardcli.reward.boundary.network import SOURCES, EvidenceNet, Features, chance_natural
-from rewardcli.reward.boundary.ngrams import Array, CountTable
-from rewardcli.reward.card import BASE_MODEL, WEIGHTS
-from rewardcli.reward.scorer import batches, windows
+from rewardcli.reward.boundary.ngrams import CountTable
+from rewardcli.reward.card import BASE_MODEL, Card
+from rewardcli.reward.scorer import Array, batches, windows
 
 _BATCH_TOKENS = 1 << 13
 _LEAST_CONTEXT = 1024  # tokens before a stretch in which its repeats are looked for
@@ -74,33 +74,36 @@ class BoundaryModel:
             progress("Scoring", done, total, "tokens")
         return result
 
-    def save(self, folder: Path) -> None:
+    def save(self, path: Path) -> None:
         arrays = {f"net.{name}": weight.numpy() for name, weight in self.net.state_dict().items()}
         for order, table in enumerate(self.tables, start=1):
             arrays |= {f"ngrams.{order}.keys": table.keys, f"ngrams.{order}.levels": table.levels}
-        write_atomically(folder / WEIGHTS, save(arrays | {"common": self.common}))
+        write_atomically(path, save(arrays | {"common": self.common}))
         if self.likelihood:
-            self.likelihood.save(folder / BASE_MODEL)
+            self.likelihood.save(path.with_name(BASE_MODEL))
 
-    @classmethod
-    def load(cls, folder: Path, block_size: int, likelihood: Likelihood | None) -> Self:
-        try:
-            arrays = load_file(folder / WEIGHTS)
-            orders = sum(name.endswith(".keys") for name in arrays)
-            tables = [
-                CountTable(arrays.pop(f"ngrams.{n}.keys"), arrays.pop(f"ngrams.{n}.levels"))
-                for n in range(1, orders + 1)
-            ]
-            common = arrays.pop("common")
-            with torch.random.fork_rng(devices=[]):  # the caller may be in a seeded training run
-                net = EvidenceNet(orders, FEATURES if likelihood else 0)
-            net.load_state_dict(
-                {k.removeprefix("net."): torch.tensor(a) for k, a in arrays.items()}
-            )
-        except (SafetensorError, KeyError, RuntimeError) as error:
-            raise ModelError(
-                f"{folder / WEIGHTS} does not hold this kind of reward model: {first_line(error)}"
-            ) from error
-        return cls(
-            block_size=block_size, tables=tables, common=common, net=net, likelihood=likelihood
-        )
+
+def load(weights: Path, card: Card, device: torch.device) -> BoundaryModel:
+    likelihood = None
+    if card.uses_base_model:
+        base = open_model(weights.with_name(BASE_MODEL).absolute())  # else it may be a hub name
+        size = card.tokenization.vocab_size if card.tokenization else None
+        likelihood = Likelihood(base, size, card.block_size, device)
+    try:
+        arrays = load_file(weights)
+        orders = sum(name.endswith(".keys") for name in arrays)
+        tables = [
+            CountTable(arrays.pop(f"ngrams.{n}.keys"), arrays.pop(f"ngrams.{n}.levels"))
+            for n in range(1, orders + 1)
+        ]
+        common = arrays.pop("common")
+        with torch.random.fork_rng(devices=[]):  # the caller may be in a seeded training run
+            net = EvidenceNet(orders, FEATURES if likelihood else 0)
+        net.load_state_dict({k.removeprefix("net."): torch.tensor(a) for k, a in arrays.items()})
+    except (SafetensorError, KeyError, RuntimeError) as error:
+        raise ModelError(
+            f"{weights} does not hold this kind of reward model: {first_line(error)}"
+        ) from error
+    return BoundaryModel(
+        block_size=card.block_size, tables=tables, common=common, net=net, likelihood=likelihood
+    )

@@ -6,14 +6,11 @@ Everything here looks only at a token and those before it, so padding on the rig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rewardcli.progress import Progress
-
-Array = NDArray[Any]
+from rewardcli.reward.scorer import Array
 
 # Stored tables depend on these two and on `_keys`: changing one makes a new format version.
 LEVELS_PER_NAT = 16  # a count c is kept in one byte, as 16 ln(1 + c)

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel
 
-from rewardcli.progress import Progress
 from rewardcli.reward.boundary import ngrams
-from rewardcli.reward.boundary.junk import make_junk
+from rewardcli.reward.boundary.junk import make_junk, word_starts
 from rewardcli.reward.boundary.likelihood import FEATURES, Likelihood
 from rewardcli.reward.boundary.model import BoundaryModel
 from rewardcli.reward.boundary.network import (
@@ -23,9 +22,9 @@ from rewardcli.reward.boundary.network import (
     boundary_logits,
     chance_natural,
 )
-from rewardcli.reward.boundary.ngrams import Array
-from rewardcli.reward.early_stopping import Curve, train_until_stalled
 from rewardcli.reward.examples import Examples
+from rewardcli.reward.scorer import Array
+from rewardcli.reward.training import Curve, TrainingJob, train_until_stalled
 
 _FOLDS = 20
 _JUNK_PER_SAMPLE = 0.375
@@ -57,18 +56,11 @@ class _Pool:
         return np.stack([is_natural & (kind == _NATURAL), ~is_natural & (kind == _SAMPLE)], -1)
 
 
-def train_boundary(
-    examples: Examples,
-    *,
-    vocab_size: int,
-    word_starts: Array,
-    likelihood: Likelihood | None,
-    epochs: int | None,
-    rng: np.random.Generator,
-    progress: Progress,
-) -> tuple[BoundaryModel, Curve]:
+def train(job: TrainingJob) -> tuple[BoundaryModel, Curve]:
+    examples, epochs, rng, progress = job.examples, job.epochs, job.rng, job.progress
     n = examples.block_size
-    pool = _pool(examples, vocab_size, word_starts, rng)
+    likelihood = Likelihood(job.base, job.vocab_size, n, job.device) if job.base else None
+    pool = _pool(examples, job.vocab_size, word_starts(job.tokenizer), rng)
     folds = pool.block * min(_FOLDS, examples.blocks) // examples.blocks
     tables, levels = ngrams.count(pool.rows, pool.sides(), folds, progress)
     model = BoundaryModel(

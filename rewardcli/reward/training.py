@@ -1,17 +1,35 @@
-"""The training loop of both recipes: steps, checks on held-out blocks, and stopping early."""
+"""What every recipe is given to train on, and the loop that stops when it no longer improves."""
 
 import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import nn
 
 from rewardcli.errors import ModelError
+from rewardcli.models.language_model import LanguageModel
 from rewardcli.progress import Progress
+from rewardcli.reward.examples import Examples
+from rewardcli.tokenization.base import BaseTokenizer
 
 _CHECKS = 20
 _PATIENCE = 5  # checks without a new best
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingJob:
+    examples: Examples
+    vocab_size: int
+    tokenizer: BaseTokenizer | None
+    """None when the ids are all that is known."""
+    base: LanguageModel | None
+    device: torch.device
+    epochs: int | None
+    rng: np.random.Generator
+    progress: Progress
 
 
 @dataclass(frozen=True)
