@@ -69,6 +69,16 @@ WRITERS = {
         "export data --format parquet --output-dir out --overwrite",
         ("val.parquet",),
     ),
+    "train": Writer(
+        "train data --epochs 1 --output-dir out",
+        "train data --epochs 1 --model base.pt --output-dir out --overwrite",
+        ("reward.safetensors", "tokenizer/meta.json", "base_model/ckpt.pt", "reward.json"),
+    ),
+    "train classic": Writer(
+        "train data --epochs 1 --output-dir out",
+        "train data --epochs 1 --recipe classic --model base.pt --output-dir out --overwrite",
+        ("ckpt.pt",),
+    ),
     "inspect": Writer(
         "inspect legacy --html out/page.html",
         "inspect data --html out/page.html",
@@ -94,6 +104,7 @@ def inputs(tmp_path_factory):
     write_bins(folder / "ids", *(split.natural for split in healthy((2, 1)).values()))
     write_meta(folder / "ids/meta.pkl", ALPHABET)
     save_checkpoint(folder / "tiny.pt", rows=len(ALPHABET), context=8, layers=1)
+    save_checkpoint(folder / "base.pt", rows=len(ALPHABET), context=16, layers=1)
     (folder / "text.txt").write_text("to be or not to be\n" * 5)
     tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate("tobernĠĊ")}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

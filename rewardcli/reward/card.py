@@ -24,3 +24,5 @@ class Card(VersionedRecord):
     weights_sha256: str
     training: dict[str, Any]
     """The settings and results, for people. Nothing reads them back."""
+    files: list[str] | None = None
+    """Every other file that `train` wrote. Only these are ever replaced or removed."""

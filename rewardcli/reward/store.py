@@ -1,11 +1,12 @@
 """A reward model's folder: writing it so that a kill loses nothing, and opening it again."""
 
-import shutil
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rewardcli import publish
 from rewardcli.errors import (
     ModelError,
     OutputError,
@@ -13,13 +14,7 @@ from rewardcli.errors import (
     TokenizationMismatchError,
     command,
 )
-from rewardcli.files import (
-    StrPath,
-    locked,
-    scratch,
-    sha256,
-    sync_folder,
-)
+from rewardcli.files import StrPath, sha256, write_atomically
 from rewardcli.models.decoders.base import pick_device
 from rewardcli.models.formats.nanogpt import Checkpoint, read_checkpoint
 from rewardcli.models.language_model import LanguageModel
@@ -34,8 +29,11 @@ from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.meta import read_meta
 from rewardcli.tokenization.registry import restore
 
-_STAGE = ".rewardcli-reward"
-_PARTS = (*(recipe.weights for recipe in RECIPES.values()), BASE_MODEL, TOKENIZER, CARD)
+_VERSION_1_STAGE = ".rewardcli-reward"
+_VERSION_1_NAMES = re.compile(
+    r"tokenizer/((meta|vocab|tokenizer)\.json|merges\.txt|signal_tokenizer\.(json|safetensors))"
+    r"|base_model/(ckpt\.pt|config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +44,7 @@ class Reward:
     scorer: Scorer
     tokenization: TokenizationInfo | None
     checkpoint: Checkpoint | None = None
+    has_tokenizer: bool = False
     warnings: tuple[str, ...] = ()
 
     @property
@@ -55,54 +54,81 @@ class Reward:
         return self.checkpoint.vocab_size if self.checkpoint else None
 
     def tokenizer(self, choice: TokenizerChoice = NO_CHOICE) -> BaseTokenizer:
-        if choice == NO_CHOICE and (self.source / TOKENIZER).is_dir():
+        if choice == NO_CHOICE and self.has_tokenizer and (self.source / TOKENIZER).is_dir():
             choice = TokenizerChoice(meta_path=self.source / TOKENIZER / "meta.json")
         return _find_tokenizer(self.source, self.tokenization, choice, self.checkpoint)
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A reward model that is being written. The earlier one stays whole until `publish`."""
+
+    stage: Path
+    """The empty folder to write the new files in."""
+    owned: list[str]
+    """The files of the earlier reward model."""
+
+    def check_names(self, *planned: str) -> None:
+        """Refuse now if the staged or planned files would replace anything of the user's."""
+        names = [*publish.files_in(self.stage), *planned, CARD]
+        publish.check_names(self.stage.parent, names, self.owned)
+
+    def publish(self, card: Card) -> None:
+        listed = card.model_copy(update={"files": publish.files_in(self.stage)})
+        write_atomically(self.stage / CARD, listed.to_bytes())
+        publish.swap(self.stage, self.owned, last=[CARD])
+
+
 @contextmanager
-def writing(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """An empty folder whose content replaces the reward model in `folder` if all goes well."""
-    with locked(folder):
-        _finish_moving(folder)
-        ours = _parts(folder) if (folder / CARD).exists() else set()
-        if taken := [name for name in _PARTS if name not in ours and (folder / name).exists()]:
-            raise OutputError(
-                f"{folder} holds a {taken[0]} that `train` did not write.",
-                "Choose another --output-dir; --overwrite does not replace it.",
-            )
-        if ours and not overwrite:
+def drafting(folder: Path, overwrite: bool) -> Iterator[Draft]:
+    with publish.staged(folder) as stage:
+        _finish_version_1_move(folder)
+        owned = _owned(folder)
+        if owned and not overwrite:
             raise OutputError(
                 f"{folder} already holds a reward model.",
                 "Add --overwrite to replace it, or choose another --output-dir.",
             )
-        with scratch(folder / _STAGE) as stage:
-            yield stage
-        (folder / CARD).unlink(missing_ok=True)
-        _finish_moving(folder)
+        yield Draft(stage, owned)
 
 
-def _is_moving(folder: Path) -> bool:
-    """The card is the last part to be staged, the first to leave and the last to arrive."""
-    return (folder / _STAGE / CARD).exists() and not (folder / CARD).exists()
+def _owned(folder: Path) -> list[str]:
+    """The files that the reward model in `folder` lists as its own."""
+    publish.check_names(folder, [], [CARD])
+    if not (folder / CARD).exists():
+        return []
+    try:
+        card = Card.read(folder / CARD, ModelError)
+        names = card.files or _version_1_files(folder, _version_1_parts(folder, card))
+    except ModelError as error:
+        raise OutputError(
+            f"{error.message} So it is not known which files in {folder} may be replaced.",
+            "Remove the old reward model yourself, or choose another --output-dir.",
+        ) from error
+    # A part that the user has replaced with a link is the user's now.
+    return [name for name in names if not (folder / name.split("/")[0]).is_symlink()] + [CARD]
 
 
-def _finish_moving(folder: Path) -> None:
-    """Move a staged model into place, from whatever step an earlier try had reached."""
-    if not _is_moving(folder):
-        return
-    stage = folder / _STAGE
-    kept = _parts(stage)
-    for name in _PARTS:
-        old, new = folder / name, stage / name
-        if new.exists() or name not in kept:
-            if old.is_dir():
-                shutil.rmtree(old)
-            old.unlink(missing_ok=True)
-        if new.exists():
-            new.replace(old)
-            sync_folder(folder)
-    stage.rmdir()
+def _version_1_parts(folder: Path, card: Card) -> set[str]:
+    optional = {BASE_MODEL: card.uses_base_model, TOKENIZER: card.has_tokenizer}
+    return {_recipe(folder, card).weights, *(name for name in optional if optional[name])}
+
+
+def _version_1_files(folder: Path, parts: set[str]) -> list[str]:
+    """Version 1 lists no files, so these are found by the names that it gave them."""
+    found = (p for part in parts for p in [folder / part, *(folder / part).glob("*")])
+    names = (path.relative_to(folder).as_posix() for path in found if path.is_file())
+    return [name for name in names if name in parts or _VERSION_1_NAMES.fullmatch(name)]
+
+
+def _finish_version_1_move(folder: Path) -> None:
+    """Release 0.1.0 removed the old card, then moved each part in, and the new card last."""
+    stage = folder / _VERSION_1_STAGE
+    if (stage / CARD).is_file() and not (folder / CARD).exists():
+        arrived = _version_1_parts(stage, Card.read(stage / CARD, ModelError))
+        arrived -= {path.name for path in stage.iterdir()}
+        parts = {BASE_MODEL, TOKENIZER, BOUNDARY.weights, CLASSIC.weights} - arrived
+        publish.swap(stage, _version_1_files(folder, parts), last=[CARD])
 
 
 def open_reward(source: StrPath, device: str = "auto") -> Reward:
@@ -110,11 +136,10 @@ def open_reward(source: StrPath, device: str = "auto") -> Reward:
     path, where = Path(source), pick_device(device)
     if path.is_file() and path.name in (CARD, BOUNDARY.weights):
         path = path.parent
-    if _is_moving(path):
-        raise ModelError(
-            f"{path} is unfinished: `train` was stopped while it moved the model into place.",
-            "Run the same command again; it completes the move first.",
-        )
+    publish.settle(path)
+    if (path / _VERSION_1_STAGE / CARD).is_file() and not (path / CARD).exists():
+        with publish.writing(path):
+            _finish_version_1_move(path)
     if not (path / CARD).is_file():
         checkpoint = _reward_checkpoint(path / CLASSIC.weights if path.is_dir() else path, path)
         scorer = ClassicModel.of(checkpoint, checkpoint.spec.context, where)
@@ -133,6 +158,7 @@ def open_reward(source: StrPath, device: str = "auto") -> Reward:
         source=path,
         scorer=recipe.load(path, card, where),
         tokenization=card.tokenization,
+        has_tokenizer=card.has_tokenizer,
         warnings=() if card.learned else (useless,),
     )
 
@@ -144,12 +170,6 @@ def _recipe(folder: Path, card: Card) -> Recipe:
             "Upgrade rewardcli.",
         )
     return RECIPES[card.recipe]
-
-
-def _parts(folder: Path) -> set[str]:
-    card = Card.read(folder / CARD, ModelError)
-    optional = {BASE_MODEL: card.uses_base_model, TOKENIZER: card.has_tokenizer}
-    return {CARD, _recipe(folder, card).weights, *(name for name in optional if optional[name])}
 
 
 def _reward_checkpoint(path: Path, source: Path) -> Checkpoint:

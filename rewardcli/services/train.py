@@ -17,13 +17,13 @@ from rewardcli.errors import (
     TokenizationMismatchError,
     command,
 )
-from rewardcli.files import sha256, write_atomically
+from rewardcli.files import sha256
 from rewardcli.models.decoders.base import pick_device
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import check_author, open_base_model
 from rewardcli.progress import Progress, silent
 from rewardcli.reward import store
-from rewardcli.reward.card import CARD, TOKENIZER, Card
+from rewardcli.reward.card import TOKENIZER, Card
 from rewardcli.reward.examples import LEAST_BLOCKS, Examples, load_examples
 from rewardcli.reward.metrics import Metrics, measure
 from rewardcli.reward.recipes import BOUNDARY, recipe_named
@@ -96,9 +96,11 @@ def train_reward(
     tokenizer, warnings = _tokenizer(found)
     warnings += _warnings(dataset, train, base, progress)
 
-    with store.writing(output_dir, overwrite) as stage:
+    with store.drafting(output_dir, overwrite) as draft:
+        stage = draft.stage
         if tokenizer:
             tokenizer.save(stage / TOKENIZER)
+        draft.check_names(recipe.weights)
         scorer, curve = _fit(train, settings, info, tokenizer, base, device, progress)
         natural = None if val.natural is None else score_rows(scorer, val.natural, progress)
         scores = score_rows(scorer, val.rows, progress)
@@ -120,7 +122,7 @@ def train_reward(
             weights_sha256=sha256(stage / recipe.weights),
             training=record | {"curve": asdict(curve)},
         )
-        write_atomically(stage / CARD, card.to_bytes())
+        draft.publish(card)
     return TrainResult(
         output_dir=output_dir,
         recipe=settings.recipe,

@@ -1,13 +1,11 @@
-import itertools
 import json
 import shutil
-from pathlib import Path
 
 import pytest
+from helpers import snapshot
 from reward import world
 
 from rewardcli.errors import ModelError, OutputError
-from rewardcli.reward import store
 from rewardcli.reward.store import open_reward
 from rewardcli.services import train as training
 
@@ -35,9 +33,35 @@ def test_overwriting_leaves_only_the_new_model_and_the_users_files(folder, datas
 def test_a_users_checkpoint_is_never_replaced(folder, dataset, tmp_path, beside_a_model):
     target = folder if beside_a_model else tmp_path
     before = world.write_checkpoint(target / "ckpt.pt").read_bytes()
-    with pytest.raises(OutputError, match="did not write"):
+    with pytest.raises(OutputError, match="not part of an earlier result"):
         world.train(dataset, target, True, recipe="classic", model=str(target / "ckpt.pt"))
     assert (target / "ckpt.pt").read_bytes() == before
+
+
+@pytest.fixture(params=["current", "version 1"])
+def earlier(request, folder, fixtures, tmp_path):
+    if request.param == "current":
+        return folder
+    return shutil.copytree(fixtures / "reward_v1", tmp_path / "frozen")
+
+
+def test_the_users_files_in_a_subfolder_are_kept(earlier, dataset):
+    (earlier / "tokenizer/NOTES.txt").write_text("mine")
+    before = (earlier / "reward.safetensors").read_bytes()
+    world.train(dataset, earlier, overwrite=True)
+    assert (earlier / "tokenizer/NOTES.txt").read_text() == "mine"
+    assert (earlier / "reward.safetensors").read_bytes() != before
+
+
+def test_a_linked_base_model_is_never_written_through(dataset, checkpoint, tmp_path):
+    folder = world.train(dataset, tmp_path / "reward", model=str(checkpoint)).output_dir
+    (folder / "base_model").symlink_to((folder / "base_model").rename(tmp_path / "mine"))
+    before = snapshot(tmp_path / "mine")
+    open_reward(folder)
+    with pytest.raises(OutputError, match="base_model is a link"):
+        world.train(dataset, folder, overwrite=True, model=str(checkpoint))
+    world.train(dataset, folder, overwrite=True)
+    assert (folder / "base_model").is_symlink() and snapshot(tmp_path / "mine") == before
 
 
 def test_an_interrupted_run_keeps_the_old_model(folder, dataset, monkeypatch):
@@ -52,32 +76,20 @@ def test_an_interrupted_run_keeps_the_old_model(folder, dataset, monkeypatch):
     assert open_reward(folder).scorer.block_size == world.N
 
 
-def test_a_kill_at_any_rename_leaves_a_move_that_is_finished_later(
-    trained, dataset, checkpoint, tmp_path, monkeypatch
-):
-    new = world.train(dataset, tmp_path / "new", recipe="classic", model=str(checkpoint)).output_dir
-    rename = Path.replace
-    for fatal in range(3):
-        folder, calls = (
-            shutil.copytree(trained.output_dir, tmp_path / str(fatal)),
-            itertools.count(),
-        )
-
-        def die(path, target, fatal=fatal, calls=calls):
-            if next(calls) == fatal:
-                raise SystemExit
-            return rename(path, target)
-
-        monkeypatch.setattr(Path, "replace", die)
-        with pytest.raises(SystemExit), store.writing(folder, overwrite=True) as stage:
-            for name in listing(new):
-                (shutil.copytree if name == "tokenizer" else shutil.copy)(new / name, stage / name)
-        with pytest.raises(ModelError, match="unfinished"):
-            open_reward(folder)
-        with pytest.raises(OutputError, match="already holds"):
-            world.train(dataset, folder)
-        assert listing(folder) == listing(new)
-        assert open_reward(folder).scorer.trunk
+@pytest.mark.parametrize(
+    "arrived", [[], ["reward.safetensors"], ["reward.safetensors", "tokenizer"]]
+)
+def test_a_move_that_release_0_1_left_unfinished_is_finished(folder, fixtures, arrived):
+    stage = shutil.copytree(fixtures / "reward_v1", folder / ".rewardcli-reward")
+    (folder / "reward.json").unlink()
+    for name in arrived:
+        shutil.rmtree(folder / name, ignore_errors=True)
+        (stage / name).replace(folder / name)
+    open_reward(folder)
+    assert snapshot(folder) == {
+        folder / path.relative_to(fixtures / "reward_v1"): content
+        for path, content in snapshot(fixtures / "reward_v1").items()
+    }
 
 
 def edit_card(**changes):

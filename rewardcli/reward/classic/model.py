@@ -1,5 +1,6 @@
 """The old fork's reward model: a frozen transformer, and a small head on its last position."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rewardcli.files import replacing
+from rewardcli.files import write_atomically
 from rewardcli.models.formats.nanogpt import Checkpoint, read_checkpoint
 from rewardcli.models.transformer import HEAD, Transformer
 from rewardcli.progress import Progress, silent
@@ -93,8 +94,9 @@ class ClassicModel:
             "reward_head_hidden_dim": HIDDEN,
         }
         weights = {name: weight.cpu().clone() for name, weight in state.items()}
-        with replacing(path) as file:
-            torch.save({"model": weights, "model_args": model_args}, file)
+        content = io.BytesIO()  # torch would turn a write error into one that names no cause
+        torch.save({"model": weights, "model_args": model_args}, content)
+        write_atomically(path, content.getvalue())
 
 
 def load(weights: Path, card: Card, device: torch.device) -> ClassicModel:
