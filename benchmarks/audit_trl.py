@@ -104,7 +104,7 @@ def main() -> int:
             results += [check_flows(version, tree), check_speed(tree)]
     if options.stdlib:
         print("Standard library")
-        review = audit_path(Path(sysconfig.get_path("stdlib")))
+        review = audit_path(Path(sysconfig.get_path("stdlib")), include_tests=True)
         results.append(report(not review.findings, review.summary()))
     return 0 if all(results) else 1
 

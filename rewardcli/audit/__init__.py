@@ -8,5 +8,6 @@
 - `statements` and `expressions` evaluate the code on the variables of a `frame`. `calls` follows a
   call inside the audited tree, and `library` knows what calls to other libraries return.
 - `rules` watches the tokenizer calls, which `names` recognises, and decides what is a finding.
+- `usage` and `truncation` read the code around a finding, and withdraw it if it is harmless.
 - `gaps` holds the limits on all this work.
 """

@@ -144,6 +144,7 @@ def _run(
 ) -> tuple[Value, dict[Key, Value]]:
     """What a function returns, and the arguments that it changes, by their key in the call."""
     site, engine = call.site, frame.engine
+    engine.rules.call_sites[function].add(site)
     inputs = [target.receiver or NOTHING, *call.inputs]
     given = frozenset().union(*(value.held for value in inputs))
 

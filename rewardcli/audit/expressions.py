@@ -94,10 +94,9 @@ def store(frame: Frame, place: ast.expr, value: Value) -> None:
 
 def add(frame: Frame, node: ast.expr | ast.stmt, parts: Sequence[Operand]) -> Value:
     """Strings or lists, one after the other."""
-    values = [value for _, value in parts]
-    if not any(value.matters for value in values):
+    if not any(value.matters for _, value in parts):
         return NOTHING
-    frame.engine.rules.joined(frame.site(node), parts)
+    values = frame.engine.rules.joined(frame.site(node), parts)
     facts = frozenset().union(*(value.facts for value in values))
     return Value(facts, list_of(*(value.item() for value in values if value.fields)).fields)
 
@@ -179,10 +178,17 @@ def _choice(frame: Frame, node: ast.IfExp) -> Value:
 
 def _sequence(frame: Frame, node: ast.List | ast.Tuple | ast.Set) -> Value:
     values = [evaluate(frame, element) for element in node.elts]
-    spread = [(n, v) for n, v in zip(node.elts, values, strict=True) if isinstance(n, ast.Starred)]
-    if spread:
-        frame.engine.rules.joined(frame.site(node), list(spread))
-    if spread or len(values) > _MAX_FIELDS:
+    spread = [isinstance(element, ast.Starred) for element in node.elts]
+    if any(spread):
+        # An element that is not spread is a single id, and so no half of a text.
+        whole = [
+            value if is_spread else NOTHING for value, is_spread in zip(values, spread, strict=True)
+        ]
+        marked = frame.engine.rules.joined(
+            frame.site(node), list(zip(node.elts, whole, strict=True))
+        )
+        values = [new if new.held else old for new, old in zip(marked, values, strict=True)]
+    if any(spread) or len(values) > _MAX_FIELDS:
         return list_of(*values)
     # A tuple can carry a tokenizer that has yet to be recognised; only its name is known.
     kept = isinstance(node, ast.Tuple) or any(value.matters for value in values)

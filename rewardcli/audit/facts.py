@@ -49,6 +49,8 @@ class Fact:
     tokenizer: frozenset[str] = frozenset()  # its `refs`
     again: bool = False  # ids that were encoded from decoded text
     tail: bool = False  # `ids[len(prompt):]`: the end of a text that was encoded whole
+    sampled_before: bool = False  # ids that sampled ids have been joined in front of
+    sampled_after: bool = False  # ids that sampled ids have been joined behind
     caller: Site | None = None  # tells apart the ids from two calls of one helper
     # One way that it got here. Not compared: a second way is nothing new.
     trail: tuple[Hop, ...] = field(default=(), compare=False)
@@ -71,4 +73,5 @@ def ordered(facts: Iterable[Fact], *actions: str) -> list[Fact]:
 
 def rank(fact: Fact) -> tuple[object, ...]:
     caller = fact.caller or fact.site
-    return fact.site.position, caller.position, fact.tail, fact.again, sorted(fact.tokenizer)
+    flags = fact.tail, fact.again, fact.sampled_before, fact.sampled_after
+    return fact.site.position, caller.position, flags, sorted(fact.tokenizer)

@@ -9,6 +9,7 @@ from rewardcli.audit.expressions import add, store
 from rewardcli.audit.facts import Fact, ordered
 from rewardcli.audit.frame import Frame
 from rewardcli.audit.names import word_set
+from rewardcli.audit.rules import beside_sampled
 from rewardcli.audit.values import (
     ENTRY,
     ITEM,
@@ -114,6 +115,9 @@ def _container_method(frame: Frame, call: Call) -> Value | None:
         return None
     if name in ("append", "appendleft", "add", "insert", "put", "put_nowait") and call.args:
         added = call.args[-1]
+        code = frame.module.code(call.nodes[0]) if owner.facts and 0 in call.nodes else ""
+        if name == "append" and names.names_sampled_ids(code):  # one step of a sampling loop
+            store(frame, call.nodes[""], owner := beside_sampled(owner, False, True))
         changed = join(list_of(owner.item(), added), replace(owner, fields=_named(owner)))
     elif name == "extend" and 0 in call.nodes:
         added = call.args[0]
@@ -192,8 +196,7 @@ def _concatenate(frame: Frame, call: Call) -> Value:
     axis = call.kwargs.get("axis") or call.arg(1, "dim")
     along_rows = call.name != "hstack" and (axis is NOTHING or axis.const == 0)
     parts = [(node, pieces.get(i)) for i, node in enumerate(nodes)]
-    frame.engine.rules.joined(call.site, parts, along_rows)
-    return pieces.item()
+    return join(pieces.item(), *frame.engine.rules.joined(call.site, parts, along_rows))
 
 
 def _text(frame: Frame, call: Call) -> Value | None:

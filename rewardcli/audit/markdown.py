@@ -14,6 +14,8 @@ _TITLE = "# Tokenization review"
 def to_markdown(review: Review) -> str:
     lines = [_TITLE, "", f"{review.summary()}.", ""]
     lines += [f"- {_code(warning)}" for warning in review.warnings]
+    lines += ["", " ".join(review.limits)]
+    lines += [f"- {_code(folder)}" for folder in review.test_folders]
     lines += ["", "## Findings", "", *([] if review.findings else ["None."])]
     for findings in review.by_kind().values():
         lines += _kind(findings)

@@ -86,6 +86,21 @@ _ROLES = {
 }
 _TIDY = re.compile(r"\b(clean|strip|normalize|sanitize|postprocess|preprocess|format)\b")
 _MEASURE = re.compile(r"\b(reward|score|len|length|count|is|has|check)\b")
+_LOG = re.compile(
+    r"^(p?print|log|debug|info|warn|warning|error|exception|critical)(_(?!softmax|prob)\w+)?$"
+)
+_TRUNCATION = re.compile(
+    r"\b(trunc\w*|overflow\w*|clipped|cut|dropped|too long|over ?long|(finish|stop) reason)\b"
+)
+_SAMPLED = re.compile(
+    r"\b(sampled?|generated|generation|gen|action|rollout|response|completion|output|next|new)s?"
+    r"( \w+)?? (ids?|tokens?|toks)\b|^(sampled|generated|action)$"
+)
+_FIXED_IDS = re.compile(
+    r"\b(bos|eos|eot|pad|padding|sep|separator|cls|delimiter|newline|nl|start|end|prefix|suffix"
+    r"|template|special|tokens to ids|tokeni[sz]e|encode|zeros|ones|full|ignore)\b"
+)
+_TEST_FOLDER = re.compile(r"(\w+[_-]|unit)?tests|test|unit_?test", re.IGNORECASE)
 _CHECK = re.compile(r"^(assert|print|pprint|log)|equal|^(allclose|debug|info|warn|warning|error)$")
 
 
@@ -236,3 +251,24 @@ def tidies_text(function: str) -> bool:
 def only_looks(function: str) -> bool:
     """Whether a function just compares or logs its arguments."""
     return bool(_CHECK.search(function))
+
+
+def logs(function: str) -> bool:
+    return bool(_LOG.search(function))
+
+
+def mentions_truncation(code: str) -> bool:
+    return bool(_TRUNCATION.search(words(code)))
+
+
+def names_sampled_ids(code: str) -> bool:
+    return bool(_SAMPLED.search(words(code)))
+
+
+def names_fixed_ids(code: str) -> bool:
+    """Whether some code is about a separator, padding or the like."""
+    return bool(_FIXED_IDS.search(words(code)))
+
+
+def is_test_folder(name: str) -> bool:
+    return bool(_TEST_FOLDER.fullmatch(name))

@@ -21,10 +21,11 @@ _NOT_SOURCE = {"__pycache__", "node_modules", "site-packages"}
 
 
 class Project:
-    def __init__(self, path: Path, progress: Progress) -> None:
+    def __init__(self, path: Path, progress: Progress, include_tests: bool) -> None:
         self.root = path if path.is_dir() else path.parent
         self.modules: list[Module] = []
         self.skipped: dict[str, str] = {}  # file -> why
+        self.test_folders: list[str] = []  # those that were left out
         self._by_suffix: dict[str, list[Module]] = defaultdict(list)
         self._lineages: dict[Class, list[Class]] = {}
         self._mentions: dict[str, list[Module]] = defaultdict(list)
@@ -32,12 +33,12 @@ class Project:
         self._methods: dict[str, list[Function]] = {}
         # The folders above the root give relative imports and absolute ones a common spelling.
         self._prefix = self.root.resolve().parts[1:]
-        files = self._python_files(path)
+        files = self._python_files(path, include_tests)
         for done, file in enumerate(files, 1):
             self._read(file)
             progress("Reading", done, len(files), "files")
 
-    def _python_files(self, path: Path) -> list[Path]:
+    def _python_files(self, path: Path, include_tests: bool) -> list[Path]:
         if not path.exists():
             raise InputError(f"{path} does not exist.", "Give a Python file or a folder of them.")
         if path.suffix.lower() == ".ipynb":  # its JSON would parse, as a dict with no findings
@@ -50,7 +51,15 @@ class Project:
         found = []
         for folder, subfolders, files in os.walk(path, onerror=self._skip_folder):
             subfolders[:] = [name for name in subfolders if _holds_source(Path(folder, name))]
+            for name in [] if include_tests else list(filter(names.is_test_folder, subfolders)):
+                subfolders.remove(name)
+                self.test_folders.append(Path(folder, name).relative_to(path).as_posix())
             found += [Path(folder, name) for name in files if name.lower().endswith(".py")]
+        if not found and self.test_folders:
+            raise InputError(
+                f"{path} holds no Python files outside its test folders.",
+                "Add --include-tests to audit those folders.",
+            )
         if not found:
             raise InputError(f"{path} holds no Python files.", "Give the folder of the source.")
         return sorted(found)

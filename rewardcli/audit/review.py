@@ -27,10 +27,14 @@ ROLES = {
     "render": "Chat templates rendered to text",
 }
 
+OUT_OF_REACH = (
+    "The audit cannot follow text or ids through a server, or into a class that is looked up in a"
+    " registry. Check those paths yourself."
+)
+
 
 class Advice(NamedTuple):
     level: str
-    topic: str  # which lines of a principles file to cite
     risk: str
     principle: str
 
@@ -38,35 +42,30 @@ class Advice(NamedTuple):
 KINDS = {
     "retokenization": Advice(
         "error",
-        "tokenization",
         "Decoded text is encoded again by the same tokenizer. The new ids can differ from the"
         " old, so a model sees tokens that were never written.",
         "carry ids",
     ),
     "double-special-tokens": Advice(
         "warning",
-        "tokenization",
         "The chat template has already written the special tokens, and encoding adds them again."
         " A second BOS is an input that the model was not trained on.",
         "use one function for training and scoring",
     ),
     "split-encode": Advice(
         "warning",
-        "tokenization",
         "Texts are encoded apart and their ids joined. Tokens cannot merge across the seam, and"
         " special tokens or padding can land in it, so the ids differ from the whole text's.",
         "encode once",
     ),
     "cross-tokenizer": Advice(
         "note",
-        "tokenization",
         "Decoded text is encoded by another tokenizer. That is needed only if the two really"
         " differ; if they are the same, the ids can change for nothing.",
         "carry ids",
     ),
     "silent-truncation": Advice(
         "note",
-        "truncation",
         "Ids past a maximum length are dropped. Unless that is counted, nobody learns that a"
         " reward was given to part of a text.",
         "record every truncation",
@@ -122,7 +121,7 @@ class Finding:
     risk: str
     suggestion: str
     principle: str
-    citations: tuple[Place, ...]  # the lines of the principles file on this topic
+    citations: tuple[Place, ...]  # the lines of the principles file that bear on this kind
 
 
 @dataclass(frozen=True)
@@ -136,6 +135,8 @@ class Review:
     skipped: tuple[str, ...]  # files and folders that could not be audited
     gaps: tuple[Gap, ...]
     warnings: tuple[str, ...]  # on those two, and on misspelt comments
+    test_folders: tuple[str, ...]  # those that were left out
+    limits: tuple[str, ...]  # sentences on what this review does not cover
 
     def entries(self, role: str) -> list[Entry]:
         return [entry for entry in self.inventory if entry.role == role]

@@ -3,6 +3,7 @@
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
@@ -10,7 +11,9 @@ from typing import NamedTuple
 from rewardcli.audit import gaps, names
 from rewardcli.audit.facts import Fact, Hop, Site, ordered
 from rewardcli.audit.gaps import Cut
-from rewardcli.audit.source import Module
+from rewardcli.audit.source import Function, Module
+from rewardcli.audit.truncation import is_accounted_for
+from rewardcli.audit.usage import Usage
 from rewardcli.audit.values import NOTHING, Call, Key, Value, join
 
 Operand = tuple[ast.expr | ast.stmt, Value]  # with its code
@@ -27,8 +30,10 @@ class Rules:
         self.inventory: dict[Site, str] = {}
         self.trails: dict[tuple[Site, Site], tuple[Hop, ...]] = {}  # by their last two conversions
         self.gaps: set[tuple[Module, int, Cut]] = set()  # with the line
+        self.call_sites: dict[Function, set[Site]] = defaultdict(set)
         self.texts_made = 0
         self._faults: dict[Fault, tuple[Hop, ...]] = {}
+        self._withdrawn: set[Fault] = set()  # joins that turned out to follow sampled ids
         self._proven: set[frozenset[str]] = set()  # tokenizers known by their use alone
         self._looked_at: set[Site] = set()  # second encodings whose ids are compared or logged
         self._used: set[Site] = set()  # and those whose ids go anywhere else
@@ -36,8 +41,13 @@ class Rules:
 
     def faults(self) -> Iterator[tuple[Fault, tuple[Hop, ...]]]:
         """Each fault with the way from its source to its sink."""
+        usage = Usage(self.call_sites)
         for fault, trail in self._faults.items():
-            if self._is_only_a_check(fault):
+            if (
+                fault in self._withdrawn
+                or self._is_only_a_check(fault)
+                or _is_harmless(fault, usage)
+            ):
                 continue
             # Alone, a function seems to have two tokenizers; a caller may pass it one twice.
             if fault.kind == "cross-tokenizer" and ("retokenization", *fault[1:]) in self._faults:
@@ -141,7 +151,8 @@ class Rules:
                 fault = Fault("double-special-tokens", fact.site, site)
                 self._faults.setdefault(fault, fact.then("encode", site))
         truncation = call.kwargs.get("truncation", Value(const=False)).const
-        if truncation not in (False, None, "do_not_truncate"):
+        keeps_rest = call.kwargs.get("return_overflowing_tokens", NOTHING).const is True
+        if truncation not in (False, None, "do_not_truncate") and not keeps_rest:
             self._cut(site)
         fact = Fact("encode", site, tokenizer.refs, again=bool(decoded))
         ids = self._made(fact, text, "decode", "render")
@@ -155,24 +166,71 @@ class Rules:
             return text.rewrite(lambda fact: None if fact.action == "render" else fact)
         return text
 
-    def joined(self, site: Site, parts: Sequence[Operand], along_rows: bool = False) -> None:
-        """Sequences are put end to end. `along_rows`: this may be stacking a batch."""
-        encoded = [(node, value.held) for node, value in parts if value.held]
-        for (left, a), (right, b) in combinations(encoded[: gaps.OPERANDS], 2):
-            firsts, seconds = _wholes(a - b), _wholes(b - a)
-            if not (firsts and seconds) or firsts[0].tokenizer != seconds[0].tokenizer:
-                continue
-            first, second = firsts[0], seconds[0]
-            roles = _role(site.module.code(left), first), _role(site.module.code(right), second)
-            if roles[0] == roles[1] != "" or (along_rows and roles.count("prompt") != 1):
-                continue  # two of a kind make a batch, not a sample
-            trail = (Hop("encode", first.site), Hop("encode", second.site), Hop("join", site))
-            self._faults.setdefault(Fault("split-encode", first.site, site), trail)
-            for fact in (first, second):
-                self.trails.setdefault((fact.site, site), fact.then("join", site))
-            return
-        if any(_wholes(facts) for _, facts in encoded[gaps.OPERANDS :]):
-            self.gaps.add((site.module, site.node.lineno, Cut.OPERANDS))
+    def joined(self, site: Site, parts: Sequence[Operand], along_rows: bool = False) -> list[Value]:
+        """Sequences are put end to end. `along_rows`: this may be stacking a batch.
+
+        Returns their values, in which encoded ids now know of any sampled ids beside them.
+        """
+        values = [value for _, value in parts]
+        if not any(fact.action == "encode" for value in values for fact in value.held):
+            return values
+        sampled = [i for i, part in enumerate(parts) if self._may_be_sampled(site, part, i == 0)]
+        encoded = [(i, node, value.held) for i, (node, value) in enumerate(parts) if value.held]
+        for (i, left, a), (j, right, b) in combinations(encoded[: gaps.OPERANDS], 2):
+            # Sampled ids must stay as they are, so the texts around them cannot be encoded as one.
+            is_apart = any(i < between < j for between in sampled)
+            if not is_apart and self._split(site, left, a, right, b, along_rows):
+                break
+        else:
+            if any(_wholes(facts) for _, _, facts in encoded[gaps.OPERANDS :]):
+                self.gaps.add((site.module, site.node.lineno, Cut.OPERANDS))
+        if not sampled:
+            return values
+        return [beside_sampled(v, sampled[0] < i, i < sampled[-1]) for i, v in enumerate(values)]
+
+    def _split(
+        self,
+        site: Site,
+        left: ast.expr | ast.stmt,
+        a: frozenset[Fact],
+        right: ast.expr | ast.stmt,
+        b: frozenset[Fact],
+        along_rows: bool,
+    ) -> bool:
+        """Record a fault if two operands of a join are halves of one text, encoded apart."""
+        continued = _origins(fact for fact in a if fact.sampled_after)
+        # Another method may add the sampled ids, and an earlier run would not have known of them.
+        self._withdrawn.update(Fault("split-encode", fact.site, site) for fact in continued)
+        firsts = _wholes(_origins(a) - _origins(b) - continued)
+        seconds = _wholes(_origins(b) - _origins(a) - _origins(f for f in b if f.sampled_before))
+        if not (firsts and seconds) or firsts[0].tokenizer != seconds[0].tokenizer:
+            return False
+        first, second = firsts[0], seconds[0]
+        roles = _role(site.module.code(left), first), _role(site.module.code(right), second)
+        if roles[0] == roles[1] != "" or (along_rows and roles.count("prompt") != 1):
+            return False  # two of a kind make a batch, not a sample
+        trail = (Hop("encode", first.site), Hop("encode", second.site), Hop("join", site))
+        self._faults.setdefault(Fault("split-encode", first.site, site), trail)
+        for fact in (first, second):
+            self.trails.setdefault((fact.site, site), fact.then("join", site))
+        return True
+
+    def _may_be_sampled(self, site: Site, operand: Operand, is_first: bool) -> bool:
+        """Ids of unknown origin may have come from a server, unless they look like a separator."""
+        node, value = operand
+        if value.held:
+            return all(fact.action == "generate" for fact in value.held)
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+            return False  # `[pad] * n`
+        code = site.module.code(node)
+        if names.names_sampled_ids(code):
+            return True
+        # The first operand is often a list that began empty, and a literal list a separator.
+        if is_first or isinstance(node, ast.List) or names.names_fixed_ids(code):
+            return False
+        inner = [part for part in ast.walk(node) if isinstance(part, ast.expr)]
+        is_encoded = any(Site(site.module, part) in self.inventory for part in inner)
+        return not is_encoded and any(isinstance(part, ast.Name) for part in inner)
 
     def sliced(self, site: Site, node: ast.expr, value: Value, index: ast.Slice) -> Value:
         """What is left of the facts of `value` in `value[index]`."""
@@ -207,6 +265,41 @@ class Rules:
 
     def used(self, values: Iterable[Value]) -> None:
         self._used.update(fact.site for v in values for fact in v.held if fact.again)
+
+
+def _is_harmless(fault: Fault, usage: Usage) -> bool:
+    """Whether the code around a fault shows that no model is misled by it."""
+    with suppress(RecursionError):  # If the code nests too deeply to read, the finding stands.
+        if fault.kind == "silent-truncation":
+            return usage.is_only_counted(fault.sink) or is_accounted_for(fault.sink, usage)
+        if fault.kind in ("retokenization", "cross-tokenizer"):
+            return usage.is_only_counted(fault.sink)
+    return False
+
+
+def beside_sampled(ids: Value, before: bool, after: bool) -> Value:
+    """Mark encoded ids as having sampled ids before them, after them, or both."""
+
+    def marked(fact: Fact) -> Fact:
+        if fact.action != "encode":
+            return fact
+        return replace(
+            fact,
+            sampled_before=fact.sampled_before or before,
+            sampled_after=fact.sampled_after or after,
+        )
+
+    return ids.rewrite(marked)
+
+
+def _origins(facts: Iterable[Fact]) -> set[Fact]:
+    """The facts without their marks, so that marked ids still count as the same ids."""
+    return {
+        replace(f, sampled_before=False, sampled_after=False)
+        if f.sampled_before or f.sampled_after
+        else f
+        for f in facts
+    }
 
 
 def _wholes(facts: Iterable[Fact]) -> list[Fact]:

@@ -40,7 +40,8 @@ def suggest(fault: Fault, trail: tuple[Hop, ...]) -> str:
         case _:
             change = (
                 "Compare the length with the limit first, and count and log the rows over it, or"
-                " drop them. Then mark the line `# rewardcli: ignore[silent-truncation]`."
+                " drop them. If that happens elsewhere, mark this line"
+                " `# rewardcli: ignore[silent-truncation]`."
             )
     return f"{change} Principle: {KINDS[fault.kind].principle}."
 

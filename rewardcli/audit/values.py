@@ -84,10 +84,14 @@ class Value:
         return sum(isinstance(key, int) for key in self.fields)
 
     def adds_to(self, known: "Value") -> bool:
-        """Whether this holds text from a new place, or the first ids: news worth another run."""
+        """Whether this is worth another run: it holds the first ids, or something new to follow."""
         if not (self.held and known.held):
             return bool(self.held)
-        return bool({f.site for f in self.held if f.is_text} - {f.site for f in known.held})
+        return bool(self._followed() - known._followed())
+
+    def _followed(self) -> set[Site]:
+        """Where its text comes from, and its encoded ids that sampled ids have been joined to."""
+        return {fact.site for fact in self.held if fact.is_text or fact.sampled_after}
 
     def trimmed(self) -> "Value":
         """The value at a bounded size. Parts without text or ids are the first to go."""

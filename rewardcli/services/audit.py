@@ -13,7 +13,17 @@ from rewardcli.audit.engine import Engine
 from rewardcli.audit.facts import Hop, Site
 from rewardcli.audit.principles import find_principles, read_principles
 from rewardcli.audit.project import Project
-from rewardcli.audit.review import KINDS, Entry, Finding, Flow, Gap, Place, Review, Step
+from rewardcli.audit.review import (
+    KINDS,
+    OUT_OF_REACH,
+    Entry,
+    Finding,
+    Flow,
+    Gap,
+    Place,
+    Review,
+    Step,
+)
 from rewardcli.audit.rules import Fault
 from rewardcli.audit.source import Module
 from rewardcli.audit.suggestions import suggest
@@ -21,14 +31,20 @@ from rewardcli.errors import InputError
 from rewardcli.progress import Progress, silent
 
 _MAX_CODE = 160  # A longer line of code is shortened when it is quoted.
+_TESTS_LEFT_OUT = "Test folders were left out, and --include-tests adds them."
 
 
-def audit_path(path: Path, principles: Path | None = None, progress: Progress = silent) -> Review:
+def audit_path(
+    path: Path,
+    principles: Path | None = None,
+    progress: Progress = silent,
+    include_tests: bool = False,
+) -> Review:
     """Review the Python code at `path`. None of it is imported, run or changed."""
     principles = principles or find_principles(path if path.is_dir() else path.parent)
     citations = read_principles(principles) if principles else {}
     with _collector_paused():
-        engine = Engine(Project(path, progress))
+        engine = Engine(Project(path, progress, include_tests))
         engine.trace(progress)
         return _review(engine, citations)
 
@@ -70,6 +86,8 @@ def _review(engine: Engine, citations: Mapping[str, tuple[Place, ...]]) -> Revie
         skipped=tuple(sorted(project.skipped)),
         gaps=gaps,
         warnings=(*skips, *missed, *comments.warnings),
+        test_folders=tuple(sorted(project.test_folders)),
+        limits=(OUT_OF_REACH, _TESTS_LEFT_OUT) if project.test_folders else (OUT_OF_REACH,),
     )
 
 
@@ -112,7 +130,7 @@ def _finding(
         risk=advice.risk,
         suggestion=suggest(fault, trail),
         principle=advice.principle,
-        citations=citations.get(advice.topic, ()),
+        citations=citations.get(fault.kind, ()),
     )
 
 

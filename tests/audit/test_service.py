@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rewardcli.audit.markdown import to_markdown
+from rewardcli.audit.principles import read_principles
 from rewardcli.audit.project import MAX_BYTES
+from rewardcli.audit.review import KINDS
 from rewardcli.errors import InputError
 from rewardcli.services.audit import audit_path
 
@@ -100,6 +102,39 @@ def test_principles_are_cited_by_topic(review_of, tmp_path):
     ]
     with pytest.raises(InputError, match=r"missing\.md"):
         audit_path(tmp_path, tmp_path / "missing.md")
+
+
+@pytest.mark.parametrize(
+    ("line", "cited_for"),
+    [
+        ("Never decode ids only to encode them again.", "retokenization cross-tokenizer"),
+        ("Pass token ids between stages.", "retokenization cross-tokenizer"),
+        ("The judge must share the policy's tokenizer.", "cross-tokenizer"),
+        ("Add special tokens in one place.", "double-special-tokens"),
+        ("Do not tokenize the prompt and the answer separately.", "split-encode"),
+        ("Drop rows over the maximum length.", "silent-truncation"),
+        ("Tokenizer files live in the model's folder.", ""),
+        ("Use UTF-8 encoding.", ""),
+        ("We use truncated importance sampling.", ""),
+        ("The maximum line length is 100.", ""),
+        ("```\ntokenizer(text, add_special_tokens=False, truncation=True)\n```", ""),
+    ],
+)
+def test_a_principle_is_cited_only_where_it_bears_on_the_finding(tmp_path, line, cited_for):
+    (tmp_path / "ours.md").write_text(line)
+    citations = read_principles(tmp_path / "ours.md")
+    assert [kind for kind in KINDS if citations[kind]] == [k for k in KINDS if k in cited_for]
+
+
+def test_test_folders_are_left_out_unless_asked_for(tmp_path):
+    for folder in ("tests", "src/unit_tests", "src/contest", "src/test_time"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "a.py").write_text(ROUND_TRIP)
+    review = audit_path(tmp_path)
+    assert {f.sink.file for f in review.findings} == {"src/contest/a.py", "src/test_time/a.py"}
+    assert review.test_folders == ("src/unit_tests", "tests")
+    assert audit_path(tmp_path, include_tests=True).files_read == 4
+    assert audit_path(tmp_path / "tests").files_read == 1
 
 
 @pytest.mark.parametrize(
@@ -201,6 +236,17 @@ def test_cycles_and_long_chains_end(review_of):
         "# file: other.py\nfrom main import g, A\nclass B(A):\n    def reward(self): pass\n"
     )
     assert (kinds(review), review.warnings) == (["retokenization"], ())
+
+
+def test_a_truncation_in_tangled_code_is_still_reported(review_of):
+    copies = "    input_ids = input_ids.to(device)\n" * 60
+    review = review_of(
+        f"def cut(input_ids, max_length):\n    n = len(input_ids){' + x' * 1200}\n"
+        "    if n > max_length:\n        pass\n"
+        f"    input_ids = input_ids[:max_length]\n{copies}    return input_ids\n"
+        f"def count(tok, ids):\n    input_ids = tok(tok.decode(ids))\n{copies}    len(input_ids)\n"
+    )
+    assert (kinds(review), review.warnings) == (["silent-truncation"], ())
 
 
 def test_flows_through_forty_calls(review_of):

@@ -80,3 +80,16 @@ def test_other_files_are_never_replaced(cli, tree):
 def test_a_missing_path(cli, tmp_path):
     error = cli("audit", tmp_path / "nowhere", "--json", status=1).json["error"]
     assert "nowhere does not exist" in error["message"]
+
+
+@pytest.mark.parametrize("form", [[], ["--markdown"], ["--json"]])
+def test_every_form_says_what_it_does_not_cover(cli, tmp_path, form):
+    (tmp_path / "unit_tests").mkdir()
+    (tmp_path / "unit_tests/a.py").write_text(PROGRAM)
+    assert "--include-tests" in cli("audit", tmp_path, *form, status=1).stderr
+    (tmp_path / "a.py").write_text("x = 1\n")
+    shown = cli("audit", tmp_path, *form).stdout
+    for part in ("through a server", "looked up in a registry", "--include-tests", "unit_tests"):
+        assert part in shown
+    shown = cli("audit", tmp_path, *form, "--include-tests", status=1).stdout
+    assert "through a server" in shown and "--include-tests" not in shown

@@ -34,10 +34,13 @@ def audit(
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="Quote what this file says about tokenization and truncation."
+            help="Quote the lines of this file that bear on each finding."
             " The default is CONSIDERATIONS.md at the root of the source folder.",
         ),
     ] = None,
+    include_tests: Annotated[
+        bool, typer.Option("--include-tests", help="Also audit test folders, such as tests/.")
+    ] = False,
     as_json: o.Json = False,
 ) -> None:
     """Find needless tokenization round trips in Python code.
@@ -61,7 +64,7 @@ def audit(
     atexit.register(gc.freeze)
     out = Output(as_json)
     with Bar(out) as bar:
-        review = audit_path(path, principles, bar)
+        review = audit_path(path, principles, bar, include_tests)
     out.remarks(review.warnings)
 
     failed = fail_on != "never" and review.reaches(fail_on)

@@ -23,6 +23,9 @@ def render_review(review: Review) -> Iterator[RenderableType]:
         yield from (tree, "")
     for findings in reversed(review.by_kind().values()):
         yield from _kind(findings)
+    yield Text(" ".join(review.limits), "dim")
+    yield from (plain(f"  {folder}", "dim") for folder in review.test_folders)
+    yield ""
     style = _LEVEL_STYLES[review.findings[0].level] if review.findings else "bold green"
     yield Text(f"{review.summary()}.", style)
 
