@@ -1,11 +1,14 @@
 """The work folder of a `prepare` run, in which every finished unit is durable.
 
 A unit first lands as a file of its own, which any rank may write. One process then folds the
-units, in order, into the staged split files, so the disk never holds the samples twice.
+units, in order, into the staged split files, so the disk never holds the samples twice. Each
+unit's checksum stays in the folder, so that a resumed run notices rows that were damaged.
 """
 
+import re
 import shlex
 import uuid
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,9 +18,11 @@ from rewardcli.dataset import staging
 from rewardcli.dataset.manifest import ModelRecord, RunRecord, Settings, Split
 from rewardcli.dataset.record import Record, VersionedRecord
 from rewardcli.errors import DatasetError, change_folder, shell_line
-from rewardcli.files import replacing, write_atomically
+from rewardcli.files import naming, read_small, replacing, write_atomically
 from rewardcli.tokenization.base import Ids, id_dtype
 from rewardcli.tokenization.info import TokenizationInfo
+
+_SUSPICIOUS_ZEROS = 16  # ids in a row
 
 
 class Identity(Record):
@@ -35,11 +40,11 @@ class WorkRecord(VersionedRecord):
     run: RunRecord
     blocks: dict[Split, int]
     command: str
-    """That continues it."""
+    """The command that continues the run."""
     started_in: str
     """The folder that the command's paths are relative to."""
     output_dir: str
-    """As the command names it."""
+    """The output folder, as the command names it."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class Work:
             raise DatasetError(error.message, *error.hints, hint) from error
 
     def resume_command(self) -> str:
-        """One that works from here, and on the folder where the work is now."""
+        """A command that continues the run from the current folder, even if the work has moved."""
         record, now = self.record, self.path.parent.resolve()
         words, start = shlex.split(record.command), Path(record.started_in)
         if not start.is_dir():  # the whole project has moved
@@ -99,8 +104,24 @@ class Work:
         return self.path / f"{unit.split}-{unit.start}.unit"
 
     def save(self, unit: Unit, x: Ids) -> None:
+        data, checksum = x.astype(self._dtype).tobytes(), self._checksum_path(unit)
+        # The checksum is not synced, since `is_intact` can do without one that a power cut took.
+        with naming(checksum):
+            checksum.write_bytes(_checksum(data))
         with replacing(self.unit_path(unit), writer=uuid.uuid4().hex) as file:
-            file.write(x.astype(self._dtype).tobytes())
+            file.write(data)
+
+    def is_intact(self, unit: Unit, x: Ids) -> bool:
+        """Whether `x`, read back from the disk, is what was saved for this unit."""
+        data, path = x.astype(self._dtype).tobytes(), self._checksum_path(unit)
+        if path.is_file() and re.fullmatch(b"[0-9a-f]{8}", recorded := read_small(path)):
+            return recorded == _checksum(data)
+        # Release 0.1.0 kept no checksums. A lost disk block reads as zeros, and a false alarm
+        # costs only the time to sample the unit again.
+        return bytes(_SUSPICIOUS_ZEROS * self._dtype.itemsize) not in data
+
+    def _checksum_path(self, unit: Unit) -> Path:
+        return self.unit_path(unit).with_suffix(".crc32")
 
     def load(self, unit: Unit) -> Ids:
         return np.fromfile(self.unit_path(unit), self._dtype).reshape(self.samples(unit), -1)
@@ -114,7 +135,7 @@ class Work:
         return self.record.identity.settings.block_size * self._dtype.itemsize
 
     def samples_done(self) -> int:
-        """For a reader that only looks; a unit that is being folded is counted once."""
+        """How far the run has got, by file sizes alone. A unit being folded counts once."""
         staged = {s: self.path / staging.data_names(s)[0] for s in self.record.blocks}
         rows = {
             s: p.stat().st_size // self._row_bytes if p.exists() else 0 for s, p in staged.items()
@@ -124,8 +145,12 @@ class Work:
         return sum(map(self.samples, done))
 
 
+def _checksum(data: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(data)
+
+
 def progress_of(folder: Path) -> tuple[int, int, str] | None:
-    """Samples done, samples in all, and the command that continues the run."""
+    """The number of samples done, the number in all, and the command that continues the run."""
     work = Work.found_in(folder)
     if work is None:
         return None

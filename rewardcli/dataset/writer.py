@@ -16,7 +16,7 @@ from rewardcli.tokenization.base import Ids, id_dtype
 
 
 class SplitWriter:
-    """Appends to one split's files. With `per_block`, the natural blocks are stored too."""
+    """Writes one split's files. With `per_block`, the natural blocks are stored too."""
 
     def __init__(
         self,
@@ -29,6 +29,8 @@ class SplitWriter:
         self._block_size, self._per_block = block_size, per_block
         self._dtype = id_dtype(vocab_size)
         self._paths = [folder / name for name in staging.data_names(split)[: 4 if per_block else 2]]
+        dtypes = [self._dtype, np.dtype("<f4"), self._dtype, np.dtype("<u8")]
+        self._dtypes = dtypes[: len(self._paths)]
         for path in self._paths:
             path.touch()
 
@@ -38,7 +40,7 @@ class SplitWriter:
 
     @property
     def samples(self) -> int:
-        """How many rows stand whole in every file."""
+        """The number of samples that are complete in every file."""
         group = self._per_block or 1
         pairs = zip(self._paths, self._sizes(group), strict=True)
         return group * min(path.stat().st_size // size for path, size in pairs if size)
@@ -48,13 +50,27 @@ class SplitWriter:
             os.truncate(path, size)
 
     def append(self, x: Ids, y: NDArray[Any], *natural_and_offsets: Ids) -> None:
-        """On disk when this returns."""
-        arrays, dtypes = (x, y, *natural_and_offsets), (self._dtype, "<f4", self._dtype, "<u8")
-        for path, array, dtype in zip(self._paths, arrays, dtypes[: len(arrays)], strict=True):
-            with naming(path), path.open("ab") as file:
+        self.write(self.samples, x, y, *natural_and_offsets)
+
+    def write(self, start: int, x: Ids, y: NDArray[Any], *natural_and_offsets: Ids) -> None:
+        """Write samples from row `start` on. They are on disk when this returns."""
+        arrays = (x, y, *natural_and_offsets)
+        for path, at, dtype, array in zip(
+            self._paths, self._sizes(start), self._dtypes, arrays, strict=True
+        ):
+            with naming(path), path.open("r+b") as file:
+                file.seek(at)
                 file.write(np.ascontiguousarray(array, dtype).tobytes())
                 file.flush()
                 os.fsync(file.fileno())
+
+    def read(self, start: int, stop: int) -> list[NDArray[Any]]:
+        """What `write` stored for these samples, as a flat array for each file."""
+        spans = zip(self._paths, self._dtypes, self._sizes(start), self._sizes(stop), strict=True)
+        return [
+            np.fromfile(path, dtype, (end - at) // dtype.itemsize, offset=at)
+            for path, dtype, at, end in spans
+        ]
 
     def record(self) -> SplitRecord:
         return SplitRecord(

@@ -1,3 +1,5 @@
+import json
+import pickle
 import random
 import resource
 import shlex
@@ -6,8 +8,10 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import killing
 import numpy as np
@@ -19,6 +23,7 @@ from rewardcli.dataset import staging
 from rewardcli.dataset.reader import open_dataset
 from rewardcli.dataset.work import Work
 from rewardcli.services.demo import ALPHABET
+from rewardcli.services.prepare import ranks
 from rewardcli.services.prepare.config import command_of
 
 TOTAL = 24  # samples, in 6 units
@@ -292,3 +297,103 @@ def test_in_a_huge_split_only_the_blocks_in_use_are_compared(config, monkeypatch
     ids.flush()
     with pytest.raises(OutputError, match="the corpus has changed"):
         prepare(config)
+
+
+def zero(path, start, stop):
+    data = bytearray(path.read_bytes())
+    assert any(data[start:stop])
+    data[start:stop] = bytes(len(data[start:stop]))
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("has_checksums", [True, False], ids=["now", "from 0.1.0"])
+@pytest.mark.parametrize(
+    ("name", "stop"),
+    [
+        ("train_x.bin", 32),
+        ("train_x.bin", 2),
+        ("train_y.bin", 8),
+        ("train_natural.bin", 8),
+        ("train_offsets.bin", 16),
+        ("train-4.unit", 32),
+    ],
+)
+def test_rows_zeroed_after_a_kill_are_sampled_again(config, whole, has_checksums, name, stop):
+    interrupt(config, units=3)  # two units are folded, and the third is in a file of its own
+    work = config.output_dir / staging.WORK
+    checksums = list(work.glob("*.crc32"))
+    assert len(checksums) == 3
+    for path in [] if has_checksums else checksums:
+        path.unlink()
+    zero(work / name, 0, stop)
+    report = prepare(config)
+    assert bins(config.output_dir) == whole
+    assert report.resumed_samples == 8  # the other two units are kept
+    assert f"4 samples in {work} look damaged" in report.warnings[-1]
+
+
+def test_a_checksum_notices_one_changed_token_that_was_sampled(config, whole):
+    interrupt(config, units=3)
+    zero(config.output_dir / staging.WORK / "train_x.bin", 30, 32)  # a row's last is always sampled
+    assert prepare(config).resumed_samples == 8
+    assert bins(config.output_dir) == whole
+
+
+def test_without_checksums_zeros_within_the_sampled_part_are_noticed(config, workspace):
+    config = replace(config, model_path=save_checkpoint("long.pt", context=64), memory="90kB")
+    prepare(replace(config, output_dir="whole"))
+    interrupt(config)
+    work = config.output_dir / staging.WORK
+    for path in work.glob("*.crc32"):
+        path.unlink()
+    shares = np.fromfile(work / "train_y.bin", "<f4")[::2]
+    assert shares.min() < 0.75
+    end = (int(shares.argmin()) + 1) * 128
+    zero(work / "train_x.bin", end - 32, end)
+    assert "look damaged" in prepare(config).warnings[-1]
+    assert bins(config.output_dir) == bins("whole")
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+@pytest.mark.parametrize("fuller_run", [0, 1])
+def test_the_record_has_the_vocabulary_if_either_run_knew_it(config, is_finished, fuller_run):
+    meta = config.data_path / "meta.pkl"
+    versions = [pickle.dumps({"vocab_size": 65})]
+    versions.insert(fuller_run, meta.read_bytes())
+    meta.write_bytes(versions[0])
+    prepare(config) if is_finished else interrupt(config)
+    before = bins(config.output_dir)
+    meta.write_bytes(versions[1])
+    report = prepare(config)
+    assert open_dataset(config.output_dir).tokenization.options["vocabulary"] == list(ALPHABET)
+    assert old_loader(config.output_dir, "val")[2]["tokenization_method"] == "char"
+    if is_finished:
+        assert report.up_to_date and bins(config.output_dir) == before
+        assert any("now records the vocabulary" in note for note in report.notes) == fuller_run
+
+
+@pytest.mark.parametrize("appears_after", [50, 70])
+def test_a_rank_waits_a_minute_for_the_shared_folder(config, monkeypatch, appears_after):
+    """NFS can go on reporting a folder as missing after another machine has made it."""
+    interrupt(config, units=1)
+    work, hidden = Work.found_in(config.output_dir), config.output_dir.rename("hidden")
+    unit = work.units()[-1]
+    orders = {"work": work.record.model_dump(), "units": [[unit.split, unit.start, unit.stop]]}
+    clock = SimpleNamespace(now=0)
+
+    def sleep(seconds):
+        clock.now += seconds
+        if clock.now > appears_after:
+            hidden.rename(config.output_dir)
+
+    team = ranks.Team()
+    team.rank, team.wait = 1, {"orders": json.dumps(orders), "finished": "done"}.get
+    monkeypatch.setattr(ranks, "join", lambda threads: nullcontext(team))
+    fake_time = SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep)
+    monkeypatch.setattr("rewardcli.services.prepare.run.time", fake_time)
+    if appears_after < 60:
+        prepare(config)
+        assert work.is_saved(unit)
+    else:
+        with pytest.raises(OutputError, match="rewardcli-work is not there"):
+            prepare(config)

@@ -2,54 +2,89 @@
 
 import threading
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rewardcli.corpus.layout import TextCorpus
 from rewardcli.dataset.manifest import CorpusRecord, FileRecord, Manifest
+from rewardcli.dataset.samples import Samples
 from rewardcli.dataset.work import Unit, Work
 from rewardcli.dataset.writer import SplitWriter, publish_dataset
 from rewardcli.files import sha256
 from rewardcli.services.prepare.job import Job
+from rewardcli.tokenization.base import Ids
 
 
 class Assembly:
     def __init__(self, job: Job, work: Work) -> None:
-        self._job, self._work = job, work
-        per_block, vocab_size = job.config.samples_per_chunk, job.detection.info.vocab_size
+        """Checks all that `work` already holds. Units that fail the check count as missing."""
+        self._job, self.work = job, work
+        self._per_block, vocab_size = job.config.samples_per_chunk, job.detection.info.vocab_size
         self._writers = {
-            split: SplitWriter(work.path, split, job.block_size, vocab_size, per_block)
+            split: SplitWriter(work.path, split, job.block_size, vocab_size, self._per_block)
             for split in job.plans
         }
         self._unfolded: deque[Unit] = deque()
+        self.damaged: list[Unit] = []
         for split, writer in self._writers.items():
-            units = deque(unit for unit in work.units() if unit.split == split)
-            staged, trusted = writer.samples, 0
-            # A unit's own file goes only once its rows are on disk, so while that file is there,
-            # the staged rows may be torn.
-            while units and units[0].stop * per_block <= staged and not work.is_saved(units[0]):
-                trusted = units.popleft().stop * per_block
-            writer.truncate(trusted)
-            self._unfolded += units
+            staged = writer.samples
+            writer.truncate(staged)  # a kill may have left some of the files longer
+            for unit in work.units():
+                if unit.split == split:
+                    self._take_stock(unit, is_staged=unit.stop * self._per_block <= staged)
         self._sources = _hash_in_background(job.corpus.files)
 
+    def _take_stock(self, unit: Unit, is_staged: bool) -> None:
+        # A unit's own file is removed only once its rows are on disk, so it is the copy to trust.
+        if was_saved := self.work.is_saved(unit):
+            if self._is_sound(unit, self.work.load(unit)):
+                self._unfolded.append(unit)
+                return
+            self.work.unit_path(unit).unlink()
+        if is_staged:
+            span = unit.start * self._per_block, unit.stop * self._per_block
+            x, *others = self._writers[unit.split].read(*span)
+            if self._is_sound(unit, x.reshape(-1, self._job.block_size), others):
+                return
+        if was_saved or is_staged:
+            self.damaged.append(unit)
+        self._unfolded.append(unit)
+
+    def _is_sound(self, unit: Unit, x: Ids, others: Sequence[NDArray[Any]] = ()) -> bool:
+        """Compares a unit's samples, and any `others` of its arrays, with what the job implies."""
+        planned = self._planned(unit)
+        labels, natural, _ = planned
+        is_sampled = np.arange(x.shape[1]) >= Samples(x, labels).k[:, None]
+        return (
+            self.work.is_intact(unit, x)
+            and bool((is_sampled | (x == natural.repeat(self._per_block, axis=0))).all())
+            and all(map(np.array_equal, others, map(np.ravel, planned)))
+        )
+
+    def _planned(self, unit: Unit) -> tuple[NDArray[np.float32], Ids, Ids]:
+        """The unit's labels, natural blocks and offsets, none of which needs the model."""
+        plan, span = self._job.plans[unit.split], (unit.start, unit.stop)
+        return plan.labels(*span), self._job.blocks(unit.split, *span), plan.offsets(*span)
+
     def missing(self) -> list[Unit]:
-        return [unit for unit in self._unfolded if not self._work.is_saved(unit)]
+        return [unit for unit in self._unfolded if not self.work.is_saved(unit)]
 
     def fold(self) -> bool:
-        """Take in the units that are next and ready. True once all are in."""
-        job = self._job
-        while self._unfolded and self._work.is_saved(unit := self._unfolded[0]):
-            plan, span = job.plans[unit.split], (unit.start, unit.stop)
-            y = plan.labels(*span)
-            natural = job.blocks(unit.split, *span)
-            self._writers[unit.split].append(self._work.load(unit), y, natural, plan.offsets(*span))
-            self._work.unit_path(unit).unlink()
+        """Move saved units into the staged splits, in order. Returns True once all are in."""
+        while self._unfolded and self.work.is_saved(unit := self._unfolded[0]):
+            start = unit.start * self._per_block
+            self._writers[unit.split].write(start, self.work.load(unit), *self._planned(unit))
+            self.work.unit_path(unit).unlink()
             self._unfolded.popleft()
         return not self._unfolded
 
     def publish(self) -> None:
-        job, config, record = self._job, self._job.config, self._work.record
+        job, config, record = self._job, self._job.config, self.work.record
         is_text = isinstance(job.corpus, TextCorpus)
         flags = ("encoding", "text_field", "allow_special") if is_text else ("dtype",)
         corpus = CorpusRecord(
@@ -60,8 +95,10 @@ class Assembly:
             train_split=None if job.corpus.val else config.train_split,
             reading={name: getattr(config, name) for name in flags},
         )
+        # The run that began the work may have known the vocabulary, even if this one does not.
+        now, first = job.detection.info, record.identity.tokenization
         manifest = Manifest(
-            tokenization=job.detection.info,
+            tokenization=first if first.fingerprint and not now.fingerprint else now,
             splits={split: writer.record() for split, writer in self._writers.items()},
             model=record.identity.model,
             corpus=corpus,

@@ -1,4 +1,4 @@
-"""Sharing a run among torchrun's ranks, through its key-value store and no collective."""
+"""Shares a run among torchrun's ranks. They talk through its key-value store, not collectives."""
 
 import os
 import time
@@ -21,7 +21,7 @@ _GREETING_SECONDS = 600  # torchrun starts all ranks together, and they greet af
 
 
 class Team:
-    """One process on its own. Rank 0 leads: it holds the lock and finishes the dataset."""
+    """A team of one process. Rank 0 leads: it holds the lock and finishes the dataset."""
 
     rank = local_rank = 0
     size = 1
@@ -30,12 +30,12 @@ class Team:
         self._counters: Counter[str] = Counter()
 
     def add(self, counter: str, amount: int) -> int:
-        """Atomically; returns the new value."""
+        """Add to a shared counter atomically, and return its new value."""
         self._counters[counter] += amount
         return self._counters[counter]
 
     def post(self, key: str, value: str) -> None:
-        """Tell the other ranks."""
+        """Set a value that the other ranks can wait for."""
 
     def wait(self, key: str) -> str:
         raise NotImplementedError("a leader waits for nobody")
@@ -50,7 +50,7 @@ class _Torchrun(Team):
         self._prefix += f"{attempt}/"
 
     # The store outlives a restart, and nodes may count restarts differently. So each attempt gets
-    # a fresh prefix, handed over under a name that the receiver has only just made up.
+    # a fresh key prefix, which the leader posts under a random name that each rank has just sent.
 
     def _greet_leader(self) -> str:
         name = uuid.uuid4().hex
@@ -77,7 +77,7 @@ class _Torchrun(Team):
         self._store.set(self._prefix + key, value)
 
     def wait(self, key: str) -> str:
-        # Polled, because a blocking wait ignores Ctrl-C.
+        # We poll, because a blocking wait ignores Ctrl-C.
         while not self._store.check([self._prefix + key]):
             time.sleep(POLL_SECONDS)
         return str(self._store.get(self._prefix + key).decode())
@@ -88,7 +88,7 @@ def join(threads: int | None) -> Iterator[Team]:
     """This process's team, with torch set to its share of the cores for as long as it lasts."""
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not threads and neighbours > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
-        threads = max(1, usable_cores() // neighbours)  # torchrun itself sets that 1
+        threads = max(1, usable_cores() // neighbours)  # the 1 is torchrun's, not the user's
     before = torch.get_num_threads()
     if threads:
         torch.set_num_threads(threads)

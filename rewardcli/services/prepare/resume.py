@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rewardcli.dataset import staging
+from rewardcli.dataset.manifest import Manifest, read_manifest
 from rewardcli.dataset.reader import Dataset, open_dataset
 from rewardcli.dataset.work import Identity, Work
+from rewardcli.dataset.writer import descriptions, update_descriptions
 from rewardcli.errors import DatasetError, OutputError, RewardDataPrepError
 from rewardcli.files import check_folder, sha256
 from rewardcli.services.prepare.config import RewardDataConfig, flag_of
@@ -17,13 +19,14 @@ _ELSEWHERE = "Or keep it, and choose another --output-dir."
 
 @dataclass(frozen=True)
 class Found:
-    is_up_to_date: bool = False
+    finished: Manifest | None = None
+    """The manifest of a whole dataset that this run would only make again."""
     work: Work | None = None
     """Unfinished work that this run continues."""
 
 
 def examine(config: RewardDataConfig, identity: Identity) -> Found:
-    """Changes nothing. Refuses to go on where that would lose something without --overwrite."""
+    """Look at the output folder without changing it. Refuse a run that would lose something."""
     folder = Path(config.output_dir)
     check_folder(folder)
     if not staging.is_publishing(folder):  # only a dry run leaves a stopped move unfinished
@@ -31,7 +34,7 @@ def examine(config: RewardDataConfig, identity: Identity) -> Found:
         if staging.owned_files(folder):
             reason = _why_not_this_dataset(folder, identity, config.precision)
             if reason is None:
-                return Found(is_up_to_date=True)
+                return Found(finished=read_manifest(folder))
         staging.check_names(folder, staging.DATASET_FILES)
         if reason and not config.overwrite:
             raise OutputError(
@@ -58,6 +61,32 @@ def examine(config: RewardDataConfig, identity: Identity) -> Found:
             _ELSEWHERE,
         )
     return Found(work=None if changes else work)
+
+
+def needs_no_writing(config: RewardDataConfig, identity: Identity) -> bool:
+    """Whether the folder holds this dataset, with nothing to tidy up or add to its record."""
+    folder = Path(config.output_dir)
+    if (folder / staging.WORK).exists() or staging.is_publishing(folder):
+        return False
+    finished = examine(config, identity).finished
+    return finished is not None and not _knows_more(identity, finished)
+
+
+def refresh(config: RewardDataConfig, finished: Manifest, identity: Identity) -> list[str]:
+    """Tidy a locked, finished dataset, and record a newly known vocabulary. Returns notes."""
+    folder = Path(config.output_dir)
+    if config.overwrite or not (folder / staging.WORK / staging.RUN).exists():
+        staging.discard_work(folder)
+    if not _knows_more(identity, finished):
+        return []
+    fuller = finished.model_copy(update={"tokenization": identity.tokenization})
+    update_descriptions(folder, descriptions(fuller))
+    return [f"The manifest of {folder} now records the vocabulary ({identity.tokenization})."]
+
+
+def _knows_more(identity: Identity, made: Manifest) -> bool:
+    was_known = made.tokenization and made.tokenization.fingerprint
+    return bool(identity.tokenization.fingerprint and not was_known)
 
 
 def differences(old: Identity, new: Identity, old_precision: str, precision: str) -> list[str]:

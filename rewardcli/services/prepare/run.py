@@ -18,9 +18,18 @@ from rewardcli.services.prepare.config import RewardDataConfig, command_of
 from rewardcli.services.prepare.engine import Engine, pick_runtime
 from rewardcli.services.prepare.job import Job, plan_job
 from rewardcli.services.prepare.report import Report, report_of
-from rewardcli.services.prepare.resume import check_space, differences, examine
+from rewardcli.services.prepare.resume import (
+    check_space,
+    differences,
+    examine,
+    needs_no_writing,
+    refresh,
+)
 from rewardcli.services.prepare.worker import sample_units
 
+OnPlan = Callable[[Report], None]
+
+_SHARED_FOLDER_SECONDS = 60  # by default, NFS remembers this long that a folder was missing
 _WORK_IS_KEPT = (
     "Finished work is kept. Free some space or fix the cause, then run the same command."
 )
@@ -30,9 +39,12 @@ def prepare(
     config: RewardDataConfig,
     *,
     progress: Progress = silent,
-    on_plan: Callable[[Report], None] = lambda plan: None,
+    on_plan: OnPlan = lambda plan: None,
 ) -> Report:
-    """Write the dataset that `config` describes, or continue it. Under torchrun, on every rank."""
+    """Write the dataset that `config` describes, or continue it.
+
+    Under torchrun, call this on every rank.
+    """
     with ranks.join(config.threads) as team:
         if team.rank:
             return _follow(config, team)
@@ -46,62 +58,83 @@ def prepare(
             team.post("finished", outcome)
 
 
-def _lead(
-    job: Job, team: ranks.Team, progress: Progress, on_plan: Callable[[Report], None]
-) -> Report:
+def _lead(job: Job, team: ranks.Team, progress: Progress, on_plan: OnPlan) -> Report:
+    """Rank 0's part: keep a dataset that is up to date, or sample what is missing and publish."""
     config, folder = job.config, Path(job.config.output_dir)
-    runtime = pick_runtime(job, team.local_rank)
+    plan = report_of(job, pick_runtime(job, team.local_rank), team)
+    identity = job.identity(progress)
     if config.dry_run:
-        report = report_of(job, runtime, team)
-        try:
-            examine(config, job.identity(progress))
-            check_space(folder, job.dataset_bytes)
-        except OutputError as error:
-            refusal = " ".join(["The real run would be refused:", error.message, *error.hints])
-            report = replace(report, warnings=(*report.warnings, refusal))
-        on_plan(report)
-        progress("Timing a trial", 0, 0)
-        engine = Engine(job, runtime)
-        rate = engine.measure(engine.plan_units()) * team.size
-        return replace(report, estimated_seconds=job.expected_tokens / rate)
+        return _dry_run(job, identity, plan, team, progress, on_plan)
+    if needs_no_writing(config, identity):  # asked before locking, as the folder may be read-only
+        return _up_to_date(plan)
 
-    identity, total = job.identity(progress), sum(job.samples.values())
-    up_to_date = replace(report_of(job, runtime, team), up_to_date=True, resumed_samples=total)
-    has_leftovers = (folder / staging.WORK).exists() or staging.is_publishing(folder)
-    if not has_leftovers and examine(config, identity).is_up_to_date:
-        return up_to_date  # without the lock, so that the folder may be read-only
     with staging.writing(folder):
         found = examine(config, identity)
-        if found.is_up_to_date:
-            if config.overwrite or not (folder / staging.WORK / staging.RUN).exists():
-                staging.discard_work(folder)
-            return up_to_date
+        if found.finished:
+            return _up_to_date(plan, *refresh(config, found.finished, identity))
 
-        work, done = found.work, found.work.samples_done() if found.work else 0
-        runtime = pick_runtime(job, team.local_rank, work.record.run if work else None)
-        report = replace(report_of(job, runtime, team), resumed_samples=done)
-        on_plan(report)
-        check_space(folder, job.dataset_bytes * (total - done) // total)
+        resumed = Assembly(job, found.work) if found.work else None
+        runtime = pick_runtime(job, team.local_rank, found.work.record.run if found.work else None)
+        plan = _with_earlier_work(report_of(job, runtime, team), resumed)
+        on_plan(plan)
+        total = sum(job.samples.values())
+        check_space(folder, job.dataset_bytes * (total - plan.resumed_samples) // total)
+
         compiling = ", and compiling if this is the first time" * (runtime.kernel == "compiled")
         progress(f"Loading the model{compiling}", 0, 0)
         engine = Engine(job, runtime)
+        assembly = resumed or Assembly(job, _begin(job, identity, engine))
+        return _sample_and_publish(job, engine, assembly, plan, team, progress)
 
-        work = work or _begin(job, identity, engine)
-        started = time.perf_counter()
-        with _resumable(folder, work):
-            assembly = Assembly(job, work)
-            units = assembly.missing()
-            team.post("orders", _orders(work, units))
-            sample_units(job, engine, work, units, team, progress, assembly)
-            seconds = time.perf_counter() - started
-            progress("Finishing", 0, 0)
-            assembly.publish()
-    return replace(
-        report,
-        resumed_samples=total - sum(map(work.samples, units)),
-        generated_tokens=sum(job.plans[u.split].generated(u.start, u.stop) for u in units),
-        sampling_seconds=seconds,
-    )
+
+def _dry_run(
+    job: Job,
+    identity: Identity,
+    plan: Report,
+    team: ranks.Team,
+    progress: Progress,
+    on_plan: OnPlan,
+) -> Report:
+    try:
+        examine(job.config, identity)
+        check_space(plan.output_dir, job.dataset_bytes)
+    except OutputError as error:
+        refusal = " ".join(["The real run would be refused:", error.message, *error.hints])
+        plan = replace(plan, warnings=(*plan.warnings, refusal))
+    on_plan(plan)
+    progress("Timing a trial", 0, 0)
+    engine = Engine(job, pick_runtime(job, team.local_rank))
+    rate = engine.measure(engine.plan_units()) * team.size
+    return replace(plan, estimated_seconds=job.expected_tokens / rate)
+
+
+def _up_to_date(plan: Report, *notes: str) -> Report:
+    total = sum(plan.samples.values())
+    return replace(plan, up_to_date=True, resumed_samples=total, notes=(*plan.notes, *notes))
+
+
+def _with_earlier_work(plan: Report, assembly: Assembly | None) -> Report:
+    if assembly is None:
+        return plan
+    work, warnings = assembly.work, plan.warnings
+    if damaged := sum(map(work.samples, assembly.damaged)):
+        warnings += (f"{damaged:,} samples in {work.path} look damaged, and are sampled again.",)
+    done = sum(plan.samples.values()) - sum(map(work.samples, assembly.missing()))
+    return replace(plan, resumed_samples=done, warnings=warnings)
+
+
+def _sample_and_publish(
+    job: Job, engine: Engine, assembly: Assembly, plan: Report, team: ranks.Team, progress: Progress
+) -> Report:
+    work, units, started = assembly.work, assembly.missing(), time.perf_counter()
+    with _resumable(plan.output_dir, work):
+        team.post("orders", _orders(work, units))
+        sample_units(job, engine, work, units, team, progress, assembly)
+        seconds = time.perf_counter() - started
+        progress("Finishing", 0, 0)
+        assembly.publish()
+    generated = sum(job.plans[unit.split].generated(unit.start, unit.stop) for unit in units)
+    return replace(plan, generated_tokens=generated, sampling_seconds=seconds)
 
 
 def _follow(config: RewardDataConfig, team: ranks.Team) -> Report:
@@ -112,9 +145,7 @@ def _follow(config: RewardDataConfig, team: ranks.Team) -> Report:
         record = work.record
         changes = differences(record.identity, identity, "", "auto")
         units = [Unit(*unit) for unit in orders["units"]]
-        # Once every unit is claimed, the leader may remove the work folder at any time.
-        is_lost = not work.path.is_dir() and team.add("claimed", 0) < len(units)
-        if changes or is_lost:
+        if changes or not _finds_folder(work, len(units), team):
             raise OutputError(
                 f"Rank {team.rank} does not see what rank 0 sees: "
                 f"{'; '.join(changes) or f'{work.path} is not there'}.",
@@ -123,10 +154,21 @@ def _follow(config: RewardDataConfig, team: ranks.Team) -> Report:
         engine = Engine(job, pick_runtime(job, team.local_rank, record.run))
         with write_errors(Path(config.output_dir), _WORK_IS_KEPT), suppress(FileNotFoundError):
             sample_units(job, engine, work, units, team, silent, None)
-    # Also because torchrun gives a node that ends early only minutes to wait.
+    # Stay to the end, since torchrun lets a node that has finished wait only a few minutes.
     if team.wait("finished") != "done":
         raise OutputError("Rank 0 has stopped; its own message says why.")
     return report_of(job, pick_runtime(job, team.local_rank), team)
+
+
+def _finds_folder(work: Work, units: int, team: ranks.Team) -> bool:
+    """Wait until this rank sees the work folder, or until the others have claimed every unit."""
+    deadline = time.monotonic() + _SHARED_FOLDER_SECONDS
+    # Once every unit is claimed, the leader may remove the work folder at any time.
+    while not work.path.is_dir() and team.add("claimed", 0) < units:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(ranks.POLL_SECONDS)
+    return True
 
 
 def _begin(job: Job, identity: Identity, engine: Engine) -> Work:
@@ -159,6 +201,6 @@ def _resumable(folder: Path, work: Work) -> Iterator[None]:
         interrupt.add_note(f"Finished work is kept. Continue with: {work.resume_command()}")
         raise
     except ModelError:
-        if not work.samples_done():  # nothing to keep, so let a corrected command start afresh
+        if not work.samples_done():  # there is nothing to keep, so a corrected command can start
             staging.discard_work(folder)
         raise
