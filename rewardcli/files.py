@@ -4,7 +4,6 @@ import errno
 import hashlib
 import json
 import os
-import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,7 +21,7 @@ _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link", st
 
 
 def read_small(path: Path) -> bytes:
-    """The bytes of a metadata file, which no real one has many of."""
+    """Read a metadata file whole. One that is far larger than any real one is refused."""
     size = path.stat().st_size
     if size > WHOLE_FILE_LIMIT:
         raise InputError(
@@ -35,7 +34,7 @@ def read_small(path: Path) -> bytes:
 def refuse_lfs_pointer(
     path: Path, head: bytes, what: str, fault: type[RewardDataPrepError]
 ) -> None:
-    """A file begins like this when its content was never fetched."""
+    """Refuse a file that Git LFS left as a pointer, because its content was never fetched."""
     if head.startswith(b"version https://git-lfs"):
         raise fault(f"{path} is a Git LFS pointer, not the {what}.", "Run: git lfs pull")
 
@@ -57,7 +56,7 @@ def sha256(path: Path) -> str:
 
 
 def stamp(path: Path) -> tuple[int, int]:
-    """Changes when the file is written to."""
+    """The file's size and time of change, which differ after it has been written to."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
@@ -190,15 +189,3 @@ def locked(folder: Path, patience: float = 0) -> Iterator[None]:
         with suppress(OSError):
             for path in created:
                 path.rmdir()
-
-
-@contextmanager
-def scratch(folder: Path) -> Iterator[Path]:
-    """An empty folder to build in, whatever a killed run left there. A failure removes it."""
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    try:
-        yield folder
-    except BaseException:
-        shutil.rmtree(folder)
-        raise

@@ -7,20 +7,21 @@ import pytest
 from filelock import FileLock
 
 from rewardcli.errors import OutputError
-from rewardcli.files import locked, scratch, write_atomically
+from rewardcli.files import locked, write_atomically
+from rewardcli.publish import STAGE, staged
 
 
 def test_a_writer_that_fails_leaves_nothing(tmp_path):
     folder = tmp_path / "new/folder"
-    with pytest.raises(KeyboardInterrupt), locked(folder), scratch(folder / ".stage") as stage:
+    with pytest.raises(KeyboardInterrupt), staged(folder) as stage:
         (stage / "half").touch()
         raise KeyboardInterrupt
     assert list(tmp_path.iterdir()) == []
 
 
-def test_scratch_starts_empty_after_a_kill(tmp_path):
-    (tmp_path / ".stage/old").mkdir(parents=True)
-    with scratch(tmp_path / ".stage") as stage:
+def test_the_stage_starts_empty_after_a_kill(tmp_path):
+    (tmp_path / STAGE / "old").mkdir(parents=True)
+    with staged(tmp_path) as stage:
         assert list(stage.iterdir()) == []
 
 

@@ -249,8 +249,12 @@ def test_an_output_that_is_a_pipe_or_a_symlink_loop_is_refused(run, name, kind):
     command, mode = WRITERS[name].new, path.lstat().st_mode
     if kind == "under a loop" and isinstance(command, str):
         command = command.replace(" out", " out/sub")
-    cause = f"{path} is a {'pipe' if kind == 'pipe' else 'link'}"
-    assert run(command).startswith((cause, "--output-dir out is, or is under, a file"))
+    message = run(command)
+    if "loop" in kind and isinstance(command, str):  # the parser checks every path for this
+        assert message.startswith(str(path)) and "symbolic links form a loop" in message
+    else:
+        cause = f"{path} is a {'pipe' if kind == 'pipe' else 'link'}"
+        assert message.startswith((cause, "--output-dir out is, or is under, a file"))
     assert path.lstat().st_mode == mode
 
 
