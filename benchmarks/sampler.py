@@ -204,7 +204,7 @@ def our_sampler(work, kernel):
     sampling = Sampling(vocab_size=work.vocab)
     sample_blocks(decoder, work.blocks[:1, :4], work.keys[:1], sampling, 1)  # compiles
     if kernel == "compiled":
-        decoder._attend = clocked("attention", decoder._attend)
+        decoder._ops._attention = clocked("attention", decoder._ops._attention)
     with (
         patch.object(linear, "_multiply", clocked("matrix products", linear._multiply)),
         patch.object(decoding, "draw", clocked("drawing", decoding.draw)),

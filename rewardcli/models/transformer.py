@@ -1,172 +1,149 @@
-"""The GPT-2 family in plain torch, as functions of a dict of weights."""
+"""The transformer in plain torch, as functions of a dict of weights. It can be trained."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewardcli.errors import ModelError
+from rewardcli.models.architecture import (
+    EMBEDDING,
+    HEAD,
+    POSITIONS,
+    Activation,
+    TransformerSpec,
+    run_layers,
+)
+from rewardcli.models.weights import check_shapes
 
-HEAD = "lm_head.weight"
+__all__ = ["HEAD", "Transformer", "TransformerSpec", "rotary_speeds", "rotate", "rotation"]
 
 # (layer, query, key, value) -> mixed values; each is [batch, heads, positions, head width]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TransformerSpec:
-    layers: int
-    heads: int
-    width: int
-    hidden: int
-    """The width inside each MLP."""
-    vocab_size: int
-    """Of the embedding: the vocabulary and any padding."""
-    context: int
-    bias: bool = True
-    gelu: Literal["none", "tanh"] = "none"
-    """Torch's name for the approximation: "none" is exact."""
-    rotary_base: float | None = None
-    """None for learnt positions."""
-    eps: float = 1e-5
-
-    @property
-    def head_width(self) -> int:
-        return self.width // self.heads
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every weight under nanoGPT's name; matrices are [out, in]."""
-        w = self.width
-        block = {
-            "ln_1": (w,),
-            "attn.c_attn": (3 * w, w),
-            "attn.c_proj": (w, w),
-            "ln_2": (w,),
-            "mlp.c_fc": (self.hidden, w),
-            "mlp.c_proj": (w, self.hidden),
-        }
-        parts = {f"h.{i}.{name}": s for i in range(self.layers) for name, s in block.items()}
-        shapes: dict[str, tuple[int, ...]] = {
-            "wte.weight": (self.vocab_size, w),
-            HEAD: (self.vocab_size, w),
-        }
-        if self.rotary_base is None:
-            shapes["wpe.weight"] = (self.context, w)
-        for name, shape in (parts | {"ln_f": (w,)}).items():
-            shapes[f"{name}.weight"] = shape
-            if self.bias:
-                shapes[f"{name}.bias"] = shape[:1]
-        return shapes
-
-    def rotation(self) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, each [context, head width / 2]."""
-        assert self.rotary_base is not None
-        speeds = self.rotary_base ** -(torch.arange(0, self.head_width, 2) / self.head_width)
-        angles = torch.outer(torch.arange(self.context).float(), speeds)
-        return angles.cos(), angles.sin()
 
 
 def causal(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(query, key, value, is_causal=True)
 
 
+def rotary_speeds(spec: TransformerSpec) -> Tensor:
+    """[head width / 2]: the angle by which each pair of dimensions turns for each position."""
+    assert spec.rotary_base is not None
+    return spec.rotary_base ** -(torch.arange(0, spec.head_width, 2) / spec.head_width)
+
+
+def rotation(spec: TransformerSpec) -> tuple[Tensor, ...]:
+    """Cosines and sines, each [context, head width / 2]. Empty for learnt positions."""
+    if spec.rotary_base is None:
+        return ()
+    angles = torch.outer(torch.arange(spec.context).float(), rotary_speeds(spec))
+    return angles.cos(), angles.sin()
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Dimension i turns with i + width / 2."""
+    """Dimension i is paired with dimension i + width / 2."""
     a, b = x.chunk(2, -1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
 
 
 class Transformer:
+    """Weights that are tied are one tensor under two names, and every method keeps them so."""
+
     def __init__(self, spec: TransformerSpec, weights: Mapping[str, Tensor]) -> None:
         self.spec = spec
         self.weights = dict(weights)
-        device = weights["wte.weight"].device
-        self._rotation = [t.to(device) for t in spec.rotation()] if spec.rotary_base else None
+        self.device = weights[EMBEDDING].device
+        self._rotation = [table.to(self.device) for table in rotation(spec)]
+
+    @property
+    def is_tied(self) -> bool:
+        return self.weights.get(HEAD) is self.weights[EMBEDDING]
+
+    def parameters(self) -> list[Tensor]:
+        """Each weight once, for an optimizer."""
+        return list({id(weight): weight for weight in self.weights.values()}.values())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """As a torch module's, so that `Generator.load` takes that of either."""
+        return dict(self.weights)
+
+    def trainable(self) -> "Transformer":
+        """A copy whose weights collect gradients."""
+        return self._mapped(lambda weight: weight.detach().clone().requires_grad_())
+
+    @classmethod
+    def copied(cls, spec: TransformerSpec, weights: Mapping[str, Tensor]) -> "Transformer":
+        """With its own copy of the weights, which later training of the originals leaves alone."""
+        check_shapes(weights, spec.shapes(), "the update")
+        return cls(spec, weights)._mapped(lambda weight: weight.detach().clone())
 
     def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> "Transformer":
-        # GPT-2's logits lie near -100, where bfloat16 steps by 0.5: the head stays in float32.
-        kinds = {name: torch.float32 if name == HEAD else dtype for name in self.weights}
-        return Transformer(self.spec, {n: w.to(device, kinds[n]) for n, w in self.weights.items()})
+        def convert(weight: Tensor) -> Tensor:
+            # GPT-2's logits lie near -100, where bfloat16 steps by 0.5, so the head stays float32.
+            moved = weight.to(device, torch.float32 if weight is self.weights.get(HEAD) else dtype)
+            return (
+                weight if moved is weight else moved.detach().requires_grad_(weight.requires_grad)
+            )
 
-    def with_weights(self, weights: Mapping[str, Tensor]) -> "Transformer":
-        """The same architecture with a copy of other weights."""
-        check_shapes(weights, self.spec.shapes(), "the update")
-        return Transformer(self.spec, {n: w.detach().clone() for n, w in weights.items()})
+        return self._mapped(convert)
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Transformer":
+        changed = {id(weight): change(weight) for weight in self.parameters()}
+        return Transformer(self.spec, {name: changed[id(w)] for name, w in self.weights.items()})
 
     def __call__(self, ids: Tensor) -> Tensor:
-        """[batch, positions] -> logits [batch, positions, rows]"""
+        """[batch, positions] -> logits [batch, positions, vocabulary]"""
         return self.head(self.features(ids))
 
     def head(self, features: Tensor) -> Tensor:
         return F.linear(features.float(), self.weights[HEAD])
 
     def features(self, ids: Tensor, start: int | Tensor = 0, attend: Attend = causal) -> Tensor:
-        """The output of `ln_f`. `start` is the first position, or [batch, 1] of them."""
-        spec, (batch, length) = self.spec, ids.shape
-        here: slice | Tensor = (
+        """The input of the output layer. `start` is the first position, or [batch, 1] of them."""
+        length = ids.shape[1]
+        positions: slice | Tensor = (
             slice(start, start + length)
             if isinstance(start, int)
             else start + torch.arange(length, device=ids.device)
         )
-        x = F.embedding(ids, self.weights["wte.weight"])
-        if self._rotation is None:
-            x = x + self.weights["wpe.weight"][here]
-        for i in range(spec.layers):
-            qkv = self._linear(f"h.{i}.attn.c_attn", self._norm(f"h.{i}.ln_1", x))
-            q, k, v = qkv.view(batch, length, 3, spec.heads, -1).permute(2, 0, 3, 1, 4)
-            if self._rotation is not None:
-                cos, sin = (table[here].unsqueeze(-3) for table in self._rotation)
-                q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-            mixed = attend(i, q, k, v).transpose(1, 2).reshape(batch, length, -1)
-            x = x + self._linear(f"h.{i}.attn.c_proj", mixed)
-            hidden = self._linear(f"h.{i}.mlp.c_fc", self._norm(f"h.{i}.ln_2", x))
-            x = x + self._linear(f"h.{i}.mlp.c_proj", F.gelu(hidden, approximate=spec.gelu))
-        return self._norm("ln_f", x)
+        turns = [table[positions].unsqueeze(-3) for table in self._rotation]
+        ops = _TorchOperations(self.spec, self.weights, ids, positions, turns, attend)
+        return run_layers(self.spec, ops)
 
-    def _linear(self, name: str, x: Tensor) -> Tensor:
-        return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
 
-    def _norm(self, name: str, x: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class _TorchOperations:
+    """Activations are [batch, positions, width]."""
+
+    spec: TransformerSpec
+    weights: dict[str, Tensor]
+    ids: Tensor
+    positions: slice | Tensor
+    turns: list[Tensor]
+    attention: Attend
+
+    def embed(self) -> Tensor:
+        # An embedding that is tied to the head is in float32, whatever the other weights are in.
+        x = F.embedding(self.ids, self.weights[EMBEDDING]).to(self.weights["ln_f.weight"].dtype)
+        return x if self.turns else x + self.weights[POSITIONS][self.positions]
+
+    def norm(self, name: str, x: Tensor) -> Tensor:
         weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
         return F.layer_norm(x, weight.shape, weight, bias, self.spec.eps)
 
+    def linear(self, name: str, x: Tensor, activation: Activation | None = None) -> Tensor:
+        y = F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+        if activation is None:
+            return y
+        return F.gelu(y, approximate="tanh" if activation == "gelu_tanh" else "none")
 
-def own_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Without the prefixes of compiling and DDP, and without buffers that are not weights."""
-    renamed = {}
-    for key, tensor in state.items():
-        words = [w for w in str(key).split(".") if w not in ("_orig_mod", "module", "transformer")]
-        is_mask = words[-2:] in (["attn", "bias"], ["attn", "masked_bias"])
-        if not (is_mask or words[-1:] == ["inv_freq"]):
-            renamed[".".join(words)] = tensor
-    return renamed
+    def add_linear(self, name: str, x: Tensor, residual: Tensor) -> Tensor:
+        return residual + self.linear(name, x)
 
-
-def check_shapes(
-    weights: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]], source: object
-) -> None:
-    faults = [f"{name} is missing" for name in shapes if name not in weights]
-    faults += [f"{name} is unknown" for name in weights if name not in shapes]
-    faults += [
-        f"{name} is {list(weights[name].shape)}, not {list(shape)}"
-        for name, shape in shapes.items()
-        if name in weights and tuple(weights[name].shape) != shape
-    ]
-    if faults:
-        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-        raise ModelError(
-            f"The weights in {source} do not match its settings: {'; '.join(faults[:5])}{more}.",
-            "It may come from a fork with another architecture; export it to Hugging Face format.",
-        )
-
-
-def check_finite(weights: Mapping[str, Tensor], source: object) -> None:
-    for name, tensor in weights.items():
-        if tensor.numel() and not all(bound.isfinite() for bound in tensor.aminmax()):
-            raise ModelError(
-                f"{source}: the weight {name} holds NaN or infinity.",
-                "Training probably diverged; use an earlier checkpoint.",
-            )
+    def attend(self, layer: int, qkv: Tensor) -> Tensor:
+        batch, length = self.ids.shape
+        q, k, v = qkv.view(batch, length, 3, self.spec.heads, -1).permute(2, 0, 3, 1, 4)
+        if self.turns:
+            q, k = rotate(q, *self.turns), rotate(k, *self.turns)
+        return self.attention(layer, q, k, v).transpose(1, 2).reshape(batch, length, -1)

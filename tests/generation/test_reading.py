@@ -47,9 +47,9 @@ def test_chunks_join_to_the_plain_logits(monkeypatch, kernel, spec, memory):
 
 def test_the_compiled_kernels_run_each_distinct_token_once(monkeypatch):
     decoder, counts = CompiledDecoder(random_gpt()), []
-    run = decoder._run
+    run = decoder._ops.run
     monkeypatch.setattr(
-        decoder, "_run", lambda ids, *a, **k: (counts.append(len(ids)), run(ids, *a, **k))[1]
+        decoder._ops, "run", lambda ids, *a, **k: (counts.append(len(ids)), run(ids, *a, **k))[1]
     )
     sequences, parent, shared = families(200)
     list(Generator(decoder).read(sequences, parent, shared))

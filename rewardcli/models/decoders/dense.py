@@ -119,7 +119,7 @@ class TorchDecoder(DenseDecoder):
         self._gpt, self._dtype = gpt.to(runtime.device, runtime.dtype), runtime.dtype
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        self._gpt = self._gpt.with_weights(weights).to(self.device, self._dtype)
+        self._gpt = Transformer.copied(self._gpt.spec, weights).to(self.device, self._dtype)
 
     def read(self, passages: Sequence[Passage]) -> Iterator[Tensor]:
         def logits_at(ids: Tensor, places: Tensor) -> Tensor:

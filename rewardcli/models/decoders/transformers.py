@@ -14,7 +14,7 @@ from rewardcli.errors import ModelError, first_line, require
 from rewardcli.models.decoders.base import Decoder, Indices, Passage, Rows, read_padded
 from rewardcli.models.decoders.dense import DenseCache, DenseDecoder
 from rewardcli.models.runtime import Runtime
-from rewardcli.models.transformer import check_finite
+from rewardcli.models.weights import check_finite
 
 # The name differs between models and between releases of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")

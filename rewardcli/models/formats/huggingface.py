@@ -1,7 +1,9 @@
 """Hugging Face folders and hub names. GPT-2's family runs in our own transformer."""
 
+import json
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 
 from rewardcli import hub
 from rewardcli.errors import ModelError, first_line
-from rewardcli.files import read_json_object
+from rewardcli.files import read_json_object, write_atomically
+from rewardcli.models.architecture import EMBEDDING, HEAD, TransformerSpec
 from rewardcli.models.language_model import LanguageModel, Network
 from rewardcli.tokenization.detection import claim_of_folder
 from rewardcli.tokenization.meta import Claim
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from rewardcli.models.transformer import Transformer
 
 _LONGEST_DEFAULT_BLOCK = 1024
+_END = 50256
 _GELUS: dict[str, Literal["none", "tanh"]] = {
     "gelu_new": "tanh",
     "gelu_pytorch_tanh": "tanh",
@@ -96,14 +100,8 @@ class Pretrained(LanguageModel):
         return hf_decoder(model, runtime, self.context)
 
     def _gpt(self) -> "Transformer":
-        from rewardcli.models.transformer import (
-            HEAD,
-            Transformer,
-            TransformerSpec,
-            check_finite,
-            check_shapes,
-            own_names,
-        )
+        from rewardcli.models.transformer import Transformer
+        from rewardcli.models.weights import check_shapes, copy_of, own_names
 
         config = self.config
         width = _count(config, self.name, "n_embd")
@@ -118,15 +116,55 @@ class Pretrained(LanguageModel):
             eps=config.get("layer_norm_epsilon", 1e-5),
         )
         files = map(self._open, self._weight_files)
-        weights = own_names({key: f.get_tensor(key).clone() for f in files for key in f.keys()})  # noqa: SIM118
-        for name, tensor in weights.items():
-            if name.startswith("h.") and tensor.ndim == 2:  # stored [in, out]
-                weights[name] = tensor.T.contiguous()
-        if "wte.weight" in weights and config.get("tie_word_embeddings", True):
-            weights[HEAD] = weights["wte.weight"]
+        stored = own_names({key: f.get_tensor(key) for f in files for key in f.keys()})  # noqa: SIM118
+        weights = {name: w.T if _is_transposed(name, w) else w for name, w in stored.items()}
+        if EMBEDDING in weights and config.get("tie_word_embeddings", True):
+            weights.setdefault(HEAD, weights[EMBEDDING])  # as in transformers, a stored head wins
         check_shapes(weights, spec.shapes(), self.name)
-        check_finite(weights, self.name)
-        return Transformer(spec, weights).to("cpu")  # in float32, however it was saved
+        return Transformer(spec, copy_of(weights, self.name))
+
+
+def _is_transposed(name: str, weight: "torch.Tensor") -> bool:
+    """GPT-2 stores the matrices inside its layers as [in, out]."""
+    return name.startswith("h.") and weight.ndim == 2
+
+
+def write_pretrained(
+    folder: Path, gpt: "Transformer", config: Mapping[str, Any] | None = None
+) -> None:
+    """Write a folder that transformers loads as GPT-2. `config` gives its other settings."""
+    from safetensors.torch import save
+
+    spec, weights = gpt.spec, gpt.to("cpu").weights
+    if spec.rotary_base:
+        raise ModelError("A GPT-2 folder cannot hold this model: it has rotary positions.")
+    state = {}
+    for name, shape in replace(spec, bias=True).shapes().items():
+        weight = weights[name].detach() if name in weights else weights[EMBEDDING].new_zeros(shape)
+        if name != HEAD:
+            stored = weight.T if _is_transposed(name, weight) else weight
+            state[f"transformer.{name}"] = stored.contiguous()
+        elif not gpt.is_tied:
+            state[HEAD] = weight.contiguous()
+    # Without these, transformers takes GPT-2's end-of-text id, which a small vocabulary lacks.
+    ends = dict.fromkeys(["bos_token_id", "eos_token_id"], _END if spec.vocab_size > _END else None)
+    settings = (ends | dict(config or {})) | {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "n_layer": spec.layers,
+        "n_head": spec.heads,
+        "n_embd": spec.width,
+        "n_inner": spec.hidden,
+        "n_positions": spec.context,
+        "vocab_size": spec.vocab_size,
+        "activation_function": "gelu_new" if spec.gelu == "tanh" else "gelu",
+        "layer_norm_epsilon": spec.eps,
+        "tie_word_embeddings": gpt.is_tied,
+        "dtype": "float32",
+    }
+    settings.pop("torch_dtype", None)  # the older name of `dtype`
+    write_atomically(folder / "model.safetensors", save(state, {"format": "pt"}))
+    write_atomically(folder / "config.json", json.dumps(settings, indent=2).encode())
 
 
 def open_pretrained(name: str) -> Pretrained:

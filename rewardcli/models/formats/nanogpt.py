@@ -1,10 +1,12 @@
 """Checkpoints of nanoGPT, build-nanogpt and the old script's fork. Nothing in them is run."""
 
+import io
 import math
 import pickle
 import re
 import warnings
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,19 +15,13 @@ import torch
 from torch import Tensor
 
 from rewardcli.errors import ModelError, RewardDataPrepError, first_line
-from rewardcli.files import refuse_lfs_pointer, stamp
+from rewardcli.files import refuse_lfs_pointer, stamp, write_atomically
 from rewardcli.models.decoders.base import Decoder
 from rewardcli.models.decoders.dense import gpt_decoder
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.runtime import Runtime
-from rewardcli.models.transformer import (
-    HEAD,
-    Transformer,
-    TransformerSpec,
-    check_finite,
-    check_shapes,
-    own_names,
-)
+from rewardcli.models.transformer import HEAD, Transformer, TransformerSpec, rotary_speeds
+from rewardcli.models.weights import check_shapes, copy_of, own_names
 from rewardcli.tokenization.fit import rows_fit
 from rewardcli.tokenization.meta import Claim, find_meta, read_meta
 
@@ -74,9 +70,8 @@ class Checkpoint(LanguageModel):
     def network(self, device: torch.device | str = "cpu") -> Transformer:
         # The weights map the file, which nanoGPT's train.py rewrites in place: take a copy.
         self._check_unchanged()
-        weights = {name: tensor.clone() for name, tensor in self.weights.items()}
+        weights = copy_of(self.weights, self.name)
         self._check_unchanged()
-        check_finite(weights, self.name)
         return Transformer(self.spec, weights).to(device)
 
     def decoder(self, runtime: Runtime) -> Decoder:
@@ -123,6 +118,61 @@ def read_checkpoint(path: Path) -> Checkpoint:
         weights=weights,
         opened_as=opened_as,
     )
+
+
+def write_checkpoint(
+    path: Path,
+    gpt: Transformer,
+    *,
+    dataset: str | None = None,
+    head: Mapping[str, Tensor] | None = None,
+    model_args: Mapping[str, Any] | None = None,
+) -> None:
+    """Write a `ckpt.pt` that nanoGPT's sample.py opens. `dataset` tells it where meta.pkl is.
+
+    The weights in `head` take the place of the output layer, and `model_args` are added to ours.
+    A rotary model, or an MLP of another width, needs the fork that has those settings.
+    """
+    spec, weights = gpt.spec, gpt.to("cpu").weights
+    if obstacle := nanogpt_obstacle(gpt, with_head=head is None):
+        raise ModelError(f"A nanoGPT checkpoint cannot hold this model: {obstacle}.")
+    state = {f"transformer.{n}": weights[n].detach().clone() for n in spec.shapes() if n != HEAD}
+    if head is None:
+        state[HEAD] = state["transformer.wte.weight"]
+    else:
+        state |= {name: weight.detach().cpu().clone() for name, weight in head.items()}
+    arguments: dict[str, Any] = {
+        "n_layer": spec.layers,
+        "n_head": spec.heads,
+        "n_embd": spec.width,
+        "block_size": spec.context,
+        "vocab_size": spec.vocab_size,
+        "bias": spec.bias,
+        "dropout": 0.0,
+    }
+    if spec.hidden != 4 * spec.width:
+        arguments["n_hidden"] = spec.hidden
+    if spec.rotary_base:
+        arguments |= {"use_rotary_embeddings": True, "rotary_base": spec.rotary_base}
+        for layer in range(spec.layers):  # a buffer, which the fork's strict loading asks for
+            state[f"transformer.h.{layer}.attn.rotary_emb.inv_freq"] = rotary_speeds(spec)
+    content: dict[str, Any] = {"model": state, "model_args": arguments | dict(model_args or {})}
+    if dataset:
+        content["config"] = {"dataset": dataset}
+    data = io.BytesIO()  # on a full disk, torch's own writer hides the cause
+    torch.save(content, data)
+    write_atomically(path, data.getvalue())
+
+
+def nanogpt_obstacle(gpt: Transformer, with_head: bool = True) -> str | None:
+    """Why nanoGPT would compute something else from these weights, if it would."""
+    if gpt.spec.gelu != "none":
+        return "it uses GELU's tanh approximation"
+    if gpt.spec.eps != 1e-5:
+        return f"its LayerNorm epsilon is {gpt.spec.eps}"
+    if with_head and not gpt.is_tied:
+        return "its output layer is not tied to its embedding"
+    return None
 
 
 def _no_settings(path: Path) -> ModelError:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from rewardcli.models.decoders.compiled.decoder import share_threads
 from rewardcli.models.decoders.compiled.linear import Linear, padded
+from rewardcli.models.decoders.compiled.operations import share_threads
 
 
 class PackedLinear(nn.Module):
