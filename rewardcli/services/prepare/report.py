@@ -11,7 +11,7 @@ from rewardcli.services.prepare.job import Job
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """The plan when it is handed to `on_plan`; the plan and its outcome when it is returned."""
+    """`on_plan` receives the plan alone. The report that `prepare` returns adds the outcome."""
 
     output_dir: Path
     model: str
@@ -23,7 +23,7 @@ class Report:
     tokenization: str
     vocab_size: int
     evidence: tuple[str, ...]
-    """Why that tokenizer."""
+    """The reasons for choosing that tokenizer."""
     block_size: int
     corpus_tokens: dict[str, int]
     blocks: dict[str, int]
@@ -40,13 +40,13 @@ class Report:
     dry_run: bool
     up_to_date: bool = False
     resumed_samples: int = 0
-    """Found already done."""
+    """The samples that an earlier run had already made."""
     generated_tokens: int = 0
-    """By this run."""
+    """The tokens that this run sampled."""
     sampling_seconds: float = 0.0
-    """Prefill, decoding and writing; not loading."""
+    """The time for prefill, decoding and writing. Loading is not counted."""
     estimated_seconds: float | None = None
-    """Only in a dry run."""
+    """How long the real run would take. Only a dry run sets it."""
 
 
 def report_of(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
