@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from rewardcli.corpus.records.source import refuse_pipe
-from rewardcli.corpus.shard import Offsets, Shard
+from rewardcli.corpus.chunk_formats import INDEXED_TYPES, read_chunk, read_packed
+from rewardcli.corpus.records.source import compression_of, refuse_pipe
+from rewardcli.corpus.shard import REMAKE, Offsets, Shard, counted_shard
 from rewardcli.errors import BinaryFileError, first_line
 from rewardcli.files import read_small, refuse_lfs_pointer, stamp
 from rewardcli.tokenization import gpt2
@@ -20,7 +21,6 @@ from rewardcli.tokenization.info import IDS_ONLY
 from rewardcli.tokenization.meta import Claim, claim_of, claim_of_name
 
 _HEAD_BYTES = 4096
-_REMAKE = "Copy or make the file again."
 _LLMC_OTHERS = {
     20240326: "model weights",
     20240327: "debug state",
@@ -28,13 +28,19 @@ _LLMC_OTHERS = {
     20240522: "evaluation records",
     20240803: "model weights",
 }
-_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_OTHER_MAGIC = {
-    b"PK\x03\x04": "a zip archive (a checkpoint or .npz, perhaps)",
-    b"\x1f\x8b\x08": "compressed with gzip",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"PAR1": "a Parquet file",
-    b"MMIDIDX": "a Megatron index; give the .bin beside it",
+_LLMC_HEADER = 1024
+_LLAMA_3_SIZE = 128_256
+_IDS_SAMPLED = 1 << 18
+_OTHER_FILES = {
+    rb"PK\x03\x04": "a zip archive (a checkpoint or .npz, perhaps)",
+    rb"PAR1\x15": "a Parquet file",
+    rb"ARROW1|\xff\xff\xff\xff....\x10\0\0\0": "an Arrow file",
+    rb"MMIDIDX": "a Megatron index; give the .bin beside it",
+    rb"\x89HDF\r\n": "an HDF5 file",
+    rb"GGUF[\x01-\x09]\0\0\0": "a GGUF model",
+    rb'....\0\0\0\0\{"': "a safetensors file",
+    rb"\x80[\x04\x05]\x95....\0\0\0\0|\x80\x02\x8a\x0a": "a pickle",
+    rb".{257}ustar": "a tar archive",
 }
 
 
@@ -45,7 +51,7 @@ def open_shard(path: Path, dtype: str | None = None) -> Shard:
         raise BinaryFileError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
     head = read_head(path)
     if not head:
-        raise BinaryFileError(f"{path} is empty (0 bytes).", _REMAKE)
+        raise BinaryFileError(f"{path} is empty (0 bytes).", REMAKE)
     shard = next(filter(None, (reader(path, head) for reader in _READERS)), None)
     return replace(shard or _headerless(path, head, dtype), opened_as=stamp(path))
 
@@ -60,37 +66,37 @@ def looks_like_text(head: bytes) -> bool:
     return len(text) >= 8 and not re.search("[\x00-\x08\x0e-\x1a\x1c-\x1f\ufffd]", text)
 
 
-def _counted(
-    path: Path, name: str, dtype: Any, offset: int, count: int, by: str, claim: Claim | None = None
-) -> Shard:
-    """A shard whose token count is recorded in `by`. The file's size must agree with it."""
-    dtype = np.dtype(dtype)
-    size, expected = path.stat().st_size, offset + count * dtype.itemsize
-    if size != expected:
-        raise BinaryFileError(
-            f"{path}: {by} counts {count:,} tokens of {dtype.name} ({expected:,} bytes), but the "
-            f"file has {size:,} bytes.",
-            _REMAKE,
-        )
-    if count <= 0:
-        raise BinaryFileError(f"{path} is empty: {by} counts no tokens.", _REMAKE)
-    return Shard(path, name, dtype, offset, count, claim)
-
-
 def _llmc(path: Path, head: bytes) -> Shard | None:
+    """256 int32: a magic number, a version and the token count. Forks change the first two."""
     magic, version, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
     if magic in _LLMC_OTHERS:
         raise BinaryFileError(f"{path} holds llm.c {_LLMC_OTHERS[magic]}, not tokens.")
+    claim = None
     if (magic, version) == (20240520, 1):
-        dtype, claim = "<u2", claim_of(gpt2.INFO, "the llm.c header marks GPT-2's ids")
+        width, claim = 2, claim_of(gpt2.INFO, "the llm.c header marks GPT-2's ids")
     elif (magic, version) == (20240801, 7):
         evidence = "the llm.c header marks Llama 3's ids; --tokenizer-path can supply its tokens"
-        dtype, claim = "<u4", Claim(IDS_ONLY, evidence, {"vocab_size": 128256}, 128256)
-    elif magic in (20240520, 20240801):
-        raise BinaryFileError(f"{path} has an llm.c header of unknown version {version}.")
+        width, claim = 4, Claim(IDS_ONLY, evidence, {"vocab_size": _LLAMA_3_SIZE}, _LLAMA_3_SIZE)
     else:
-        return None
-    return _counted(path, "llm.c", dtype, 1024, count, "its header", claim)
+        width, rest = divmod(path.stat().st_size - _LLMC_HEADER, max(count, 1))
+        if rest or width not in (2, 4) or count < 1 or any(head[64:_LLMC_HEADER]):
+            if magic not in (20240520, 20240801):
+                return None
+            raise BinaryFileError(
+                f"{path} has an llm.c header of unknown version {version}, and its token count "
+                "does not match the size of the file."
+            )
+    shard = counted_shard(path, "llm.c", f"<u{width}", _LLMC_HEADER, count, "its header")
+    return replace(shard, claim=claim) if claim and _spans_vocabulary(shard, claim) else shard
+
+
+def _spans_vocabulary(shard: Shard, claim: Claim) -> bool:
+    """Forks write llm.c's header over the ids of any tokenizer, so the ids have to agree."""
+    ids, size = shard.read(0, min(shard.count, _IDS_SAMPLED)), claim.info().vocab_size
+    inside = ids[ids < size]
+    # llm.c puts a special id, from the very top of the vocabulary, before each document.
+    lowest_top = size * (0.985 if len(ids) >= 20_000 else 0.8)
+    return len(ids) - len(inside) <= 3 and bool(inside.max(initial=0) >= lowest_top)
 
 
 def _numpy(path: Path, head: bytes) -> Shard | None:
@@ -105,14 +111,14 @@ def _numpy(path: Path, head: bytes) -> Shard | None:
             shape, _, dtype = read(file)
         except (ValueError, SyntaxError, TypeError, MemoryError, tokenize.TokenError) as error:
             raise BinaryFileError(
-                f"{path} has a damaged NumPy header: {first_line(error)}", _REMAKE
+                f"{path} has a damaged NumPy header: {first_line(error)}", REMAKE
             ) from error
         offset = file.tell()
     if dtype.kind not in "iu" or len(shape) != 1:
         raise BinaryFileError(
             f"{path} holds {dtype} values of shape {shape}; tokens are one row of integers."
         )
-    return _counted(path, "npy", dtype, offset, shape[0], "its header")
+    return counted_shard(path, "npy", dtype, offset, shape[0], "its header")
 
 
 def _megatron(path: Path, head: bytes) -> Shard | None:
@@ -120,21 +126,26 @@ def _megatron(path: Path, head: bytes) -> Shard | None:
     if index == path or not index.is_file():
         return None
     header = read_head(index)
+    if header.startswith(b"TNTIDX"):
+        raise BinaryFileError(
+            f"{index} is fairseq's older kind of index, which cannot be read.",
+            "Run fairseq-preprocess's input through `rewardcli tokenize`.",
+        )
     if len(header) < 34 or not header.startswith(b"MMIDIDX\0\0"):
-        raise BinaryFileError(f"{index} is not a whole Megatron index.", _REMAKE)
+        raise BinaryFileError(f"{index} is not a whole Megatron index.", REMAKE)
     version, code, sequences, documents = struct.unpack_from("<QBQQ", header, 9)
-    if version != 1 or code not in _MEGATRON_TYPES:
+    if version != 1 or code not in INDEXED_TYPES:
         raise BinaryFileError(f"{index} has version {version} and type code {code}: not tokens.")
     size, expected = index.stat().st_size, 34 + 12 * sequences + 8 * documents
     if size not in (expected, expected + sequences):  # multimodal indexes add a byte a sequence
         raise BinaryFileError(
             f"{index}: its header counts {sequences:,} sequences and {documents:,} document "
             f"edges ({expected:,} bytes), but the file has {size:,} bytes.",
-            _REMAKE,
+            REMAKE,
         )
     lengths = Shard(index, "index", np.dtype("<i4"), 34, sequences)
     count = sum(int(chunk.sum(dtype=np.int64)) for chunk in lengths.chunks())
-    shard = _counted(path, "megatron", _MEGATRON_TYPES[code], 0, count, index.name)
+    shard = counted_shard(path, "megatron", INDEXED_TYPES[code], 0, count, index.name)
 
     def document_index() -> Iterator[Offsets]:
         starts = np.memmap(index, "<i8", "r", 34 + 4 * sequences, (sequences,))
@@ -155,8 +166,10 @@ def _datatrove(path: Path, head: bytes) -> Shard | None:
         lines = [line.strip() for line in lines if line.strip()]
         if len(lines) < 2 or not re.fullmatch("[0-9]{1,18}", lines[1]):
             raise BinaryFileError(f"{metadata} does not give a token count on its second line.")
-        name, _, width = lines[0].partition("|")
-        claim = claim_of_name(name, f"datatrove's metadata names the tokenizer {name}")
+        name, *widths = lines[0].split("|")  # with no tokenizer, datatrove writes the width twice
+        width = "|".join(dict.fromkeys(widths))
+        if name not in ("", "Unknown Tokenizer"):
+            claim = claim_of_name(name, f"datatrove's metadata names the tokenizer {name}")
         counts[metadata.name] = int(lines[1])
     if index.is_file():
         ends = Shard(index, "index", np.dtype("<u8"), 0, index.stat().st_size // 8)
@@ -169,7 +182,7 @@ def _datatrove(path: Path, head: bytes) -> Shard | None:
         raise BinaryFileError(f"{metadata} gives {width!r} bytes a token; 2 or 4 are known.")
     width = width or ("4" if path.stat().st_size == 4 * min(counts.values()) else "2")
     shards = [
-        _counted(path, "datatrove", f"<u{width}", 0, n, by, claim) for by, n in counts.items()
+        counted_shard(path, "datatrove", f"<u{width}", 0, n, by, claim) for by, n in counts.items()
     ]
     if index.name not in counts:
         return shards[0]
@@ -184,12 +197,15 @@ def _headerless(path: Path, head: bytes, given: str | None) -> Shard:
     """nanoGPT and its forks, dolma and OLMo: the width is recorded nowhere."""
     refuse_lfs_pointer(path, head, "data", BinaryFileError)
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|head)", head, re.IGNORECASE):
-        raise BinaryFileError(f"{path} is an HTML page, probably from a failed download.", _REMAKE)
+        raise BinaryFileError(f"{path} is an HTML page, probably from a failed download.", REMAKE)
     dtype = np.dtype(given or "uint16").newbyteorder("<")
-    if given is None:
-        for magic, kind in _OTHER_MAGIC.items():
-            if head.startswith(magic):
-                raise BinaryFileError(f"{path} is not a token file: it is {kind}.")
+    # Ids can begin like a short signature by chance, so --dtype overrides those.
+    if given is None and (compression := compression_of(head)):
+        raise BinaryFileError(f"{path} is not a token file: it is compressed with {compression}.")
+    for magic, kind in _OTHER_FILES.items():
+        match = re.match(magic, head, re.DOTALL)
+        if match and (given is None or match.end() > 4):
+            raise BinaryFileError(f"{path} is not a token file: it is {kind}.")
     if dtype.itemsize > 1 and looks_like_text(head):
         raise BinaryFileError(
             f"{path} is text, not tokens: it begins {head[:30].decode(errors='replace')!r}.",
@@ -206,4 +222,11 @@ def _headerless(path: Path, head: bytes, given: str | None) -> Shard:
     return Shard(path, "raw", dtype, 0, size // dtype.itemsize, width_is_recorded=False)
 
 
-_READERS: list[Callable[[Path, bytes], Shard | None]] = [_llmc, _numpy, _megatron, _datatrove]
+_READERS: list[Callable[[Path, bytes], Shard | None]] = [
+    _llmc,
+    _numpy,
+    read_packed,
+    _megatron,
+    _datatrove,
+    read_chunk,
+]

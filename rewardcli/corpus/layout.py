@@ -14,7 +14,7 @@ from rewardcli.corpus.records.source import compression_of, inner_suffix, refuse
 from rewardcli.errors import InputError
 from rewardcli.files import StrPath, read_json_object
 
-_TOKEN_SUFFIXES = {".bin", ".npy", ".ds"}
+_TOKEN_SUFFIXES = {".bin", ".npy", ".ds", ".mds"}
 _INDEX_SUFFIXES = {".idx", ".index", ".metadata"}
 _SPLIT_WORDS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}}
 _DATASET_FILE = r"(train|val)_((x|y|natural|offsets|spans)\.bin|metadata\.txt)|manifest\.json"
@@ -93,7 +93,9 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def token_files(folder: Path) -> list[Path]:
-    return [p for p in _entries(folder) if p.suffix.lower() in _TOKEN_SUFFIXES and p.is_file()]
+    """MDS shards are listed so that their reader can refuse them by name."""
+    files = (path for path in _entries(folder) if path.is_file())
+    return [p for p in files if p.suffix.lower() in _TOKEN_SUFFIXES or inner_suffix(p) == ".mds"]
 
 
 def text_files(folder: Path) -> list[Path]:

@@ -19,6 +19,7 @@ from rewardcli.corpus.scan import (
     scan,
     spread,
     spread_of_first_ids,
+    start_warning,
     tail_fault,
     width_fault,
 )
@@ -219,7 +220,7 @@ def _load_token_files(
         splits={"train": whole.part(0, cut), "val": whole.part(cut, len(whole))},
         detection=detection,
         id_spread=evidence.ids,
-        warnings=tuple(fault.message for fault in widths),
+        warnings=(*(fault.message for fault in widths), *filter(None, map(start_warning, shards))),
     )
 
 

@@ -1,5 +1,6 @@
 """Reads token files from first byte to last, and names what is wrong with their ids."""
 
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ _COUNTED_IN_FULL = 1 << 22  # marking each id is ten times slower than reading i
 _COUNTED_LATER = 1 << 14
 _READERS = 4  # more would only make a disk seek
 _ZERO_TAIL = 512
+_ZEROS = "a stretch that is mostly zeros"
+_START = 256  # ids that are compared with the rest of a file
 
 
 @dataclass(frozen=True)
@@ -124,15 +127,51 @@ def _distance(p: NDArray[np.float64], q: NDArray[np.float64]) -> float:
     return float(np.abs(p - q).sum() / 2)
 
 
+def start_warning(shard: Shard) -> str | None:
+    """Doubts a file of no known format whose first bytes look like a header and not like ids."""
+    if shard.width_is_recorded or shard.count < 8 * _START:
+        return None
+    middle = shard.count // 16 * 8
+    rest = shard.read(middle, min(shard.count, middle + (1 << 16)))
+    start = shard.read(0, _START)
+    signs = [sign for sign in _header_signs(start) if sign not in _header_signs(rest[:_START])]
+    if np.mean(rest == 0) > 0.25:  # padded rows
+        signs = [sign for sign in signs if sign != _ZEROS]
+    if np.count_nonzero(start // 4 > max(int(rest.max()), 64)) >= 3:
+        signs.append("ids far larger than the later ones")
+    size = shard.count * shard.dtype.itemsize
+    for kind in ("<u4", "<u8"):
+        for i, value in enumerate(start.view(kind)[:4].tolist(), 1):
+            after = size - i * np.dtype(kind).itemsize
+            # The start of a file of wide ids is just such numbers, so a small match is chance.
+            is_chance = shard.dtype.itemsize >= 4 and value <= rest.max()
+            if value in (size, after, after // shard.dtype.itemsize) and not is_chance:
+                signs.insert(0, "its own length")
+    if not signs:
+        return None
+    return (
+        f"{shard.path} begins with {signs[0]}, unlike the rest of the file. If that is a header "
+        "or an index, it is being read as tokens: save the ids alone, for example as a .npy file."
+    )
+
+
+def _header_signs(ids: Ids) -> list[str]:
+    data = ids.view(np.uint8)
+    is_rising = (
+        bool(np.all(words[1:] > words[:-1]))
+        for words in (data[: 4 * 20].view("<u4")[4:], data[: 8 * 20].view("<u8")[4:])
+    )
+    signs = {
+        "readable text": bool(re.match(rb"(?s).{0,8}[ -~]{16}", data.tobytes())),
+        "a table of rising numbers": any(is_rising),
+        _ZEROS: bool(np.count_nonzero(ids[:32] == 0) >= 24),
+    }
+    return [sign for sign, is_seen in signs.items() if is_seen]
+
+
 def tail_fault(shard: Shard) -> BinaryFileError | None:
     """nanoGPT sizes its files in advance, so a killed run leaves zeros at the end."""
-    end = shard.count
-    while end:
-        start = max(0, end - (1 << 18))
-        nonzero = np.flatnonzero(shard.read(start, end))
-        end = start + int(nonzero[-1]) + 1 if len(nonzero) else start
-        if len(nonzero):
-            break
+    end = shard.end_before_run(0)
     if shard.count - end < _ZERO_TAIL:
         return None
     return BinaryFileError(

@@ -18,6 +18,8 @@ from rewardcli.tokenization.base import Ids
 from rewardcli.tokenization.meta import Claim
 
 CHUNK_BYTES = 1 << 20  # stays in the processor's cache between the read and the scan
+_TAIL_STEP = 1 << 18
+REMAKE = "Copy or make the file again."
 
 Offsets = NDArray[np.int64]
 # Gives, in rising batches, the byte of a token file at which each of its documents ends.
@@ -87,8 +89,33 @@ class Shard:
             yield np.flatnonzero(chunk == end_of_text) + position + 1
             position += len(chunk)
 
+    def end_before_run(self, value: int) -> int:
+        """The count of ids without the run of `value` that they end in."""
+        for end in range(self.count, 0, -_TAIL_STEP):
+            start = max(0, end - _TAIL_STEP)
+            if len(others := np.flatnonzero(self.read(start, end) != value)):
+                return start + int(others[-1]) + 1
+        return 0
+
     def part(self, start: int, stop: int) -> "Shard":
         return replace(self, offset=self.offset + start * self.dtype.itemsize, count=stop - start)
+
+
+def counted_shard(
+    path: Path, name: str, dtype: Any, offset: int, count: int, by: str, claim: Claim | None = None
+) -> Shard:
+    """A shard whose token count is recorded in `by`. The file's size must agree with it."""
+    dtype = np.dtype(dtype)
+    size, expected = path.stat().st_size, offset + count * dtype.itemsize
+    if size != expected:
+        raise BinaryFileError(
+            f"{path}: {by} counts {count:,} tokens of {dtype.name} ({expected:,} bytes), but the "
+            f"file has {size:,} bytes.",
+            REMAKE,
+        )
+    if count <= 0:
+        raise BinaryFileError(f"{path} is empty: {by} counts no tokens.", REMAKE)
+    return Shard(path, name, dtype, offset, count, claim)
 
 
 class TokenSequence:

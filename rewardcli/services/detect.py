@@ -11,7 +11,7 @@ from rewardcli.corpus.layout import Corpus, TextCorpus, corpus_at, is_reward_dat
 from rewardcli.corpus.load import claims_of, recorded_dtype
 from rewardcli.corpus.records.outline import Outline, outline_of
 from rewardcli.corpus.records.source import refuse_pipe
-from rewardcli.corpus.scan import spread_of_first_ids, width_fault
+from rewardcli.corpus.scan import spread_of_first_ids, start_warning, width_fault
 from rewardcli.corpus.shard import Shard
 from rewardcli.corpus.text import TextOptions
 from rewardcli.errors import (
@@ -174,7 +174,7 @@ def _examine(
         return _text(path, corpus, claims, text)
     if not path.exists() and not meta and (meta := find_meta(corpus.train[0])):  # a glob
         claims = [read_meta(meta)]
-    return replace(_token_files(path, corpus, claims, dtype), warnings=corpus.warnings)
+    return _token_files(path, corpus, claims, dtype)
 
 
 def _is_metadata(path: Path, text: TextOptions) -> bool:
@@ -267,8 +267,9 @@ def _token_files(path: Path, corpus: Corpus, claims: list[Claim], dtype: str | N
     evidence = Evidence(claims=[*claims, *claims_of(shards)], ids=spread_of_first_ids(shards))
     if faults:
         doubts = [" ".join([fault.message, *fault.hints]) for fault in faults]
-        return _PathFacts("token files", evidence, ["validate-bins", path], doubts)
-    return _PathFacts("token files", evidence, ["prepare", "--data", path])
+        return _PathFacts("token files", evidence, ["validate-bins", path], doubts, corpus.warnings)
+    warnings = (*corpus.warnings, *filter(None, map(start_warning, shards)))
+    return _PathFacts("token files", evidence, ["prepare", "--data", path], warnings=warnings)
 
 
 def _dataset(path: Path, claims: list[Claim]) -> _PathFacts:

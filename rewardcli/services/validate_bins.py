@@ -8,7 +8,16 @@ from pathlib import Path
 from rewardcli.corpus.formats import open_shard
 from rewardcli.corpus.layout import by_split, expand, is_reward_dataset, shards_of
 from rewardcli.corpus.load import COPIED_SPLIT, claims_beside, claims_of, recorded_dtype
-from rewardcli.corpus.scan import Scan, range_fault, same_ids, scan, spread, tail_fault, width_fault
+from rewardcli.corpus.scan import (
+    Scan,
+    range_fault,
+    same_ids,
+    scan,
+    spread,
+    start_warning,
+    tail_fault,
+    width_fault,
+)
 from rewardcli.corpus.shard import Shard, TokenSequence
 from rewardcli.errors import ConfigurationError, InputError, RewardDataPrepError, command
 from rewardcli.models.loading import evidence_of, open_model
@@ -134,6 +143,7 @@ def _validate_folder(
         report = _report(result, known.method if known else None, limit)
         if shard.path not in misread:
             found.problems += filter(None, [range_fault(result, limit), tail_fault(shard)])
+            found.warnings += filter(None, [start_warning(shard)])
         head = shard.read(0, min(shard.count, _PREVIEW_TOKENS))
         text = " ".join(map(str, head))
         is_known = tokenizer and head.min() >= 0 and head.max() < tokenizer.vocab_size
