@@ -1,4 +1,6 @@
 import gc
+import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +12,10 @@ from rewardcli import (
     ConfigurationValidator,
     DataLoader,
     RewardDataConfig,
+    RewardDataset,
     TokenizationManager,
+    TokenizationMismatchError,
+    print_dataset_info,
 )
 
 
@@ -93,3 +98,20 @@ def test_validate_config_answers_yes_or_no(workspace):
     validate = ConfigurationValidator().validate_config
     assert validate(RewardDataConfig(data_path="data/shakespeare_char")) is True
     assert validate(RewardDataConfig(data_path="data/nowhere")) is False
+
+
+def test_any_object_with_a_method_and_a_size_is_an_expected_tokenization(fixtures):
+    folder = fixtures / "legacy/v1_char"
+    assert len(RewardDataset(folder, "train", SimpleNamespace(method="char", vocab_size=65)))
+    with pytest.raises(TokenizationMismatchError, match="50,257"):
+        RewardDataset(folder, "train", SimpleNamespace(method="bpe", vocab_size=50257))
+
+
+def test_the_summary_reports_splits_that_differ(fixtures, tmp_path, capsys):
+    folder = shutil.copytree(fixtures / "legacy/v1_char", tmp_path / "mixed")
+    path = folder / "val_metadata.txt"
+    path.write_text(path.read_text().replace("char\nvocab_size: 65", "bpe\nvocab_size: 50257"))
+    print_dataset_info(folder)
+    lines = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
+    assert "char, 65" in lines["train"] and "bpe, 50,257" in lines["val"]
+    assert "differ in tokenizer" in lines["warning"]

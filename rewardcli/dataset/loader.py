@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -16,7 +16,19 @@ from rewardcli.files import StrPath
 from rewardcli.tokenization.info import TokenizationInfo
 
 Pair = tuple[torch.Tensor, torch.Tensor]
-Expected = TokenizationInfo | Mapping[str, Any] | None
+
+
+class NamesTokenizer(Protocol):
+    """Any record of a tokenizer, such as a program's own `TokenizationInfo` class."""
+
+    @property
+    def method(self) -> str: ...
+
+    @property
+    def vocab_size(self) -> int: ...
+
+
+Expected = NamesTokenizer | Mapping[str, Any] | None
 
 
 class RewardDataset(Dataset[Pair]):
@@ -33,9 +45,11 @@ class RewardDataset(Dataset[Pair]):
         if expected_tokenization_info is not None:
             self._expect(expected_tokenization_info)
 
-    def _expect(self, expected: TokenizationInfo | Mapping[str, Any]) -> None:
+    def _expect(self, expected: NamesTokenizer | Mapping[str, Any]) -> None:
         if isinstance(expected, Mapping):
             expected = TokenizationInfo.from_dict(expected)
+        elif not isinstance(expected, TokenizationInfo):
+            expected = TokenizationInfo(expected.method, expected.vocab_size)
         if self._info is None:
             warnings.warn(
                 f"{self.data_dir} has no tokenizer on record, so it cannot be compared with the "

@@ -1,13 +1,15 @@
 """Describes a dataset: where it came from, and statistics of its labels. It does not need torch."""
 
 import math
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
-from rewardcli.dataset.manifest import FORMAT_VERSION
+from rewardcli.dataset.manifest import FORMAT_VERSION, SPLITS
+from rewardcli.dataset.metadata import metadata_name, read_metadata
 from rewardcli.dataset.reader import Dataset, SplitData, open_dataset
+from rewardcli.errors import TokenizationMismatchError
 from rewardcli.files import StrPath
 from rewardcli.tokenization.info import TokenizationInfo
 
@@ -77,7 +79,29 @@ def stats(split: SplitData, info: TokenizationInfo | None) -> dict[str, Any]:
 
 def print_dataset_info(data_dir: StrPath) -> None:
     """Print a plain summary of a dataset. `rewardcli inspect` also checks it."""
-    dataset = open_dataset(data_dir)
+    try:
+        facts = _facts(open_dataset(data_dir))
+    except TokenizationMismatchError as error:
+        facts = _facts_of_each_split(Path(data_dir)) | {"warning": error.message}
+    for label, value in facts.items():
+        # Escaped, so that no console acts on a path or fails to encode it.
+        print(f"{label:10}", value if value.isascii() and value.isprintable() else ascii(value))
+
+
+def _facts_of_each_split(folder: Path) -> dict[str, str]:
+    """For splits whose tokenizers differ, which cannot be opened as one dataset."""
+    facts = {"dataset": str(folder)}
+    for split in SPLITS:
+        if (path := folder / metadata_name(split)).is_file():
+            found = read_metadata(path)
+            facts[split] = (
+                f"{found.samples:,} samples of {found.block_size:,} tokens; "
+                f"tokenizer {found.tokenization or 'not known'}"
+            )
+    return facts
+
+
+def _facts(dataset: Dataset) -> dict[str, str]:
     facts = {"dataset": str(dataset.folder)} | provenance(dataset, dataset.tokenization)
     for name, split in dataset.splits.items():
         facts[name] = f"{split.samples:,} samples"
@@ -88,6 +112,6 @@ def print_dataset_info(data_dir: StrPath) -> None:
                 f" of {split.block_size:,} tokens; natural share {low:.3f} to {high:.3f}, "
                 f"mean {mean:.3f}"
             )
-    for label, value in facts.items():
-        # Escaped, so that no console acts on a path or fails to encode it.
-        print(f"{label:10}", value if value.isascii() and value.isprintable() else ascii(value))
+    if len({split.block_size for split in dataset.splits.values() if split.samples}) > 1:
+        facts["warning"] = "The splits differ in block size."
+    return facts
