@@ -182,3 +182,44 @@ app(["tokenize", "a.txt", "--tokenization", "char", "--output-dir", "o"], standa
 print([m for m in sys.modules if m.startswith(("sklearn", "torch", "rewardcli.tokenization.sig"))])
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("\n[]\n")
+
+
+def write_timed(name, samples, start=0):
+    write(name, np.column_stack([start + np.arange(len(samples)) / 50, samples]), "time,x,y")
+    return samples
+
+
+def test_the_files_of_two_sensors_are_simultaneous_streams(cli):
+    acc = write_timed("Accelerometer.csv", noise(403))
+    gyro = write_timed("Gyroscope.csv", noise(402, seed=1), start=3 / 50)
+    result = cli("tokenize", ".", *FIT, "--output-dir", "tables", "--json").json
+    assert "40 patches from 2 files" in result["recordings"]
+    assert "5 of their rows" in result["notes"][-1]
+    np.savez("both.npz", accelerometer=acc[3:], gyroscope=gyro[:400])
+    cli("tokenize", "both.npz", "--tokenizer-path", "tables", "--output-dir", "arrays")
+    assert np.array_equal(np.concatenate(ids_in("tables")), np.concatenate(ids_in("arrays")))
+
+    write_timed("Gyroscope.csv", gyro, start=1000)
+    words = "tokenize", "Accelerometer.csv", "Gyroscope.csv", *FIT, "--output-dir", "apart"
+    assert "cover different times" in cli(*words, status=1).stderr
+
+
+@pytest.mark.parametrize("start", [0, 1_700_000_000])
+def test_other_files_follow_one_another_and_a_shared_time_of_day_is_named(cli, start):
+    for seed, name in enumerate(("acc_1.csv", "acc_2.csv")):
+        write_timed(name, noise(300, seed=seed), start)
+    result = cli("tokenize", ".", *FIT, "--output-dir", "out", "--json").json
+    assert "60 patches from 2 files" in result["recordings"]
+    assert any("cover the same time" in line for line in result["warnings"]) == bool(start)
+
+
+@pytest.mark.parametrize("has_stamps", [False, True])
+def test_rows_that_end_in_a_semicolon_keep_all_three_axes(cli, has_stamps):
+    axes = write("clean.csv", noise(400, 3), "")
+    stamps = [f"{252207666810782 + 50_000_000 * i}," * has_stamps for i in range(400)]
+    rows = (f"1600,A,{stamp}{x},{y},{z};\n" for stamp, (x, y, z) in zip(stamps, axes, strict=True))
+    Path("wisdm.csv").write_text("".join(rows))
+    channels = cli("tokenize", "wisdm.csv", *FIT, "--output-dir", "a", status=1).stderr.split()[-1]
+    cli("tokenize", "wisdm.csv", *FIT, "--channels", channels, "--output-dir", "a")
+    cli("tokenize", "clean.csv", *FIT, "--output-dir", "b")
+    assert np.array_equal(ids_in("a")[0], ids_in("b")[0])

@@ -1,4 +1,4 @@
-"""The route of `tokenize` from recordings to ids: check them all, fit on train, encode."""
+"""Turns recordings into ids: checks them all, fits on the training split, then encodes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import IO
 from rewardcli.corpus.layout import Corpus
 from rewardcli.corpus.recordings.files import RecordingReader, find_recordings
 from rewardcli.corpus.recordings.options import RecordingOptions
+from rewardcli.corpus.recordings.sensors import overlap_warnings
 from rewardcli.errors import InputError
 from rewardcli.files import StrPath
 from rewardcli.progress import Progress
@@ -36,13 +37,17 @@ def encode_recordings(
     progress: Progress,
 ) -> EncodedRecordings:
     """Write each split's ids to its file in `outputs`, first fitting the tokenizer if need be."""
-    tokenizer, corpus = reading_recordings(chosen), find_recordings(inputs)
-    read = RecordingReader(options)
+    tokenizer = reading_recordings(chosen)
+    corpus = find_recordings(inputs)
+    read = RecordingReader(options, corpus.groups)
     progress("Reading", 0, 0)
     layout = tokenizer.layout_for(read(corpus.files[0]))
-    patches = {}
+    patches, spans = {}, {}
     for done, path in enumerate(corpus.files, 1):
-        patches[path] = len(layout.cut(read(path))[0])
+        recording = read(path)
+        patches[path] = len(layout.cut(recording)[0])
+        if recording.time_span:
+            spans[path] = recording.time_span
         progress("Checking", done, len(corpus.files))
     total = sum(patches.values())
     if not total:
@@ -79,11 +84,12 @@ def encode_recordings(
         first + (f" So too in {len(rest):,} more of the files." if rest else "")
         for first, *rest in doubted.values()
     ]
+    warnings += overlap_warnings(spans)
     if tests := [path for path in corpus.train if path.stem.lower() == "test"]:
         warnings.append(f"{tests[0]} is read like any other recording, not held out for testing.")
     if short := tuple(path for path, count in patches.items() if not count):
         warnings.append(f"Shorter than one patch, and left out: {Corpus(short)}.")
-    files = len(patches) - len(short)
+    files = sum(len(corpus.groups.get(path, [path])) for path, count in patches.items() if count)
     summary = f"{total:,} patches from {files:,} file{'s' * (files > 1)}, each {layout}"
     return EncodedRecordings(tokens, summary, tuple(warnings), tuple(read.notes))
 

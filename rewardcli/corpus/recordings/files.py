@@ -1,12 +1,14 @@
-"""Which files are the recordings, and reading them more than once in bounded memory."""
+"""Finds the recordings, and reads them as often as needed in bounded memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from rewardcli.corpus.formats import read_head
 from rewardcli.corpus.layout import Corpus, by_split, expand, natural_order
 from rewardcli.corpus.recordings.arrays import NPY_MAGIC, ZIP_MAGIC, check_size, read_arrays
 from rewardcli.corpus.recordings.options import SUFFIXES, RecordingOptions
+from rewardcli.corpus.recordings.sensors import group_by_sensor, join_sensors
 from rewardcli.corpus.recordings.table import read_table
 from rewardcli.errors import ConfigurationError, InputError
 from rewardcli.files import StrPath, refuse_lfs_pointer
@@ -15,7 +17,13 @@ from rewardcli.tokenization.signal.recording import Recording
 KEPT_BYTES = 256 * 10**6
 
 
-def find_recordings(patterns: Iterable[StrPath]) -> Corpus:
+@dataclass(frozen=True, kw_only=True)
+class RecordingCorpus(Corpus):
+    groups: dict[Path, dict[str, Path]]
+    """The files of simultaneous sensors. Only the first of each group is listed in a split."""
+
+
+def find_recordings(patterns: Iterable[StrPath]) -> RecordingCorpus:
     """Files that are called val are the validation split, and all others are for training."""
     files = []
     for pattern in patterns:
@@ -24,8 +32,11 @@ def find_recordings(patterns: Iterable[StrPath]) -> Corpus:
         for path in found:
             files += _in_folder(path) if path.is_dir() else [path]
     files = list({path.resolve(): path for path in files}.values())
+    groups = group_by_sensor(files)
+    later = {path for group in groups.values() for path in group.values()} - groups.keys()
+    files = [path for path in files if path not in later]
     val = dict.fromkeys(by_split(files)[1])
-    return Corpus(tuple(path for path in files if path not in val), tuple(val))
+    return RecordingCorpus(tuple(p for p in files if p not in val), tuple(val), groups=groups)
 
 
 def _in_folder(folder: Path) -> list[Path]:
@@ -58,19 +69,29 @@ def read_recording(path: Path, options: RecordingOptions) -> tuple[Recording, li
 class RecordingReader:
     """Keeps the first recordings that it reads, and reads the rest again when asked."""
 
-    def __init__(self, options: RecordingOptions) -> None:
-        self._options = options
+    def __init__(
+        self, options: RecordingOptions, groups: Mapping[Path, dict[str, Path]] | None = None
+    ) -> None:
+        self._options, self._groups = options, groups or {}
         self._kept: dict[Path, Recording] = {}
         self._room = KEPT_BYTES
         self.notes: dict[str, None] = {}
-        """Each once, in order."""
+        """The notes of all the files, in order and without repeats."""
 
     def __call__(self, path: Path) -> Recording:
         if path in self._kept:
             return self._kept[path]
-        recording, notes = read_recording(path, self._options)
-        self.notes |= dict.fromkeys(notes)
+        if group := self._groups.get(path):
+            recording, note = join_sensors({name: self._read(file) for name, file in group.items()})
+            self.notes[note] = None
+        else:
+            recording = self._read(path)
         needed = sum(stream.samples.nbytes for stream in recording.streams.values())
         if needed <= self._room or not self._kept:
             self._kept[path], self._room = recording, self._room - needed
+        return recording
+
+    def _read(self, path: Path) -> Recording:
+        recording, notes = read_recording(path, self._options)
+        self.notes |= dict.fromkeys(notes)
         return recording

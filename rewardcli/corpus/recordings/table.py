@@ -49,7 +49,15 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
                 f"{path}, row {number:,}, is over the limit of 1 MB for a row.",
                 "A row is one moment. If each row is a channel, transpose the table.",
             )
-        yield line.removeprefix("\ufeff")
+        yield _without_terminator(line.removeprefix("\ufeff"))
+
+
+def _without_terminator(line: str) -> str:
+    """Some loggers, such as WISDM's, end each comma-separated row with a semicolon."""
+    cells, semicolon, rest = line.partition(";")
+    if semicolon and not rest.strip() and "," in cells and not numbers.is_number(cells):
+        return cells + rest
+    return line
 
 
 def _may_be_sample(cell: str) -> bool:
@@ -99,13 +107,14 @@ class _Table:
 
         counters = [i for i in self.suspects if self._counts_time(i, columns[i])]
         channels = [i for i in self.channels if i not in counters] or self.channels
-        notes, steps = [], []
+        notes, steps, spans = [], [], []
         for i in (i for i in self.clocks + counters if i not in channels):
             is_readable = bool(np.isfinite(columns[i]).any())
             unchecked = "" if is_readable else " Gaps are noticed only in numbers or ISO 8601."
             notes.append(f"Column {self._called(i)} is the time, and is left out.{unchecked}")
             if is_readable and not self.options.ignore_time:
                 steps.append(self._checked_step(i, columns[i], line))
+                spans.append((float(columns[i][0]), float(columns[i][-1])))
         if self.has_empty_rows:
             notes.append("Empty rows are skipped, not taken for gaps.")
 
@@ -117,7 +126,8 @@ class _Table:
             )
         samples = np.column_stack([columns[i] for i in channels])
         stream = Stream(samples, names if self.shape.header else None)
-        return Recording(str(self.path), {UNNAMED: stream}, next(filter(None, steps), None)), notes
+        time_step, span = next(filter(None, steps), None), next(iter(spans), None)
+        return Recording(str(self.path), {UNNAMED: stream}, time_step, span), notes
 
     def _data(self, lines: Iterable[str]) -> Iterator[Row]:
         """Rows of the table's width. Cells that a short row lacks are empty."""
@@ -208,6 +218,13 @@ class _Table:
     def _place(self, line: int, column: int) -> str:
         return f"{self.path}, row {line:,}, column {self._called(column)}"
 
+    def _is_id_or_stamp(self, column: int) -> bool:
+        """An unnamed column that holds one subject's number, or a count of milliseconds or less."""
+        cells = [row[column].strip() for _, row in self.top]
+        if self.shape.header or not all(cell.isdecimal() for cell in cells):
+            return False
+        return (column == 0 and len(set(cells)) == 1) or min(map(len, cells)) >= 10
+
     def _bad_cell(self, row: Row, column: int, mark: str) -> InputError:
         cell, place = row[1][column].strip(), self._place(row[0], column)
         if (text := " ".join(trimmed(row[1]))) and not any(map(_may_be_sample, trimmed(row[1]))):
@@ -218,7 +235,8 @@ class _Table:
         numeric = [i for i in self.channels if any(numbers.is_number(r[i]) for _, r in self.top)]
         is_gap = cell.lower() in numbers.MISSING or numbers.parse(cell, mark) is not None
         if numeric and column not in numeric:
-            kept = quoted(",".join(self.names[i] for i in numeric))
+            measured = [i for i in numeric if not self._is_id_or_stamp(i)]
+            kept = quoted(",".join(self.names[i] for i in measured or numeric))
             hint = f"To leave the column out, name the others: --channels {kept}"
         elif is_gap:
             hint = FILL_GAPS

@@ -29,6 +29,8 @@ class Recording:
     streams: Mapping[str, Stream]
     time_step: float | None = None
     """From one row to the next, in the unit of the file's clock, if it has one."""
+    time_span: tuple[float, float] | None = None
+    """The times of the first and the last row, if a table has a clock."""
 
 
 def place(recording: str, stream: str) -> str:
