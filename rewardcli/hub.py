@@ -26,7 +26,7 @@ def anchored(source: str) -> str:
 def fetch(
     source: str, filename: str, revision: str | None = None, *, optional: bool = False
 ) -> Path | None:
-    """`filename` from a folder or hub repository; None where that has no such file.
+    """`filename` from a folder or hub repository, or None if it has no such file.
 
     An `optional` file also counts as absent when the hub is out of reach, so that a model that
     is in the cache works offline.
@@ -39,16 +39,14 @@ def fetch(
 
     import huggingface_hub as client
 
-    # A file that is already here is never asked for again, so a blocked host costs nothing and
-    # a resumed run keeps the revision that it started with.
-    if known := _in_cache(source, filename, revision):
-        return known
+    # The hub is never asked again for a cached file, so a blocked host costs nothing and a resumed
+    # run keeps the revision that it started with.
     cached = client.try_to_load_from_cache(source, filename, revision=revision)
     if cached is not None:
         return Path(cached) if isinstance(cached, str) else None
     try:
-        # The download retries a dead host for half a minute; this asks once. A file that is not
-        # there still goes on to the download, which notes that in the cache.
+        # The download would retry a dead host for half a minute, so ask once first. A missing file
+        # still goes on to the download, which records its absence in the cache.
         url = client.hf_hub_url(source, filename, revision=revision)
         with suppress(client.errors.EntryNotFoundError):
             client.get_hf_file_metadata(url, timeout=_CONNECT_SECONDS)
@@ -58,22 +56,11 @@ def fetch(
         if optional or status == 404:
             return None
         raise InputError(
-            f"{source} is no local folder, and the Hugging Face hub did not give its "
+            f"{source} is not a local folder, and the Hugging Face hub did not give its "
             f"{filename}: {first_line(error)}",
             "Check the name and the network, or give a local folder with --model or "
             "--tokenizer-path.",
         ) from error
-
-
-def _in_cache(source: str, filename: str, revision: str | None) -> Path | None:
-    """By the cache's documented layout: the client's own look-up takes 0.2 s to import."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    folder = Path(HF_HUB_CACHE, "--".join(["models", *source.split("/")]))
-    main = folder / "refs" / "main"
-    commit = revision or (main.read_text() if main.is_file() else "")
-    path = folder / "snapshots" / commit / filename
-    return path if path.is_file() else None
 
 
 def revision_of(source: str, fetched: Path) -> str | None:

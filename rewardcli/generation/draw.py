@@ -1,4 +1,4 @@
-"""From logits to tokens, by inverse CDF, so that each draw uses exactly one given number."""
+"""Draws tokens from logits by inverse CDF, so that each draw uses exactly one given number."""
 
 import math
 from dataclasses import dataclass
@@ -8,20 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CPU_FLOATS = 1 << 20  # at once: larger temporaries leave the cache, and are paged in afresh
+_CPU_FLOATS = 1 << 20  # in one piece; larger temporary tensors do not stay in the CPU's cache
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     vocab_size: int
-    """Rows from here on are padding, and are never drawn."""
+    """Ids from here on are padding in the model, and are never drawn."""
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float | None = None
 
 
 def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
-    """[..., rows] -> [..., vocabulary]: temperature, then top-k, then top-p. Ties are all kept."""
+    """Apply temperature, then top-k, then top-p, over the last dimension. Ties are all kept."""
     logits = logits[..., : sampling.vocab_size]
     if sampling.temperature == 0:
         return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
@@ -47,7 +47,7 @@ def _descending(probs: Tensor) -> Tensor:
 
 
 def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """A token for each row, and whether all the logits were sound. Never waits for the device."""
+    """A token for each row, and whether the logits were finite. It never waits for the device."""
     step = max(2 * torch.get_num_threads(), _CPU_FLOATS // logits.shape[1])
     if logits.device.type == "cpu" and len(logits) > step:
         pieces = zip(torch.split(logits, step), torch.split(uniform, step), strict=True)

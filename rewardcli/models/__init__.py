@@ -1,1 +1,1 @@
-"""Base models: reading them and running them one position at a time."""
+"""Language models: reading, running and writing them."""

@@ -1,4 +1,4 @@
-"""Attention over a shared natural prefix and a row's own keys, and layer normalisation."""
+"""Attention over a shared prefix and a row's own keys, and layer normalisation."""
 
 from collections.abc import Callable
 from functools import cache
@@ -36,7 +36,7 @@ def attention_kernel(width: int) -> Callable[[Floats, Floats, Indices, Floats, F
         """cache is [2, heads, slots, width]; scratch has a row of scores for each thread.
 
         A span is (row of qkv, first shared slot, shared slots, first own slot, own slots). The
-        query's key and value go into its last own slot. The spans of a block stand together,
+        query's key and value go into its last own slot. The spans of one text stand together,
         so its shared keys come from memory once.
         """
         heads, slots, count = cache.shape[1], cache.shape[2], len(spans)

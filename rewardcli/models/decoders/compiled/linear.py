@@ -23,12 +23,12 @@ from rewardcli.models.decoders.compiled.simd import (
 
 Floats = NDArray[np.float32]
 
-# What becomes of x @ weight.T + bias
+# How x @ weight.T + bias is stored: as it is, added to the output, or after an activation.
 SET, ADD, GELU, GELU_TANH = range(4)
 
 _HUGE_PAGE = 1 << 21
 _TILE_ROWS = 6
-_BAND_ROWS = 192  # of x, kept in the cache while the weights pass by
+_BAND_ROWS = 192  # of x, which stay in the CPU's cache while all the weights are read
 
 
 def aligned(*shape: int) -> Floats:
