@@ -66,7 +66,10 @@ def looks_like_text(head: bytes) -> bool:
 
 
 def _llmc(path: Path, head: bytes) -> Shard | None:
-    """256 int32: a magic number, a version and the token count. Forks change the first two."""
+    """The header is 256 int32: a magic number, a version and the count of tokens.
+
+    Forks change the first two.
+    """
     magic, version, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
     if magic in _LLMC_OTHERS:
         raise BinaryFileError(f"{path} holds llm.c {_LLMC_OTHERS[magic]}, not tokens.")
@@ -128,7 +131,7 @@ def _megatron(path: Path, head: bytes) -> Shard | None:
     if header.startswith(b"TNTIDX"):
         raise BinaryFileError(
             f"{index} is fairseq's older kind of index, which cannot be read.",
-            "Run fairseq-preprocess's input through `rewardcli tokenize`.",
+            "Give the text that it was made from instead.",
         )
     if len(header) < 34 or not header.startswith(b"MMIDIDX\0\0"):
         raise BinaryFileError(f"{index} is not a whole Megatron index.", REMAKE)
@@ -136,7 +139,7 @@ def _megatron(path: Path, head: bytes) -> Shard | None:
     if version != 1 or code not in INDEXED_TYPES:
         raise BinaryFileError(f"{index} has version {version} and type code {code}: not tokens.")
     size, expected = index.stat().st_size, 34 + 12 * sequences + 8 * documents
-    if size not in (expected, expected + sequences):  # multimodal indexes add a byte a sequence
+    if size not in (expected, expected + sequences):  # multimodal ones add a byte for each
         raise BinaryFileError(
             f"{index}: its header counts {sequences:,} sequences and {documents:,} document "
             f"edges ({expected:,} bytes), but the file has {size:,} bytes.",

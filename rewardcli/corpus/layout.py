@@ -1,4 +1,4 @@
-"""Which files make up a corpus, and which split each belongs to."""
+"""Finds the files of a corpus, and the split that each belongs to."""
 
 import glob
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rewardcli.corpus.formats import looks_like_text, read_head
 from rewardcli.corpus.records.outline import outline_of
-from rewardcli.corpus.records.reader import SUFFIXES, columnar_container
+from rewardcli.corpus.records.reader import SUFFIXES, Container, columnar_container
 from rewardcli.corpus.records.record import TextOptions
 from rewardcli.corpus.records.source import compression_of, inner_suffix, refuse_pipe
 from rewardcli.errors import InputError
@@ -18,11 +18,12 @@ _TOKEN_SUFFIXES = {".bin", ".npy", ".ds", ".mds"}
 _INDEX_SUFFIXES = {".idx", ".index", ".metadata"}
 _SPLIT_WORDS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}}
 _DATASET_FILE = r"(train|val)_((x|y|natural|offsets|spans)\.bin|metadata\.txt)|manifest\.json"
-# Files that describe a corpus or its tokenizer, and are not left out of it in any sense.
+# These describe a corpus, its tokenizer or its model. They hold no data, so no warning names them.
 _SIDE_FILE = re.compile(
-    r"\..*|__pycache__|.*\.(py|pt|safetensors|idx|index|metadata)|(readme|license)(\.md|\.txt)?"
-    r"|(requirements|merges)\.txt|meta\.pkl"
-    r"|(meta|vocab|\w*tokenizer\w*|special_tokens_map|added_tokens|index|state|dataset_\w+)\.json",
+    r"\..*|__pycache__|.*\.(py|idx|index|metadata)|(readme|license)(\.md|\.txt)?"
+    r"|(requirements|merges)\.txt|meta\.pkl|ckpt\.pt|(model|signal_tokenizer)\.safetensors"
+    r"|(meta|vocab|(signal_)?tokenizer(_config)?|special_tokens_map|added_tokens)\.json"
+    r"|(index|state|dataset_info|dataset_infos|dataset_dict)\.json",
     re.IGNORECASE,
 )
 _NANOGPT_FILES = {"input.txt", "train.bin", "val.bin"}  # the same corpus, as text and as ids
@@ -59,7 +60,7 @@ class TokenCorpus(Corpus):
 
 
 def natural_order(paths: Iterable[Path]) -> list[Path]:
-    """shard_2 before shard_10."""
+    """Sorts numbers in names by their value, so that shard_2 comes before shard_10."""
 
     def key(path: Path) -> list[str | int]:
         parts = re.split("([0-9]+)", str(path))
@@ -72,7 +73,7 @@ def expand(pattern: StrPath) -> list[Path]:
     """The path itself if it exists, or else what it matches as a glob, without index files."""
     if Path(pattern).exists():
         return [Path(pattern)]
-    root = next(folder for folder in Path(pattern).parents if folder.exists())  # may hold brackets
+    root = next(folder for folder in Path(pattern).parents if folder.exists())  # not a glob
     names = glob.glob(str(Path(pattern).relative_to(root)), root_dir=root)  # noqa: PTH207
     matches = (root / name for name in names)
     return natural_order(p for p in matches if p.suffix not in _INDEX_SUFFIXES)
@@ -126,9 +127,10 @@ def _lacks_text(path: Path, options: TextOptions) -> bool:
     if path.suffix.lower() not in (".csv", ".tsv", ".json"):
         return False
     try:
-        return not outline_of(path, options).has_text_field
+        outline = outline_of(path, options)
     except InputError:
         return False  # the fault is named when the file is read
+    return outline.container is Container.TEXT or not outline.has_text_field
 
 
 def shards_of(pattern: StrPath) -> tuple[Path, ...]:

@@ -19,7 +19,7 @@ from rewardcli.tokenization.detection import HIGH_IDS, IdSpread
 _LARGEST_VOCABULARY = 1 << 22
 _COUNTED_IN_FULL = 1 << 22  # marking each id is ten times slower than reading it
 _COUNTED_LATER = 1 << 14
-_READERS = 4  # more would only make a disk seek
+_READERS = 4  # threads; with more, a disk spends its time seeking
 _ZERO_TAIL = 512
 _ZEROS = "a stretch that is mostly zeros"
 _START = 256  # ids that are compared with the rest of a file
@@ -143,7 +143,7 @@ def start_warning(shard: Shard) -> str | None:
     for kind in ("<u4", "<u8"):
         for i, value in enumerate(start.view(kind)[:4].tolist(), 1):
             after = size - i * np.dtype(kind).itemsize
-            # The start of a file of wide ids is just such numbers, so a small match is chance.
+            # In a short file of 32-bit ids, an ordinary id can equal the length by chance.
             is_chance = shard.dtype.itemsize >= 4 and value <= rest.max()
             if value in (size, after, after // shard.dtype.itemsize) and not is_chance:
                 signs.insert(0, "its own length")
@@ -182,7 +182,7 @@ def tail_fault(shard: Shard) -> BinaryFileError | None:
 
 
 def range_fault(result: Scan, vocab_size: int | None, *hints: str) -> BinaryFileError | None:
-    """Only a file with a bad id is read a second time, to find it."""
+    """Names the first id outside the vocabulary. Only a file that has one is read again."""
     limit = vocab_size or 1 << 32
     if result.smallest >= 0 and result.largest < limit:
         return None

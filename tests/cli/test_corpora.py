@@ -55,14 +55,26 @@ def test_every_file_that_is_left_out_is_named(cli, stories):
     expected = tokens(cli, write("c/train-00000-of-00001.parquet", stories))[:2]
     write("c/test-00000-of-00001.jsonl", ["held out"])
     write("c/ratings.csv", ["good"], field="rating")
+    Path("c/years.json").write_text("[1999, 2004]")
     Path("c/more").mkdir()
-    for name in ("notes.xml", "README.md", ".hidden"):
+    for name in ("shard.pt", "README.md", ".hidden"):
         Path("c", name).write_text("x")
     *ids, warnings = tokens(cli, "c")
     assert tuple(ids) == expected
     for said in (warnings, cli("detect", "c", "--json").json["warnings"]):
         named = [name for line in said for name in line.rpartition(": ")[2][:-1].split(", ")]
-        assert named == ["c/test-00000-of-00001.jsonl", "c/ratings.csv", "c/more/", "c/notes.xml"]
+        assert named == [
+            "c/test-00000-of-00001.jsonl",
+            "c/ratings.csv",
+            "c/years.json",
+            "c/more/",
+            "c/shard.pt",
+        ]
+
+
+def test_a_corpus_named_like_a_side_file_is_read(stories):
+    path = write("c/dataset_1.json", stories)
+    assert corpus_at("c").train == (path,)
 
 
 def test_files_beside_input_txt_are_named(stories):

@@ -13,7 +13,7 @@ from rewardcli.errors import InputError
 Times = NDArray[np.float64]
 
 _TIME_WORDS = {"time", "times", "timestamp", "timestamps", "date", "datetime", "elapsed"}
-# Time only if the values agree: T is also a temperature, and S a salinity.
+# These names mean time only if the values rise: T is also a temperature, and S a salinity.
 _COUNTER_WORDS = {
     *("t", "ts", "s", "sec", "secs", "seconds", "ms", "millis", "milliseconds", "us", "ns"),
     *("epoch", "index", "idx", "n", "row", "sample", "frame", "id", "no", "nr", "number"),
@@ -21,7 +21,8 @@ _COUNTER_WORDS = {
 _STAMP = re.compile(r"\s*(\d{1,4}([-/]\w{1,3}[-/]|\.\d\d?\.)\d{2,4}|(\d+ days? )?\d+:\d\d)")
 _TIME_OF_DAY = re.compile(r"(?:(\d+) days? )?(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)")
 _DAY = 86_400
-_LONGEST_STEP = 1.75  # of the usual one: over any rounding or jitter, under one lost sample
+# As a multiple of the usual step. Jitter stays below it, and one lost sample exceeds it.
+_LONGEST_STEP = 1.75
 
 
 def _words(name: str) -> list[str]:
@@ -33,7 +34,7 @@ def is_called_time(name: str) -> bool:
 
 
 def is_called_counter(name: str) -> bool:
-    """As are `t [s]` and pandas' index, but not `T1` or `sample temperature`."""
+    """True for `t [s]` and pandas' index, but not for `T1` or `sample temperature`."""
     return name.startswith("Unnamed") or _COUNTER_WORDS.issuperset(_words(name))
 
 
@@ -42,7 +43,7 @@ def is_stamp(cell: str) -> bool:
 
 
 def rises(values: Times) -> bool:
-    """On nearly every row, or in stairs as a coarse clock does."""
+    """Whether the values rise on nearly every row, or in stairs as a coarse clock's do."""
     steps = np.diff(values)
     return len(steps) >= 3 and bool(np.mean(steps > 0) > 0.9 or steps.min() == 0 < steps.max())
 

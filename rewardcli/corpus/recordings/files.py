@@ -48,7 +48,7 @@ def _in_folder(folder: Path) -> list[Path]:
 
 def read_recording(path: Path, options: RecordingOptions) -> tuple[Recording, list[str]]:
     """The recording in a file of any kind, and notes on what was left out."""
-    if not path.is_file():  # a pipe would lose its head to the first look
+    if not path.is_file():
         raise InputError(
             f"{path} is not a regular file, and a recording is read more than once.",
             "Save it to a file first.",

@@ -32,7 +32,7 @@ def is_number(cell: str) -> bool:
 
 
 def parse_column(cells: Sequence[str], mark: str) -> NDArray[np.float64]:
-    """NaN where a cell is no number."""
+    """A cell that is not a number gives NaN."""
     with suppress(ValueError):
         plain = cells if mark == "." else "\0".join(cells).translate(_SWAP).split("\0")
         return np.fromiter(map(float, plain), np.float64, len(cells))
@@ -41,8 +41,8 @@ def parse_column(cells: Sequence[str], mark: str) -> NDArray[np.float64]:
 
 
 def decimal_mark(cells: Sequence[str], separator: str) -> tuple[str | None, int | None]:
-    """The mark that `cells` show. If none, the index of a cell like 1,234 that needs one."""
-    # 1.234 is in doubt only among semicolons, which decimal commas go with.
+    """The decimal mark that `cells` show, or else the index of an ambiguous cell like 1,234."""
+    # 1.234 is ambiguous only between semicolons, since such files often have decimal commas.
     doubtful, joined = ",." if separator == ";" else ",", "".join(cells)
     if not any(mark in joined for mark in doubtful):
         return "." if "." in joined else None, None

@@ -22,7 +22,7 @@ class Shape:
     header: list[str] | None
     width: int
     first_line: int
-    """Of the data."""
+    """The line on which the data begins."""
 
 
 def rows_of(lines: Iterable[str], separator: str) -> Iterator[Row]:
@@ -31,7 +31,7 @@ def rows_of(lines: Iterable[str], separator: str) -> Iterator[Row]:
 
 
 def trimmed(cells: Sequence[str]) -> list[str]:
-    """Without the empty cells that a trailing separator leaves."""
+    """The cells without the empty ones that a trailing separator leaves."""
     kept = [cell.strip() for cell in cells]
     while kept and not kept[-1]:
         kept.pop()
@@ -99,7 +99,7 @@ def shape_of(lines: Sequence[str], path: Path, mark: str | None) -> Shape:
 
 
 def _header(above: Sequence[Row], width: int) -> list[str] | None:
-    """The names, among the titles, group names and units that stand just above the data."""
+    """Picks the column names from the titles, group names and units above the data."""
     block: list[Row] = []
     for line, row in reversed(above):
         is_apart = bool(block) and (len(row) < 2 or line + 1 < block[0][0])
@@ -122,7 +122,7 @@ def _is_faulty_data(row: Sequence[str], width: int) -> bool:
 
 
 def _numbers_its_columns(rows: Sequence[Row]) -> bool:
-    """pandas heads unnamed columns 0, 1, 2, after an empty cell if it writes its index."""
+    """pandas calls unnamed columns 0, 1, 2, after an empty cell if it writes its index."""
     first = rows[0][1]
     numbers = first if first[0] else first[1:]
     if len(rows) < 2 or len(first) < 2 or numbers != [str(i) for i in range(len(numbers))]:

@@ -1,4 +1,4 @@
-"""Reads a CSV or TSV file as one stream: a row a sample, a column a channel."""
+"""Reads a CSV or TSV file as one stream. Each row is a sample, and each column a channel."""
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
@@ -219,7 +219,7 @@ class _Table:
         return f"{self.path}, row {line:,}, column {self._called(column)}"
 
     def _is_id_or_stamp(self, column: int) -> bool:
-        """An unnamed column that holds one subject's number, or a count of milliseconds or less."""
+        """Whether an unnamed column holds one subject's number, or timestamps."""
         cells = [row[column].strip() for _, row in self.top]
         if self.shape.header or not all(cell.isdecimal() for cell in cells):
             return False

@@ -41,7 +41,5 @@ def outline_of(path: Path, options: TextOptions) -> Outline:
     first = tuple(record for record in read if isinstance(record, Record))
     if read and not first:
         raise next(record.error for record in read if not isinstance(record, Record))
-    has_text_field = not records.is_numeric_table
-    if first:
-        has_text_field = first[0].key(options.text_field) is not None
+    has_text_field = not first or first[0].key(options.text_field) is not None
     return Outline(records.container, first, has_text_field, tuple(records.warnings))

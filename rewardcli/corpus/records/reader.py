@@ -80,8 +80,6 @@ class Records:
         self.name, self.size = source.name, source.size
         self.warnings: list[str] = []
         """What was skipped or looks wrong. They are known before the first record is read."""
-        self.is_numeric_table = False
-        """A table of numbers has no text to take, so it is read as plain text, with a warning."""
         self._title_lines = 0
         self._dialect: delimited.Dialect | None = None
         self._share_read: float | None = None
@@ -173,7 +171,6 @@ class Records:
         asked = self._wanted | {folded(self._options.text_field)}
         rows = "".join(head.splitlines()[dialect.header_line :])
         if asked == {"text"} and "text" not in names and rows and not WORD.search(rows):
-            self.is_numeric_table = True
             self.warnings.append(
                 f"{self.name} is a table of numbers, and is read as plain text. For sensor "
                 "streams, run `tokenize` with --tokenization processor_based, phase_space or conv."
