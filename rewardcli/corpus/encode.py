@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import IO
 
 import numpy as np
@@ -12,12 +13,14 @@ import numpy as np
 from rewardcli.corpus import text as reader
 from rewardcli.corpus.layout import TextCorpus
 from rewardcli.corpus.shard import Offsets, usable_cores
-from rewardcli.corpus.text import Piece, TextOptions, find_characters, read_pieces
+from rewardcli.corpus.text import Piece, TextOptions, find_characters, find_word, read_pieces
 from rewardcli.errors import InputError, TokenizationError
 from rewardcli.progress import Progress, silent
-from rewardcli.tokenization.base import BaseTokenizer, Ids, UnknownCharacterError, id_dtype
+from rewardcli.tokenization.base import BaseTokenizer, Ids, id_dtype
+from rewardcli.tokenization.coverage import UnknownCharacterError, UnknownWordError
 
 _MOST_THREADS = 32  # one reading thread cannot keep more than these busy
+_SPACE = re.compile(r"\s")
 
 Batch = list[str | None]  # each text is encoded alone, and None separates two documents
 
@@ -46,6 +49,8 @@ def encode_corpus(
     tokenizer.encode("")  # load it here, not in every thread at once
     total = sum(sizes)
     cut = sizes[0] if corpus.val else int(total * train_split)  # as nanoGPT does
+    if tokenizer.reads_whole_words and not corpus.val:
+        cut = _end_of_word(read_pieces(corpus.files, options), cut)
     spans = {"train": (0, cut), "val": (cut, total)}
     special = re.compile("|".join(map(re.escape, tokenizer.special_tokens)))
 
@@ -64,8 +69,10 @@ def encode_corpus(
                     if special.pattern and not seen:
                         seen = special.search(text)
                 progress("Encoding", done, total, "characters")
+    except UnknownWordError as error:
+        raise _unknown_word(corpus, options, error) from error
     except UnknownCharacterError as error:
-        raise _unknown_characters(corpus, tokenizer, options, error.character) from error
+        raise _unknown_characters(corpus, tokenizer, options, error) from error
 
     notes = []
     if seen and not options.allow_special:
@@ -100,6 +107,18 @@ def _count_characters(
     if not sum(sizes):
         raise InputError(f"{corpus} holds no text.")
     return sizes, warnings
+
+
+def _end_of_word(pieces: Iterable[Piece], index: int) -> int:
+    """The first character from `index` on that is white space or starts a document."""
+    start = 0
+    for piece in pieces:
+        if piece.starts_document and start >= index:
+            break
+        if space := _SPACE.search(piece.text, max(0, index - start)):
+            return start + space.start()
+        start += len(piece.text)
+    return start
 
 
 class _Pieces:
@@ -147,7 +166,7 @@ def _in_parallel(
     batches: Iterable[Batch], tokenizer: BaseTokenizer, allow_special: bool
 ) -> Iterator[tuple[Batch, Ids, Offsets]]:
     """Yields each batch in order, with its ids and the offsets at which documents end in them."""
-    encode = tokenizer.encode_special if allow_special else tokenizer.encode
+    encode = partial(tokenizer.encode_checked, allow_special=allow_special)
     size = tokenizer.vocab_size
     between = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
 
@@ -173,15 +192,32 @@ def _in_parallel(
             yield running.popleft().result()
 
 
+def _unknown_word(
+    corpus: TextCorpus, options: TextOptions, error: UnknownWordError
+) -> TokenizationError:
+    if not (found := find_word(read_pieces(corpus.files, options), error.character)):
+        return TokenizationError(
+            f"{error.message} It is part of a longer word, which the split into train and val "
+            "probably cuts.",
+            "Change --train-split, or give the two splits as separate files.",
+        )
+    return TokenizationError(
+        f"{error.message} It occurs {found.times:,} time{'s' * (found.times > 1)}, first in "
+        f"{found.path}, line {found.line}.",
+        "Use a tokenizer that was made from this text, or edit the text.",
+        *error.hints,
+    )
+
+
 def _unknown_characters(
-    corpus: TextCorpus, tokenizer: BaseTokenizer, options: TextOptions, met: str
+    corpus: TextCorpus, tokenizer: BaseTokenizer, options: TextOptions, met: UnknownCharacterError
 ) -> TokenizationError:
     def is_unknown(character: str) -> bool:
         try:
-            tokenizer.encode(character)
+            tokenizer.encode_checked(character)
         except UnknownCharacterError:
             return True
-        return character == met
+        return character == met.character
 
     found = find_characters(read_pieces(corpus.files, options), is_unknown)
     lines = [
@@ -193,4 +229,5 @@ def _unknown_characters(
     return TokenizationError(
         "\n".join([f"The vocabulary of {tokenizer.vocab_size:,} lacks some of the text:", *lines]),
         "Give the vocabulary that was made from this text with --meta-path, or edit the text.",
+        *met.hints,
     )

@@ -34,10 +34,11 @@ from rewardcli.tokenization.detection import (
     Evidence,
     IdSpread,
     TokenizerChoice,
+    claims_of_metadata,
     weigh,
 )
 from rewardcli.tokenization.fit import check_fit
-from rewardcli.tokenization.meta import Claim, find_meta, read_meta
+from rewardcli.tokenization.meta import Claim
 from rewardcli.tokenization.registry import block_alignment_of, restore
 
 COPIED_SPLIT = "The validation ids are a copy of the training ids, so validation will mean nothing."
@@ -107,6 +108,8 @@ def load_corpus(
         loaded = _load_text(corpus, options, model, progress, detection)
     else:
         loaded = _load_token_files(corpus, options, model, progress, detection)
+    if warning := loaded.detection.fit_warning:
+        loaded = replace(loaded, warnings=(*loaded.warnings, warning))
     if same_ids(loaded.splits["train"], loaded.splits["val"]):
         return replace(loaded, warnings=(*loaded.warnings, COPIED_SPLIT))
     return loaded
@@ -124,7 +127,7 @@ def detect_tokenizer(
     evidence = replace(model.evidence if model else Evidence(), claims=claims, ids=ids)
     detection = weigh(options.choice, evidence)
     if model:
-        check_fit(detection, evidence, model.name)
+        detection = replace(detection, fit_warning=check_fit(detection, evidence, model.name))
     return detection
 
 
@@ -132,8 +135,7 @@ def claims_beside(path: Path | None, choice: TokenizerChoice) -> list[Claim]:
     """What the metadata file says: the one that the flags give, or else the one beside `path`."""
     if choice.meta_path:
         refuse_pipe(choice.meta_path)
-    meta = choice.meta_path or (find_meta(path) if path else None)
-    return [read_meta(meta)] if meta else []
+    return claims_of_metadata(path, choice)
 
 
 def claims_of(shards: Iterable[Shard]) -> list[Claim]:
@@ -209,7 +211,7 @@ def _load_token_files(
     found = [range_fault(result, detection.info.vocab_size, hint) for result in scans]
     _raise_all([*filter(None, found), *filter(None, map(tail_fault, shards))], corpus)
     if model:
-        check_fit(detection, evidence, model.name)
+        detection = replace(detection, fit_warning=check_fit(detection, evidence, model.name))
 
     whole = TokenSequence(shards)
     cut = sum(shard.count for shard in shards[: len(corpus.train)])

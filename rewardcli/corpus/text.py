@@ -1,5 +1,6 @@
 """Streams the text of a corpus as pieces of documents. `tokenize` and `prepare` share it."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -70,3 +71,18 @@ def find_characters(pieces: Iterable[Piece], wanted: Callable[[str], bool]) -> l
             counts[character] += count
         line += piece.text.count("\n")
     return [Occurrence(character, *place, counts[character]) for character, place in first.items()]
+
+
+def find_word(pieces: Iterable[Piece], word: str) -> Occurrence | None:
+    """Where `word` first stands, other than inside a longer one, and how often it occurs."""
+    edge = r"\w" if re.match(r"\w", word) else r"[^\w\s]"
+    pattern = re.compile(f"(?<!{edge}){re.escape(word)}(?!{edge})")
+    place, times, line = None, 0, 1
+    for piece in pieces:
+        line = 1 if piece.starts_document else line
+        for match in pattern.finditer(piece.text):
+            if place is None:
+                place = piece.path, piece.record or line + piece.text.count("\n", 0, match.start())
+            times += 1
+        line += piece.text.count("\n")
+    return Occurrence(word, *place, times) if place else None

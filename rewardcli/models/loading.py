@@ -44,10 +44,10 @@ def open_base_model(name: StrPath) -> LanguageModel:
 
 
 def evidence_of(model: LanguageModel | None) -> Evidence:
-    return (
-        Evidence(model=model.tokenizer(), model_vocab_size=model.vocab_size)
-        if model
-        else Evidence()
+    if model is None:
+        return Evidence()
+    return Evidence(
+        model=model.tokenizer(), model_vocab_size=model.vocab_size, model_dataset=model.dataset
     )
 
 

@@ -13,7 +13,7 @@ from rewardcli.files import StrPath
 from rewardcli.reward.scorer import Array
 from rewardcli.reward.store import Reward, open_reward
 from rewardcli.tokenization.base import BaseTokenizer, IdsLike
-from rewardcli.tokenization.fit import rows_fit
+from rewardcli.tokenization.fit import size_fits
 from rewardcli.tokenization.hf import HfTokenizer
 
 
@@ -123,7 +123,7 @@ def _check_tokenizer(reward: Reward, tokenizer: Any) -> None:
         difference = given.difference(recorded)
     else:
         size = reward.vocab_size
-        fits = size is None or rows_fit(size, given.vocab_size)
+        fits = size is None or size_fits(size, given.vocab_size)
         difference = None if fits else f"one has {given.vocab_size:,} ids, the other {size:,}"
         if fits:
             warnings.warn(

@@ -8,7 +8,7 @@ from pathlib import Path
 from rewardcli import hub
 from rewardcli.corpus.formats import open_shard, read_head
 from rewardcli.corpus.layout import Corpus, TextCorpus, corpus_at, is_reward_dataset
-from rewardcli.corpus.load import claims_of, recorded_dtype
+from rewardcli.corpus.load import claims_beside, claims_of, recorded_dtype
 from rewardcli.corpus.records.outline import Outline, outline_of
 from rewardcli.corpus.records.source import refuse_pipe
 from rewardcli.corpus.scan import spread_of_first_ids, start_warning, width_fault
@@ -34,7 +34,14 @@ from rewardcli.tokenization.detection import (
 )
 from rewardcli.tokenization.fit import check_fit
 from rewardcli.tokenization.info import TokenizationInfo
-from rewardcli.tokenization.meta import Claim, claim_of, claim_of_rows, find_meta, read_meta
+from rewardcli.tokenization.meta import (
+    META_NAMES,
+    Claim,
+    claim_of,
+    claim_of_size,
+    is_meta,
+    read_meta,
+)
 from rewardcli.tokenization.registry import restore
 
 _DEFAULT_TEXT = TextOptions()
@@ -80,16 +87,18 @@ def detect(
     fits = fit_detail = None
     if model:
         try:
-            check_fit(detection, evidence, model.name)
+            assumption = check_fit(detection, evidence, model.name)
             fits, fit_detail = True, f"{model.name} has a vocabulary of {model.vocab_size:,}"
             if (padding := model.vocab_size - info.vocab_size) > 0:
-                fit_detail += f"; the last {padding} are padding and are never sampled"
+                fit_detail += f"; the last {padding:,} are padding or added tokens, never sampled"
+            fit_detail = assumption or fit_detail
         except TokenizationMismatchError as error:
             fits, fit_detail = False, error.message
 
     words = list(found.next_words)
     if words[0] == "prepare":
-        is_overruled = any(claim.method != info.method for claim in evidence.claims[:1])
+        stated = [claim for claim in evidence.claims if not claim.is_fallback]
+        is_overruled = any(claim.method != info.method for claim in stated[:1])
         if is_overruled and not choice.method:
             choice = replace(choice, name=info.method)
         if "--meta-path" in words:
@@ -160,20 +169,20 @@ def _examine(
     if _is_tokenizer(path):
         return _tokenizer_files(path)
 
-    meta = choice.meta_path or (find_meta(path) if path.exists() else None)
-    claims = [read_meta(meta)] if meta else []
+    claims = claims_beside(path if path.exists() else None, choice)
+    meta = claims[0].meta_path if claims else None
     if is_reward_dataset(path) or (path / WORK).is_dir():
         return _dataset(path, claims)
     try:
         corpus = corpus_at(path, options=text)
     except InputError:
-        if not claims:
+        if not meta:
             raise
         return _PathFacts("metadata", Evidence(claims=claims), ["prepare", "--meta-path", meta])
     if isinstance(corpus, TextCorpus):
         return _text(path, corpus, claims, text)
-    if not path.exists() and not meta and (meta := find_meta(corpus.train[0])):  # a glob
-        claims = [read_meta(meta)]
+    if not path.exists() and not meta:  # a glob
+        claims = claims_beside(corpus.train[0], choice)
     return _token_files(path, corpus, claims, dtype)
 
 
@@ -231,7 +240,8 @@ def _is_tokenizer(path: Path) -> bool:
     """A folder of a tokenizer's files, and not a corpus that has them beside it."""
     if not path.is_dir() or any((path / name).exists() for name in ("train.bin", "input.txt")):
         return False
-    return find_meta(path) is None and claim_of_folder(str(path)) is not None
+    has_meta = any(is_meta(path / name) for name in META_NAMES)
+    return not has_meta and claim_of_folder(str(path)) is not None
 
 
 # Files that stand for their folder, if that is the kind of folder that they belong to.
@@ -252,7 +262,7 @@ def _scoring(path: Path) -> list[object]:
 def _model_evidence(model: LanguageModel) -> Evidence:
     if claim := model.tokenizer():
         return Evidence(claims=[claim if model.dataset is None else replace(claim, certain=False)])
-    return Evidence(claims=[claim_of_rows(model.vocab_size)])
+    return Evidence(claims=[claim_of_size(model.vocab_size)])
 
 
 def _tokenizer_files(path: Path) -> _PathFacts:

@@ -20,6 +20,7 @@ from rewardcli.errors import ConfigurationError, InputError, OutputError
 from rewardcli.files import StrPath, kind_of, read_json_object
 from rewardcli.progress import Progress, silent
 from rewardcli.publish import check_names, files_in, staged, swap
+from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.base import BaseTokenizer, id_dtype
 from rewardcli.tokenization.detection import Evidence, TokenizerChoice, unfitted, weigh
 from rewardcli.tokenization.meta import META_NAMES, is_meta, read_meta
@@ -105,6 +106,11 @@ def tokenize(
         warnings.append(
             f"{tokenizer.vocab_size:,} ids need {dtype}, and nanoGPT's train.py reads uint16: "
             f"change its np.memmap calls to np.{dtype}."
+        )
+    elif tokenizer.vocab_size > gpt2.PADDED_SIZE and "meta.pkl" not in written:
+        warnings.append(
+            f"nanoGPT's train.py takes a vocabulary of {gpt2.PADDED_SIZE:,} for data without a "
+            f"meta.pkl, which is too small: set its vocab_size to {tokenizer.vocab_size:,}."
         )
     return Tokenized(
         output_dir=output_dir,

@@ -158,8 +158,8 @@ def _detect(expected: Expectations, evidence: Evidence, found: BinsReport) -> De
     try:
         detection = weigh(expected.choice, evidence)
         found.warnings += [f"{c}." for c in detection.contradictions if not c.startswith(IDS_REACH)]
-        if expected.model:
-            check_fit(detection, evidence, expected.model)
+        if expected.model and (warning := check_fit(detection, evidence, expected.model)):
+            found.warnings.append(warning)
     except RewardDataPrepError as error:
         if isinstance(error, ConfigurationError):
             raise

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from rewardcli.errors import TokenizationError
 from rewardcli.files import StrPath
+from rewardcli.tokenization.coverage import LosslessEncoder, probe_unknown_id
+from rewardcli.tokenization.coverage import UnknownCharacterError as UnknownCharacterError
 from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.offsets import Offsets, ends_by_decoding, ends_of_pieces, utf8
 
@@ -25,12 +27,11 @@ def id_dtype(vocab_size: int) -> np.dtype[Any]:
     return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
 
 
-class UnknownCharacterError(TokenizationError):
-    """`encode` met a character that the vocabulary lacks. A reader adds the line and count."""
-
-    def __init__(self, character: str) -> None:
-        super().__init__(f"The vocabulary lacks {character!r} (U+{ord(character):04X}).")
-        self.character = character
+def fingerprint_of(tokens: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for token in tokens:
+        digest.update(len(token).to_bytes(4, "little") + token)
+    return digest.hexdigest()
 
 
 class BaseTokenizer(ABC):
@@ -42,10 +43,12 @@ class BaseTokenizer(ABC):
 
     name: ClassVar[str]
     """The name that it is registered under."""
-    input_kind: ClassVar[str] = "text"
+    input_kind: str = "text"
     """What `encode` takes: "text", "signal", or "none"."""
     display_kind: ClassVar[str] = "text"
     """What `decode` gives: "text", "signal", or "numbers"."""
+    checks_own_text: ClassVar[bool] = False
+    """Whether `encode` itself refuses text that it would lose, so that no other check is needed."""
 
     _given: dict[str, Any] | None = None  # set by `build_tokenizer`
 
@@ -103,6 +106,30 @@ class BaseTokenizer(ABC):
     def encode_special(self, text: str, /) -> IdsLike:
         return self.encode(text)
 
+    def encode_checked(self, text: str, /, *, allow_special: bool = False) -> IdsLike:
+        """Encodes users' text, and raises `UnknownCharacterError` if any of it would be lost."""
+        if self.checks_own_text:
+            return self.encode_special(text) if allow_special else self.encode(text)
+        ids: IdsLike = self._lossless_encoders[allow_special](text)
+        return ids
+
+    @cached_property
+    def _lossless_encoders(self) -> list[LosslessEncoder]:
+        token = probe_unknown_id(self.encode)
+        is_known = token is not None and 0 <= token < self.vocab_size
+        unknown = (token, self.decode([token])) if token is not None and is_known else None
+        return [LosslessEncoder(encode, unknown) for encode in (self.encode, self.encode_special)]
+
+    @property
+    def reads_whole_words(self) -> bool:
+        """Whether half of a word has no id, so that train and val must part between two words."""
+        return False
+
+    @property
+    def decoding_doubt(self) -> str | None:
+        """Why `decode` may not give the real text, in which case no text is shown or exported."""
+        return None
+
     def cut_point(self, text: str, start: int) -> int | None:
         """An index, at or after `start`, at which `text` can be cut without changing its ids.
 
@@ -125,12 +152,7 @@ class BaseTokenizer(ABC):
     @cached_property
     def fingerprint(self) -> str | None:
         tokens = self.tokens()
-        if tokens is None:
-            return None
-        digest = hashlib.sha256()
-        for token in tokens:
-            digest.update(len(token).to_bytes(4, "little") + token)
-        return digest.hexdigest()
+        return None if tokens is None else fingerprint_of(tokens)
 
     def options(self) -> dict[str, Any]:
         """JSON values from which `build_tokenizer` makes this tokenizer again."""

@@ -31,6 +31,7 @@ class BpeTokenizer(BaseTokenizer):
     """GPT-2's size and fingerprint are known, so its files load only to encode or decode."""
 
     name = "bpe"
+    checks_own_text = True  # every byte has an id
 
     def __init__(self, encoding: str = "gpt2", path: str | None = None) -> None:
         self._encoding_name = "gpt2" if encoding == "r50k_base" else encoding

@@ -37,6 +37,8 @@ def for_display(
     except RewardDataPrepError as error:
         reason = " ".join(["Ids are shown as numbers.", error.message, *error.hints])
         return IdsTokenizer(info.vocab_size), reason
+    if doubt := tokenizer.decoding_doubt:
+        return IdsTokenizer(info.vocab_size), f"Ids are shown as numbers. {doubt}"
     return tokenizer, None
 
 

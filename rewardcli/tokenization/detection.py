@@ -7,15 +7,18 @@ from typing import Any, Literal
 
 from rewardcli import hub
 from rewardcli.errors import ConfigurationError, RewardDataPrepError, TokenizationError
-from rewardcli.tokenization import gpt2
+from rewardcli.files import read_json_object
+from rewardcli.tokenization import gpt2, vocab_merges
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.info import IDS_ONLY, TokenizationInfo
-from rewardcli.tokenization.meta import Claim, claim_of, claim_of_rows, find_meta, read_meta
-from rewardcli.tokenization.registry import build_tokenizer, option_names
+from rewardcli.tokenization.meta import Claim, claim_of, claim_of_size, find_meta, read_meta
+from rewardcli.tokenization.registry import build_tokenizer, extends, option_names
 
 Confidence = Literal["certain", "inferred", "assumed"]
 HIGH_IDS = 10_000
 IDS_REACH = "ids reach"  # how one contradiction begins, for callers that report it in more detail
+# Vocabularies in formats that we do not read.
+_OTHER_VOCABULARIES = ("tokenizer.model", "spiece.model", "vocab.txt", "vocab.json", "encoder.json")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +79,8 @@ class Evidence:
     model: Claim | None = None
     """The model's own tokenizer, if that is known."""
     model_vocab_size: int | None = None
+    model_dataset: str | None = None
+    """The name of the data folder that a nanoGPT checkpoint says it was trained on."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,8 @@ class Detection:
     confidence: Confidence
     evidence: tuple[str, ...]
     contradictions: tuple[str, ...] = ()
+    fit_warning: str | None = None
+    """What had to be assumed for a model to fit this tokenizer."""
 
 
 def claim_of_folder(source: str) -> Claim | None:
@@ -96,7 +103,44 @@ def claim_of_folder(source: str) -> Claim | None:
         return Claim("bpe", f"{source} holds GPT-2's vocabulary", {"path": source})
     if hub.fetch(source, "tokenizer.json"):
         return Claim("hf", f"{source} holds a tokenizer.json", {"path": source})
+    if vocab_merges.files(source):
+        if reason := vocab_merges.objection(source):
+            return _unreadable(source, f"a vocab.json and merges.txt, but {reason}")
+        return Claim("hf", f"{source} holds its own vocab.json and merges.txt", {"path": source})
+    for name in _OTHER_VOCABULARIES:
+        if hub.fetch(source, name, optional=True):
+            return _unreadable(source, f"its vocabulary as {name}, which cannot be read alone")
     return None
+
+
+def _unreadable(source: str, what: str) -> Claim | None:
+    """A model whose vocabulary we cannot read must still not be taken for GPT-2."""
+    config = hub.fetch(source, "config.json", optional=True)
+    size = read_json_object(config, TokenizationError).get("vocab_size") if config else None
+    if type(size) is not int:
+        return None
+    fault = f"{source} holds {what}"
+    return Claim(IDS_ONLY, fault, {"vocab_size": size}, size, certain=False, fault=fault)
+
+
+def claims_of_metadata(path: Path | None, choice: TokenizerChoice) -> list[Claim]:
+    """What the metadata file says: the one that the flags give, or else the one beside `path`.
+
+    Under `--tokenization ids`, a file that cannot be used only gives a warning.
+    """
+    try:
+        meta = choice.meta_path or (find_meta(path) if path else None)
+        claims = [read_meta(meta)] if meta else []
+    except RewardDataPrepError as error:
+        if choice.method != IDS_ONLY or (choice.meta_path and not choice.meta_path.is_file()):
+            raise
+        return [Claim(IDS_ONLY, error.message, fault=error.message)]
+    if path and not (claims and claims[0].certain):
+        folder = path if path.is_dir() else path.parent
+        if (folder / "tokenizer.json").is_file() or vocab_merges.files(str(folder)):
+            evidence = f"a tokenizer's files lie beside the ids, in {folder}"
+            claims.append(Claim("hf", evidence, {"path": str(folder)}, is_fallback=True))
+    return claims
 
 
 def _adds_tokens(source: str) -> bool:
@@ -112,10 +156,12 @@ def weigh(choice: TokenizerChoice, evidence: Evidence, *, trust_ids: bool = Fals
     claims, unreachable = _within_reach(evidence)
     if choice.path is not None and choice.method is None:
         given = claim_of_folder(choice.path)
-        if given is None:
+        if given is None or given.fault:
             raise TokenizationError(
-                f"{choice.path} holds no tokenizer.json, GPT-2 vocabulary or meta file.",
+                f"{choice.path} holds no tokenizer.json, meta file, or vocab.json with merges.txt "
+                "that can be used.",
                 "Check --tokenizer-path.",
+                vocab_merges.CONVERT,
             )
         claims.insert(0, given)
 
@@ -127,6 +173,8 @@ def weigh(choice: TokenizerChoice, evidence: Evidence, *, trust_ids: bool = Fals
         confidence = "certain" if winner.certain else "inferred"
     else:
         winner, confidence = _guess(evidence)
+    if evidence.ids and confidence != "certain" and winner.fingerprint == gpt2.FINGERPRINT:
+        winner = _own_vocabulary(evidence.claims, evidence.ids, unreachable) or winner
 
     info = _with_options(winner, choice)
     agreeing, contradictions = [winner.evidence], unreachable
@@ -150,6 +198,11 @@ def _within_reach(evidence: Evidence) -> tuple[list[Claim], list[str]]:
     """Sets aside a named tokenizer that does not load, since work on ids must need no download."""
     claims, unreachable = [], []
     for claim in evidence.claims:
+        if claim.is_fallback:
+            continue
+        if claim.fault and claim.vocab_size is None:
+            unreachable.append(f"{claim.fault} That file is ignored")
+            continue
         try:
             if evidence.ids and claim.vocab_size is None:
                 claim.info()
@@ -160,6 +213,20 @@ def _within_reach(evidence: Evidence) -> tuple[list[Claim], list[str]]:
                 "so it is ignored"
             )
     return claims, unreachable
+
+
+def _own_vocabulary(claims: Sequence[Claim], ids: IdSpread, doubts: list[str]) -> Claim | None:
+    """A tokenizer beside the ids that holds them all and is not GPT-2's, as was guessed."""
+    for claim in claims:
+        if claim.is_fallback and not gpt2.files(claim.options["path"]):
+            try:
+                info = claim.info()
+            except RewardDataPrepError as error:
+                doubts.append(f"{claim.evidence}, but they do not load ({error.message})")
+                continue
+            if ids.largest < info.vocab_size and not extends(info, gpt2.INFO):
+                return claim
+    return None
 
 
 def _contradicts(claim: Claim, info: TokenizationInfo) -> bool:
@@ -198,16 +265,22 @@ def _named(choice: TokenizerChoice, claims: Sequence[Claim], evidence: Evidence)
 def _guess(evidence: Evidence) -> tuple[Claim, Confidence]:
     ids, model, model_size = evidence.ids, evidence.model, evidence.model_vocab_size
     if ids is None:
+        if model and model.fault:
+            raise TokenizationError(
+                f"Text cannot be encoded for this model: {model.fault}.",
+                vocab_merges.CONVERT,
+                "Or give token files that were made with its tokenizer.",
+            )
         if model:
             return model, "inferred"
         if model_size in (gpt2.VOCAB_SIZE, gpt2.PADDED_SIZE):
-            return claim_of_rows(model_size), "inferred"
+            return claim_of_size(model_size), "inferred"
         reason = "no meta.pkl names a tokenizer, so GPT-2 is assumed, as nanoGPT does"
         return claim_of(gpt2.INFO, reason), "assumed"
 
     if model:
         size = model.info().vocab_size
-        could_be_gpt2 = ids.looks_like_gpt2 and size >= gpt2.VOCAB_SIZE
+        could_be_gpt2 = ids.looks_like_gpt2 and size >= gpt2.VOCAB_SIZE and not model.fault
         if size / 2 <= ids.largest + 1 <= size and not could_be_gpt2:
             reason = f"{model.evidence}, and the ids (up to {ids.largest:,}) span that vocabulary"
             return replace(model, evidence=reason), "inferred"

@@ -40,6 +40,15 @@ def byte_alphabet() -> dict[str, int]:
     return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
 
 
+@cache
+def _characters() -> dict[int, str]:
+    return {byte: character for character, byte in byte_alphabet().items()}
+
+
+def spell(data: bytes) -> str:
+    return "".join(map(_characters().__getitem__, data))
+
+
 def unspell(token: str) -> bytes:
     return bytes(map(byte_alphabet().__getitem__, token))
 
@@ -80,7 +89,7 @@ def required_files(source: str) -> dict[str, Path]:
     if found is None:
         raise TokenizationError(
             f"{source} does not hold GPT-2's vocab.json and merges.txt.",
-            "For another vocabulary with a tokenizer.json, use --tokenization hf.",
+            "For another vocabulary, use --tokenization hf.",
         )
     return found
 

@@ -1,9 +1,9 @@
-"""Any Hugging Face `tokenizer.json`, from a folder, a file or the hub."""
+"""A Hugging Face tokenizer: a `tokenizer.json`, or a `vocab.json` with `merges.txt`."""
 
+import json
 import re
-import shutil
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,26 @@ import numpy as np
 from rewardcli import hub
 from rewardcli.errors import ConfigurationError, TokenizationError, first_line, require
 from rewardcli.files import read_json_object, read_small
-from rewardcli.tokenization import gpt2, sentencepiece
+from rewardcli.tokenization import spelling, vocab_merges
 from rewardcli.tokenization.base import BaseTokenizer, Ids, IdsLike
+from rewardcli.tokenization.coverage import Encode, LosslessEncoder
 
 _CANDIDATE_CUT = re.compile(r"(?<=\S)(?= \S)|(?<=[^\W_])(?=[\n。，])")
 _WINDOW = 256  # characters on each side of a cut that are encoded to test it
 _TRIES = 8
+_NOT_A_TOKEN = "\0no such token\0"
+_ALLOW = "To encode it anyway, and lose that text, add --tokenizer-option allow_unknown=true."
 
 
 class HfTokenizer(BaseTokenizer):
-    name = "hf"
+    """With `allow_unknown`, text that the vocabulary lacks is dropped or gets the unknown id."""
 
-    def __init__(self, path: str | None = None, end_of_text: str | None = None) -> None:
+    name = "hf"
+    checks_own_text = True
+
+    def __init__(
+        self, path: str | None = None, end_of_text: str | None = None, allow_unknown: bool = False
+    ) -> None:
         if path is None:
             raise ConfigurationError(
                 "The hf tokenizer needs a tokenizer.json.",
@@ -34,11 +42,15 @@ class HfTokenizer(BaseTokenizer):
         is_file = Path(path).is_file()
         self._source = str(Path(path).parent) if is_file else self._path
         file = Path(path) if is_file else hub.fetch(self._source, "tokenizer.json")
-        if file is None:
+        self._file = file or f"The vocabulary of {path}"
+        converted = None if file else vocab_merges.as_json(self._source)
+        if not (file or converted):
             raise TokenizationError(
-                f"{path} holds no tokenizer.json.", "Give a folder that does with --tokenizer-path."
+                f"{path} holds no tokenizer.json, and no vocab.json with merges.txt.",
+                "Give a folder that does with --tokenizer-path.",
             )
-        self._file = file
+        self._json = read_small(file) if file else str(converted).encode()
+        self._allow_unknown = allow_unknown
         self._ordinary = self._load(special_as_text=True)
         self._end_of_text = end_of_text or self._configured_end_of_text()
         if end_of_text and self.end_of_text is None:
@@ -46,9 +58,8 @@ class HfTokenizer(BaseTokenizer):
 
     def _load(self, *, special_as_text: bool) -> Any:
         tokenizers = require("tokenizers", "hf", "A tokenizer.json")
-        data = read_small(self._file)
         try:
-            tokenizer = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
+            tokenizer = tokenizers.Tokenizer.from_str(self._json.decode("utf-8-sig"))
         except Exception as error:  # the library raises plain Exception
             raise TokenizationError(
                 f"{self._file} is not a Hugging Face tokenizer: {first_line(error)}",
@@ -57,7 +68,34 @@ class HfTokenizer(BaseTokenizer):
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = special_as_text
+        if not self._allow_unknown and getattr(tokenizer.model, "unk_token", "") is None:
+            # BPE with no unknown token drops what it lacks. With a missing one, it raises instead.
+            tokenizer.model.unk_token = _NOT_A_TOKEN
         return tokenizer
+
+    def _encoder(self, tokenizer: Any) -> Encode:
+        if self._allow_unknown:
+            return partial(_encode_or_explain, tokenizer)
+        model = tokenizer.model
+        if hasattr(model, "unk_token"):
+            unknown = model.token_to_id(model.unk_token)
+        else:  # Unigram, which does not expose it
+            unknown = json.loads(self._json)["model"].get("unk_id")
+        can_lose = unknown is not None or type(model).__name__ == "BPE"
+        return LosslessEncoder(
+            partial(_encode, tokenizer),
+            None if unknown is None else (unknown, tokenizer.id_to_token(unknown)),
+            whole_words=self.reads_whole_words,
+            hints=[_ALLOW] if can_lose else [],
+        )
+
+    @cached_property
+    def _encode_ordinary(self) -> Encode:
+        return self._encoder(self._ordinary)
+
+    @cached_property
+    def _encode_with_special(self) -> Encode:
+        return self._encoder(self._with_special)
 
     def _configured_end_of_text(self) -> str | None:
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
@@ -84,22 +122,28 @@ class HfTokenizer(BaseTokenizer):
         return token
 
     @property
+    def reads_whole_words(self) -> bool:
+        return type(self._ordinary.model).__name__ == "WordLevel"
+
+    @property
     def special_tokens(self) -> Sequence[str]:
         added = self._ordinary.get_added_tokens_decoder().values()
         return [token.content for token in added if token.special]
 
     def encode(self, text: str, /) -> Ids:
-        return _encode(self._ordinary, text)
+        ids: Ids = self._encode_ordinary(text)
+        return ids
 
     def encode_special(self, text: str, /) -> Ids:
-        return _encode(self._with_special, text)
+        ids: Ids = self._encode_with_special(text)
+        return ids
 
     def decode(self, ids: IdsLike, /) -> str:
         return str(self._ordinary.decode(self.checked(ids), skip_special_tokens=False))
 
     def _decoded_bytes(self, ids: list[int]) -> list[bytes]:
         tokens = [self._token_table[i] for i in ids]
-        return tokens if self._is_byte_level else sentencepiece.decoded_bytes(tokens)
+        return spelling.decoded_bytes(tokens, "plain" if self._is_byte_level else "sentencepiece")
 
     @cached_property
     def _is_byte_level(self) -> bool:
@@ -117,14 +161,12 @@ class HfTokenizer(BaseTokenizer):
 
     def tokens(self) -> Iterable[bytes]:
         # Byte-level tokens count as their bytes, so that GPT-2 has one fingerprint everywhere.
-        alphabet = gpt2.byte_alphabet() if self._is_byte_level else {}
-        for i in range(self.vocab_size):
-            token = self._ordinary.id_to_token(i) or ""
-            spelt = all(character in alphabet for character in token)
-            yield gpt2.unspell(token) if spelt else token.encode()
+        as_bytes = spelling.byte_level if self._is_byte_level else str.encode
+        return (as_bytes(self._ordinary.id_to_token(i) or "") for i in range(self.vocab_size))
 
     def options(self) -> dict[str, Any]:
-        return {"path": self._path, "end_of_text": self._end_of_text if self._has_end else None}
+        options = {"path": self._path, "end_of_text": self._end_of_text if self._has_end else None}
+        return options | ({"allow_unknown": True} if self._allow_unknown else {})
 
     @property
     def _has_end(self) -> bool:
@@ -141,28 +183,31 @@ class HfTokenizer(BaseTokenizer):
         }
 
     def save_files(self, folder: Path) -> bool:
-        shutil.copyfile(self._file, folder / "tokenizer.json")
+        (folder / "tokenizer.json").write_bytes(self._json)
         return True
 
 
-def _run(tokenizer: Any, text: str, method: str) -> Any:
+def _encode(tokenizer: Any, text: str) -> Ids:
+    # The batch calls release the GIL; `encode` does not.
+    return np.array(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)
+
+
+def _encode_or_explain(tokenizer: Any, text: str) -> Ids:
     try:
-        # The batch calls release the GIL; `encode` does not.
-        return getattr(tokenizer, method)([text], add_special_tokens=False)[0]
-    except Exception as error:
+        return _encode(tokenizer, text)
+    except Exception as error:  # the library raises plain Exception
         raise TokenizationError(
             f"The tokenizer cannot encode this text: {first_line(error)}"
         ) from error
 
 
-def _encode(tokenizer: Any, text: str) -> Ids:
-    return np.array(_run(tokenizer, text, "encode_batch_fast").ids, np.uint32)
-
-
 def _splits(tokenizer: Any, left: str, right: str) -> bool:
     """Whether a word ends between the two, and encoding them apart gives the same ids."""
-    whole = _run(tokenizer, left + right, "encode_batch")
-    first, second = _encode(tokenizer, left).tolist(), _encode(tokenizer, right).tolist()
+    try:
+        whole = tokenizer.encode_batch([left + right], add_special_tokens=False)[0]
+        first, second = _encode(tokenizer, left).tolist(), _encode(tokenizer, right).tolist()
+    except Exception:  # the window may cut a word; a real fault is reported when it is encoded
+        return False
     if not (first and second) or whole.ids != first + second:
         return False
     return bool(whole.word_ids[len(first) - 1] != whole.word_ids[len(first)])

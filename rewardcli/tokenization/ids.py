@@ -10,6 +10,7 @@ from rewardcli.tokenization.info import IDS_ONLY
 class IdsTokenizer(BaseTokenizer):
     name = IDS_ONLY
     input_kind = "none"
+    checks_own_text = True
     display_kind = "numbers"
 
     def __init__(self, vocab_size: int | None = None) -> None:

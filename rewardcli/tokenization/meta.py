@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import pickletools
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,8 +13,11 @@ from rewardcli.errors import TokenizationError, TokenizationMismatchError, first
 from rewardcli.files import read_small
 from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.info import IDS_ONLY, TokenizationInfo
+from rewardcli.tokenization.offsets import utf8
 from rewardcli.tokenization.registry import build_tokenizer, tokenizer_names
+from rewardcli.tokenization.spelling import spelling_of
 
+USE_IDS = "To work on the ids alone, without their text, add --tokenization ids."
 META_NAMES = ("meta.json", "meta.pkl")  # the first wins, unless it holds only a size
 
 
@@ -31,6 +35,10 @@ class Claim:
     certain: bool = True
     dtype: str | None = None
     """The id type of the token files beside the source, if it records one."""
+    fault: str | None = None
+    """Why the source cannot be used, if so. Its method is then `ids`."""
+    is_fallback: bool = False
+    """Whether it counts only where the ids would otherwise be guessed to be GPT-2's."""
 
     def info(self) -> TokenizationInfo:
         """This builds the tokenizer only if the source does not give its size."""
@@ -60,7 +68,7 @@ def claim_of_name(name: str, evidence: str) -> Claim:
     return Claim("hf", evidence, {"path": name})
 
 
-def claim_of_rows(size: int) -> Claim:
+def claim_of_size(size: int) -> Claim:
     """What can be told from a model's vocabulary size alone."""
     if size in (gpt2.VOCAB_SIZE, gpt2.PADDED_SIZE):
         evidence = f"the model's vocabulary size, {size:,}, is GPT-2's"
@@ -97,6 +105,17 @@ def is_meta(path: Path) -> bool:
 
 def read_meta(path: Path) -> Claim:
     meta = _load(path)
+    try:
+        return _claim_of_meta(meta, path)
+    except TokenizationError as error:
+        raise TokenizationError(error.message, *error.hints, USE_IDS) from error
+
+
+def _may_be_gpt2(kind: object) -> bool:
+    return kind is None or bool(re.search("gpt.?2|tiktoken|r50k|^bpe$", str(kind).lower()))
+
+
+def _claim_of_meta(meta: Any, path: Path) -> Claim:
     if not isinstance(meta, dict):
         raise TokenizationError(f"{path} holds a {type(meta).__name__}, not a dict.")
     size, kind = meta.get("vocab_size"), meta.get("tokenizer")
@@ -110,16 +129,19 @@ def read_meta(path: Path) -> Claim:
             options["path"] = str(path.parent / options["path"])
         evidence = f"{path} names the {kind} tokenizer"
         claim = Claim(str(kind), evidence, options, size, meta.get("fingerprint"))
-    elif vocabulary := _vocabulary(meta, path):
-        info = build_tokenizer("char", vocabulary=vocabulary).info()
-        claim = claim_of(info, f"{path} holds a vocabulary of {len(vocabulary):,} entries")
-    elif kind == "tiktoken":
+    elif kind == "tiktoken" and size and meta.get("has_additional_tokens"):
+        evidence = f"{path} adds tokens to a tiktoken encoding, so only its size, {size:,}, is used"
+        claim = Claim(IDS_ONLY, evidence, {"vocab_size": size}, size)
+    elif kind == "tiktoken":  # its itos, if any, has lost the tokens that are not whole characters
         encoding = str(meta.get("tiktoken_encoding", "gpt2"))
         evidence = f"{path} names tiktoken's {encoding} encoding"
         claim = Claim("bpe", evidence, {"encoding": encoding})
+    elif options := _char_options(meta, path):
+        info = build_tokenizer("char", **options).info()
+        claim = claim_of(info, f"{path} holds a vocabulary of {info.vocab_size:,} entries")
     elif kind == "huggingface" and (name := meta.get("hf_tokenizer_name")):
         claim = claim_of_name(str(name), f"{path} names the Hugging Face tokenizer {name}")
-    elif size in (gpt2.VOCAB_SIZE, gpt2.PADDED_SIZE):
+    elif size in (gpt2.VOCAB_SIZE, gpt2.PADDED_SIZE) and _may_be_gpt2(kind):
         evidence = f"{path} holds no vocabulary, and its size, {size:,}, is GPT-2's"
         claim = replace(claim_of(gpt2.INFO, evidence), certain=False)
     elif size is not None:
@@ -134,14 +156,28 @@ def read_meta(path: Path) -> Claim:
     return replace(claim, meta_path=path, dtype=dtype if dtype in ("uint16", "uint32") else None)
 
 
-def read_vocabulary(path: Path) -> list[str]:
-    vocabulary: list[str] | None = read_meta(path).options.get("vocabulary")
-    if not vocabulary:
+def read_vocabulary(path: Path) -> tuple[list[str], str | None]:
+    """The entries, and their spelling if the entries alone do not show it."""
+    options = read_meta(path).options
+    if not options.get("vocabulary"):
         raise TokenizationError(f"{path} holds no character vocabulary (itos or stoi).")
-    return vocabulary
+    return options["vocabulary"], options.get("spelling")
 
 
-def _vocabulary(meta: dict[Any, Any], path: Path) -> list[str] | None:
+def _char_options(meta: dict[Any, Any], path: Path) -> dict[str, Any] | None:
+    """The options of the char tokenizer for the file's itos or stoi, if it has one."""
+    if not (entries := _entries(meta, path)):
+        return None
+    if any(isinstance(entry, bytes) for entry in entries):
+        # A manifest is JSON, so bytes are kept in GPT-2's printable spelling.
+        spelt = [gpt2.spell(utf8(entry) if isinstance(entry, str) else entry) for entry in entries]
+        return {"vocabulary": spelt, "spelling": "byte_level"}
+    if meta.get("tokenizer") == "sentencepiece" != spelling_of(entries):
+        return {"vocabulary": entries, "spelling": "sentencepiece"}
+    return {"vocabulary": entries}
+
+
+def _entries(meta: dict[Any, Any], path: Path) -> list[Any] | None:
     itos, stoi, size = meta.get("itos") or {}, meta.get("stoi") or {}, meta.get("vocab_size")
     try:
         pairs = enumerate(itos) if isinstance(itos, list | tuple | str) else itos.items()
@@ -152,7 +188,7 @@ def _vocabulary(meta: dict[Any, Any], path: Path) -> list[str] | None:
     entries = forward or backward
     if not entries:
         return None
-    if not all(isinstance(token, str) for token in entries.values()):
+    if not all(isinstance(token, str | bytes) for token in entries.values()):
         raise TokenizationError(f"{path}: the entries of its vocabulary are not all strings.")
     if forward and (wrong := [i for i, token in backward.items() if forward.get(i) != token]):
         raise TokenizationError(f"{path}: itos and stoi disagree about id {wrong[0]}.")
@@ -186,5 +222,6 @@ def _load(path: Path) -> Any:
         raise TokenizationError(
             f"{path} cannot be read: {first_line(error)}.",
             "It should hold only dicts, lists, strings and numbers, as nanoGPT's does.",
+            USE_IDS,
         ) from error
     return meta

@@ -5,6 +5,7 @@ import json
 import os
 import pkgutil
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, get_type_hints
 
 from rewardcli.errors import (
@@ -14,7 +15,7 @@ from rewardcli.errors import (
     TokenizationMismatchError,
     first_line,
 )
-from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.base import BaseTokenizer, fingerprint_of
 from rewardcli.tokenization.info import TokenizationInfo
 
 ENTRY_POINT_GROUP = "rewardcli.tokenizers"
@@ -118,6 +119,17 @@ def restore(info: TokenizationInfo, options: Mapping[str, Any] | None = None) ->
             "Give the original with --tokenizer-path or --meta-path.",
         )
     return tokenizer
+
+
+def extends(longer: TokenizationInfo, info: TokenizationInfo) -> bool:
+    """Whether `longer` is known to have all of `info`'s tokens, and any others after them."""
+    if not (longer.fingerprint and info.fingerprint) or longer.vocab_size <= info.vocab_size:
+        return info.fingerprint is not None and longer.fingerprint == info.fingerprint
+    try:
+        tokens = restore(longer).tokens() or ()
+        return fingerprint_of(islice(tokens, info.vocab_size)) == info.fingerprint
+    except RewardDataPrepError:  # its files are not at hand
+        return False
 
 
 def block_alignment_of(info: TokenizationInfo) -> int:

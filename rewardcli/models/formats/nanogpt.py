@@ -22,7 +22,7 @@ from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.runtime import Runtime
 from rewardcli.models.transformer import HEAD, Transformer, TransformerSpec, rotary_speeds
 from rewardcli.models.weights import check_shapes, copy_of, own_names
-from rewardcli.tokenization.fit import rows_fit
+from rewardcli.tokenization.fit import may_be_trained_on
 from rewardcli.tokenization.meta import Claim, find_meta, read_meta
 
 
@@ -49,7 +49,7 @@ class Checkpoint(LanguageModel):
             claim = read_meta(meta) if meta else None
         except RewardDataPrepError:
             return None  # nobody asked for this folder; it is only a clue
-        if not (claim and claim.vocab_size and rows_fit(self.vocab_size, claim.vocab_size)):
+        if not (claim and claim.vocab_size and may_be_trained_on(self.vocab_size, claim.info())):
             return None
         return replace(claim, evidence=f"{self.name} was trained on {folder}; {claim.evidence}")
 
