@@ -295,6 +295,20 @@ def test_tokenize_replaces_a_folder_whose_metadata_lists_no_files(run):
     assert held()["tokenizer.json"] == changed
 
 
+def test_a_reader_finishes_the_move_of_a_killed_tokenize(run, cli, monkeypatch):
+    def replace(source, target, real=os.replace):
+        if Path(target) == Path("out/val.bin"):
+            shutil.copytree("out", "killed")  # what a kill at this moment would leave
+        real(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", replace)
+        assert run(TO_CHAR) is None
+    assert not Path("killed/val.bin").exists()
+    files = cli("validate-bins", "killed", "--json").json["files"]
+    assert [Path(file["path"]).name for file in files] == ["train.bin", "val.bin"]
+
+
 @pytest.mark.parametrize("kind", ["write", "sync", "replace"])
 def test_a_demo_that_meets_a_full_disk_is_finished_by_the_next(run, kind):
     from rewardcli.services.demo import DATA, lay_out

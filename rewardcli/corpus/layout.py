@@ -13,6 +13,7 @@ from rewardcli.corpus.records.record import TextOptions
 from rewardcli.corpus.records.source import compression_of, inner_suffix, refuse_pipe
 from rewardcli.errors import InputError
 from rewardcli.files import StrPath, read_json_object
+from rewardcli.publish import settle
 
 _TOKEN_SUFFIXES = {".bin", ".npy", ".ds", ".mds"}
 _INDEX_SUFFIXES = {".idx", ".index", ".metadata"}
@@ -71,6 +72,8 @@ def natural_order(paths: Iterable[Path]) -> list[Path]:
 
 def expand(pattern: StrPath) -> list[Path]:
     """The path itself if it exists, or else what it matches as a glob, without index files."""
+    # A `tokenize` that was killed may have moved in only one of the splits.
+    settle(Path(pattern) if Path(pattern).is_dir() else Path(pattern).parent)
     if Path(pattern).exists():
         return [Path(pattern)]
     root = next(folder for folder in Path(pattern).parents if folder.exists())  # not a glob
