@@ -13,8 +13,11 @@ from rewardcli.tokenization.info import TokenizationInfo
 _WRONG_MODEL = "--model takes the model that wrote the samples."
 
 
-def open_model(name: StrPath) -> LanguageModel:
-    """A checkpoint, a folder with a `ckpt.pt`, a Hugging Face folder, or a hub name."""
+def open_model(name: StrPath, revision: str | None = None) -> LanguageModel:
+    """A checkpoint, a folder with a `ckpt.pt`, a Hugging Face folder, or a hub name.
+
+    `revision` pins a hub model to one commit.
+    """
     path = Path(name)
     if path.is_dir() and not (path / "config.json").is_file() and (path / "ckpt.pt").is_file():
         path = path / "ckpt.pt"
@@ -27,14 +30,14 @@ def open_model(name: StrPath) -> LanguageModel:
     if path.is_dir() or hub.is_hub_name(str(name)):
         from rewardcli.models.formats.huggingface import open_pretrained
 
-        return open_pretrained(str(name))
+        return open_pretrained(str(name), revision)
     raise ModelError(
         f"{name} does not exist.", "--model takes a checkpoint, a model folder or a hub name."
     )
 
 
-def open_base_model(name: StrPath) -> LanguageModel:
-    model = open_model(name)
+def open_base_model(name: StrPath, revision: str | None = None) -> LanguageModel:
+    model = open_model(name, revision)
     if not model.writes_text:
         raise ModelError(
             f"{name} is a reward model: it scores text and cannot write any.",

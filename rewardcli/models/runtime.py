@@ -1,6 +1,7 @@
 """How a model is run: on which device, in which precision, and with which kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -74,6 +75,19 @@ def pick_precision(name: str, device: torch.device) -> str:
         return name
     has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bfloat16" if has_bfloat16 else "float32"
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """Give torch that many CPU threads for a while. None leaves its setting as it is."""
+    before = torch.get_num_threads()
+    if count:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if count:
+            torch.set_num_threads(before)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -167,8 +167,8 @@ def write_pretrained(
     write_atomically(folder / "config.json", json.dumps(settings, indent=2).encode())
 
 
-def open_pretrained(name: str) -> Pretrained:
-    path = hub.fetch(name, "config.json")
+def open_pretrained(name: str, revision: str | None = None) -> Pretrained:
+    path = hub.fetch(name, "config.json", revision)
     if path is None:
         what = "holds no config.json or ckpt.pt" if Path(name).is_dir() else "is not on the hub"
         raise ModelError(

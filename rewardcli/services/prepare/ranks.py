@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from rewardcli.corpus.shard import usable_cores
 from rewardcli.errors import OutputError, first_line
+from rewardcli.models.runtime import using_threads
 from rewardcli.torchrun import is_one_of_several
 
 POLL_SECONDS = 0.05
@@ -89,16 +89,11 @@ def join(threads: int | None) -> Iterator[Team]:
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not threads and neighbours > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
         threads = max(1, usable_cores() // neighbours)  # the 1 is torchrun's, not the user's
-    before = torch.get_num_threads()
-    if threads:
-        torch.set_num_threads(threads)
     try:
-        yield _Torchrun() if is_one_of_several() else Team()
+        with using_threads(threads):
+            yield _Torchrun() if is_one_of_several() else Team()
     except dist.DistError as error:
         raise OutputError(
             f"Lost contact with the other ranks: {first_line(error)}",
             "Finished work is kept; run the same command to continue.",
         ) from error
-    finally:
-        if threads:
-            torch.set_num_threads(before)
