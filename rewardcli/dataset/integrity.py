@@ -22,7 +22,7 @@ _LABEL_TOLERANCE = 1e-6  # a float32 near 1 is exact to 6e-8
 
 
 @dataclass(frozen=True)
-class Scan:
+class IntegrityScan:
     faults: dict[str, str]
     """A sentence for each kind of fault found: sizes, checksums, ids, labels or prefixes."""
     sha256: dict[str, str] = field(default_factory=dict)
@@ -32,19 +32,19 @@ class Scan:
     ids: IdSpread | None = None
 
 
-def scan(dataset: Dataset, progress: Progress = silent) -> Scan:
+def scan(dataset: Dataset, progress: Progress = silent) -> IntegrityScan:
     if faults := _size_faults(dataset):
-        return Scan({"sizes": "; ".join(faults) + "."})
+        return IntegrityScan({"sizes": "; ".join(faults) + "."})
     reading = _Pass(dataset, progress)
     crossovers = {name: reading.read_split(split) for name, split in dataset.splits.items()}
     sha256 = {name: digest.hexdigest() for name, digest in reading.digests.items()}
     found = reading.faults()
     if changed := _changed_files(dataset, sha256):
         found["checksums"] = f"Changed since the manifest was written: {', '.join(changed)}."
-    return Scan(found, sha256, crossovers, reading.spread())
+    return IntegrityScan(found, sha256, crossovers, reading.spread())
 
 
-def verified(dataset: Dataset, progress: Progress = silent) -> Scan:
+def verified(dataset: Dataset, progress: Progress = silent) -> IntegrityScan:
     """Scans a dataset that something is to be made from, and raises if it is damaged."""
     result = scan(dataset, progress)
     if result.faults:

@@ -26,7 +26,7 @@ class Metadata:
             "y_dtype": "float32",
         }
         if info := self.tokenization:
-            # The old loader reads in the locale's encoding, a line at a time: keep to plain ASCII.
+            # That script's loader reads lines in the locale's encoding, so keep to plain ASCII.
             path = re.sub("[^ -~]", "?", str(info.meta_path))
             lines |= {"tokenization_method": info.method, "vocab_size": info.vocab_size}
             lines["meta_path"] = path
@@ -38,7 +38,7 @@ def metadata_name(split: str) -> str:
 
 
 def read_metadata(path: Path) -> Metadata:
-    # The old script wrote in the locale's encoding; only `meta_path` can be other than ASCII.
+    # That script wrote in the locale's encoding; only `meta_path` can be other than ASCII.
     text = read_small(path).decode("utf-8-sig", "replace")
     pairs = (line.partition(":") for line in text.splitlines())
     fields = {key.strip().lower(): value.strip() for key, colon, value in pairs if colon}

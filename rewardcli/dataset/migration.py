@@ -13,7 +13,7 @@ from typing import Any
 
 from rewardcli.dataset import staging
 from rewardcli.dataset.identify import Identified
-from rewardcli.dataset.integrity import Scan
+from rewardcli.dataset.integrity import IntegrityScan
 from rewardcli.dataset.manifest import FORMAT_VERSION, MANIFEST, Manifest
 from rewardcli.dataset.reader import Dataset
 from rewardcli.dataset.writer import descriptions
@@ -27,14 +27,18 @@ class Step:
     change: str
 
 
-def _name_tokenizer(manifest: Manifest, scan: Scan, found: Identified) -> tuple[Manifest, str]:
+def _name_tokenizer(
+    manifest: Manifest, scan: IntegrityScan, found: Identified
+) -> tuple[Manifest, str]:
     change = "the tokenizer is recorded as unknown"
     if found.info:
         change = f"the tokenizer is {found.info}, since {found.evidence}"
     return manifest.model_copy(update={"tokenization": found.info}), change
 
 
-def _add_manifest(manifest: Manifest, scan: Scan, found: Identified) -> tuple[Manifest, str]:
+def _add_manifest(
+    manifest: Manifest, scan: IntegrityScan, found: Identified
+) -> tuple[Manifest, str]:
     change = f"a manifest records the SHA-256 of {len(scan.sha256)} data files"
     if found.info and found.info.fingerprint:
         change += " and the tokenizer's fingerprint"
@@ -44,13 +48,15 @@ def _add_manifest(manifest: Manifest, scan: Scan, found: Identified) -> tuple[Ma
 
 
 # Entry V leads from version V to V + 1.
-_STEPS: list[Callable[[Manifest, Scan, Identified], tuple[Manifest, str]]] = [
+_STEPS: list[Callable[[Manifest, IntegrityScan, Identified], tuple[Manifest, str]]] = [
     _name_tokenizer,
     _add_manifest,
 ]
 
 
-def upgrade(dataset: Dataset, scan: Scan, found: Identified) -> tuple[Manifest, list[Step]]:
+def upgrade(
+    dataset: Dataset, scan: IntegrityScan, found: Identified
+) -> tuple[Manifest, list[Step]]:
     records: dict[Any, Any] = {name: s.record(scan.sha256) for name, s in dataset.splits.items()}
     manifest = dataset.manifest or Manifest(
         tokenization=dataset.tokenization, splits=records, migrated_from=dataset.version

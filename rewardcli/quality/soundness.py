@@ -1,13 +1,13 @@
 """The checks that can fail a dataset: the integrity of its files, and the sizes of its splits."""
 
-from rewardcli.dataset.integrity import Scan
+from rewardcli.dataset.integrity import IntegrityScan
 from rewardcli.dataset.reader import Dataset
 from rewardcli.quality.check import Check, Status
 
 UNREADABLE = "The check was not run, since a file has the wrong size."
 
 
-def integrity_checks(dataset: Dataset, scan: Scan, vocab_size: int | None) -> list[Check]:
+def integrity_checks(dataset: Dataset, scan: IntegrityScan, vocab_size: int | None) -> list[Check]:
     splits = dataset.splits.values()
     samples, files = sum(s.samples for s in splits), sum(len(s.tables) for s in splits)
     findings: dict[str, tuple[Status, str]] = {

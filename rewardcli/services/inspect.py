@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rewardcli.dataset.identify import identify
-from rewardcli.dataset.integrity import Scan, scan
+from rewardcli.dataset.integrity import IntegrityScan, scan
 from rewardcli.dataset.manifest import FORMAT_VERSION
 from rewardcli.dataset.reader import Dataset, SplitData, open_dataset
 from rewardcli.dataset.summary import provenance
@@ -164,7 +164,7 @@ def inspect_dataset(
 
 def _statistics(
     dataset: Dataset,
-    scanned: Scan,
+    scanned: IntegrityScan,
     excerpt: Excerpt,
     tokenizer: BaseTokenizer,
     rng: np.random.Generator,
@@ -190,7 +190,7 @@ def _statistics(
 
 def _model(
     dataset: Dataset,
-    scanned: Scan,
+    scanned: IntegrityScan,
     excerpt: Excerpt,
     model: LanguageModel | None,
     info: TokenizationInfo | None,
@@ -230,7 +230,7 @@ def _verdict(checks: list[Check], strict: bool) -> tuple[bool, str]:
     return True, "You can train on this."
 
 
-def _summary(split: SplitData, scanned: Scan) -> SplitSummary:
+def _summary(split: SplitData, scanned: IntegrityScan) -> SplitSummary:
     return SplitSummary(
         split.name,
         split.samples,

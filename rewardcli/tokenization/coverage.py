@@ -93,7 +93,9 @@ class LosslessEncoder:
 
     def _try(self, text: str) -> list[int] | None:
         try:
-            ids: list[int] = np.asarray(self._encode(text)).tolist()
+            # These ids only test the tokenizer, and no model sees them.
+            encoded = self._encode(text)  # rewardcli: ignore[retokenization]
+            ids: list[int] = np.asarray(encoded).tolist()
         except Exception:
             return None
         return ids
