@@ -18,7 +18,10 @@ from rewardcli.publish import settle
 _TOKEN_SUFFIXES = {".bin", ".npy", ".ds", ".mds"}
 _INDEX_SUFFIXES = {".idx", ".index", ".metadata"}
 _SPLIT_WORDS = {"train": {"train", "training"}, "val": {"val", "valid", "validation"}}
-_DATASET_FILE = r"(train|val)_((x|y|natural|offsets|spans)\.bin|metadata\.txt)|manifest\.json"
+_DATASET_FILE = (
+    r"(train|val)_((x|y|natural|offsets|spans|natural_spans)\.bin|natural_messages\.jsonl"
+    r"|metadata\.txt)|manifest\.json"
+)
 # These describe a corpus, its tokenizer or its model. They hold no data, so no warning names them.
 _SIDE_FILE = re.compile(
     r"\..*|__pycache__|.*\.(py|idx|index|metadata)|(readme|license)(\.md|\.txt)?"

@@ -1,15 +1,16 @@
-"""`manifest.json`, the record of a version-2 dataset. A fact that is not known is null."""
+"""`manifest.json`, the record of a dataset of format 2 or 3. A fact that is not known is null."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rewardcli.dataset.record import Record, VersionedRecord
 from rewardcli.errors import DatasetError
 from rewardcli.tokenization.info import TokenizationInfo
 
-FORMAT_VERSION = 2
+BLOCKS_VERSION = 2  # the current format of datasets whose rows are blocks
+ROWS_VERSION = 3  # the current format of documents, answers and chat
 MANIFEST = "manifest.json"
 
 
@@ -65,6 +66,18 @@ class RunRecord(Record):
     rows_per_batch: Annotated[int, Field(ge=1)]
 
 
+class RowsRecord(Record):
+    """What the rows of a format-3 dataset are."""
+
+    kind: Literal["documents", "answers", "chat"]
+    end_ids: list[Count]
+    """Sampling stopped at any of these ids. The one that ends a row is part of the row."""
+    pad_id: Count
+    """The id in every position past a row's length."""
+    left_out: dict[str, Count] = Field(default_factory=dict)
+    """What `prepare` made no row of, counted by phrases such as "prompts longer than the row"."""
+
+
 class SplitRecord(Record):
     samples: Count
     block_size: Count
@@ -73,10 +86,13 @@ class SplitRecord(Record):
     """Natural blocks, each with samples / blocks rows. None where they were not stored."""
     sha256: dict[str, str]
     """By file name."""
+    messages_bytes: Count | None = None
+    """The size of the file of messages, which only a chat dataset has."""
 
 
 class Manifest(VersionedRecord):
-    format_version: int = FORMAT_VERSION
+    format_version: int = BLOCKS_VERSION
+    """It defaults to `ROWS_VERSION` if `rows` is given."""
     tokenization: TokenizationInfo | None
     splits: dict[Split, SplitRecord]
     model: ModelRecord | None = None
@@ -84,6 +100,30 @@ class Manifest(VersionedRecord):
     settings: Settings | None = None
     run: RunRecord | None = None
     migrated_from: int | None = None
+    rows: RowsRecord | None = None
+    """None when the rows are blocks."""
+
+    @classmethod
+    def newest_version(cls) -> int:
+        return ROWS_VERSION
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_version(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"format_version": ROWS_VERSION} | fields if fields.get("rows") else fields
+
+    @model_validator(mode="after")
+    def _check_rows(self) -> Self:
+        if (self.format_version == ROWS_VERSION) != (self.rows is not None):
+            raise ValueError(
+                f"`rows` belongs in every format-{ROWS_VERSION} manifest, and no other"
+            )
+        for name, split in self.splits.items() if self.rows else ():
+            if split.blocks is None:
+                raise ValueError(f"the {name} split has no count of natural rows")
+            if self.rows and self.rows.kind == "chat" and split.messages_bytes is None:
+                raise ValueError(f"the {name} split of a chat dataset has no messages")
+        return self
 
 
 def read_manifest(folder: Path) -> Manifest | None:

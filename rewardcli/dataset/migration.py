@@ -14,7 +14,7 @@ from typing import Any
 from rewardcli.dataset import staging
 from rewardcli.dataset.identify import Identified
 from rewardcli.dataset.integrity import IntegrityScan
-from rewardcli.dataset.manifest import FORMAT_VERSION, MANIFEST, Manifest
+from rewardcli.dataset.manifest import BLOCKS_VERSION, MANIFEST, Manifest
 from rewardcli.dataset.reader import Dataset
 from rewardcli.dataset.writer import descriptions
 from rewardcli.files import read_small
@@ -47,7 +47,7 @@ def _add_manifest(
     return manifest.model_copy(update={"tokenization": found.info}), change
 
 
-# Entry V leads from version V to V + 1.
+# Entry V leads from version V to V + 1. No step leads to 3, which holds other kinds of rows.
 _STEPS: list[Callable[[Manifest, IntegrityScan, Identified], tuple[Manifest, str]]] = [
     _name_tokenizer,
     _add_manifest,
@@ -62,12 +62,12 @@ def upgrade(
         tokenization=dataset.tokenization, splits=records, migrated_from=dataset.version
     )
     steps = []
-    for version in range(dataset.version, FORMAT_VERSION):
+    for version in range(dataset.version, BLOCKS_VERSION):
         manifest, change = _STEPS[version](manifest, scan, found)
         steps.append(Step(version, version + 1, change))
     if found.info != manifest.tokenization:  # an earlier migration did not know the tokenizer
         manifest, change = _name_tokenizer(manifest, scan, found)
-        steps.append(Step(FORMAT_VERSION, FORMAT_VERSION, change))
+        steps.append(Step(manifest.format_version, manifest.format_version, change))
     return manifest, steps
 
 
@@ -86,7 +86,7 @@ def files_to_write(
     changed = {name: content for name, content in wanted.items() if content != before.get(name)}
     backups = {}
     for name, content in before.items():
-        at_risk = name in changed or dataset.version < FORMAT_VERSION
+        at_risk = name in changed or dataset.version < BLOCKS_VERSION
         if at_risk and (backup := _backup_name(dataset.folder, name, content)):
             backups[backup] = content
     return backups | changed

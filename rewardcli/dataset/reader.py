@@ -4,6 +4,7 @@ An open dataset is the one that its folder held at that moment. If another takes
 next read raises an error, so that no command mixes the two.
 """
 
+import json
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,9 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rewardcli.dataset import staging
-from rewardcli.dataset.manifest import MANIFEST, SPLITS, Manifest, SplitRecord, read_manifest
+from rewardcli.dataset.manifest import (
+    MANIFEST,
+    SPLITS,
+    Manifest,
+    RowsRecord,
+    SplitRecord,
+    read_manifest,
+)
 from rewardcli.dataset.metadata import metadata_name, read_metadata
-from rewardcli.dataset.samples import Integers, NaturalRows, Samples
+from rewardcli.dataset.samples import Exchange, Integers, NaturalRows, Samples
 from rewardcli.dataset.table import FileState, Table, changed_while_read, file_state
 from rewardcli.dataset.work import progress_of
 from rewardcli.errors import DatasetError, RewardDataPrepError, TokenizationMismatchError, command
@@ -39,6 +47,13 @@ class SplitData:
     offsets: Table | None = None
     """[blocks, 1]: where each block starts in its split of the corpus, in tokens."""
     stored: SplitRecord | None = None
+    spans: Table | None = None
+    """[samples, 3]: P, K and L. This and the fields below belong to format 3."""
+    natural_spans: Table | None = None
+    """[blocks, 2]: the prompt length and the length of each natural row."""
+    messages: Table | None = None
+    """[bytes, 1]: for chat, a line of JSON for each natural row."""
+    rows: RowsRecord | None = None
 
     @property
     def samples(self) -> int:
@@ -59,7 +74,8 @@ class SplitData:
 
     @property
     def tables(self) -> list[Table]:
-        return [table for table in (self.x, self.y, self.natural, self.offsets) if table]
+        of_blocks = (self.x, self.y, self.natural, self.offsets)
+        return list(filter(None, (*of_blocks, self.spans, self.natural_spans, self.messages)))
 
     def read(self, start: int, stop: int) -> Samples:
         """The samples from `start` to `stop`, or to the end if that comes first."""
@@ -83,7 +99,8 @@ class SplitData:
         if not self.per_block:
             return Samples(ids, labels)
         blocks, block = np.unique(rows // self.per_block, return_inverse=True)
-        return Samples(ids, labels, self.take_natural(blocks), block)
+        spans = self.spans.take(rows).astype(np.int64) if self.spans else None
+        return Samples(ids, labels, self.take_natural(blocks), block, spans)
 
     @property
     def natural_rows(self) -> int:
@@ -96,7 +113,26 @@ class SplitData:
             samples = self.take(rows)
             return NaturalRows(samples.ids, samples.k)
         offset = self.offsets.take(rows)[:, 0].astype(np.int64)
-        return NaturalRows(self.natural.take(rows), np.full(len(rows), self.block_size), offset)
+        if self.natural_spans is None:
+            return NaturalRows(self.natural.take(rows), np.full(len(rows), self.block_size), offset)
+        prompt_length, length = self.natural_spans.take(rows).astype(np.int64).T
+        return NaturalRows(self.natural.take(rows), length, offset, prompt_length)
+
+    def message_lines(self) -> Iterator[bytes]:
+        """The lines of a chat dataset's file of messages."""
+        pending: list[bytes] = []
+        for chunk in self.messages.chunks() if self.messages else ():
+            *ended, rest = bytes(chunk).split(b"\n")
+            for line in ended:
+                yield b"".join([*pending, line])
+                pending = []
+            pending.append(rest)
+        if any(pending):
+            yield b"".join(pending)
+
+    def exchanges(self) -> Iterator[Exchange]:
+        """The messages of each natural row of a chat dataset that has passed its integrity scan."""
+        return map(json.loads, self.message_lines())
 
     def confirm(self) -> None:
         """Raises unless the folder still holds the files that were opened."""
@@ -154,6 +190,11 @@ class Dataset:
     manifest: Manifest | None
     """None for versions 0 and 1."""
 
+    @property
+    def rows(self) -> RowsRecord | None:
+        """What the rows of a format-3 dataset are. None if the rows are blocks."""
+        return self.manifest.rows if self.manifest else None
+
     def split(self, name: str) -> SplitData:
         if name not in self.splits:
             raise DatasetError(
@@ -180,8 +221,7 @@ def open_dataset(data_dir: StrPath) -> Dataset:
 
 
 def _states(folder: Path) -> list[FileState | None]:
-    names = [name for s in SPLITS for name in (*staging.data_names(s), metadata_name(s))]
-    return [file_state(folder / name) for name in (*names, MANIFEST)]
+    return [file_state(folder / name) for name in staging.DATASET_FILES]
 
 
 def _open(folder: Path) -> Dataset:
@@ -191,7 +231,8 @@ def _open(folder: Path) -> Dataset:
         )
     described: dict[str, Path] = {s: folder / metadata_name(s) for s in SPLITS}
     described = {split: path for split, path in described.items() if path.is_file()}
-    if staging.is_publishing(folder) or (not described and (folder / staging.WORK).exists()):
+    is_described = described or (folder / MANIFEST).is_file()
+    if staging.is_publishing(folder) or (not is_described and (folder / staging.WORK).exists()):
         raise _unfinished(folder)
     if manifest := read_manifest(folder):
         return _from_manifest(folder, manifest, described)
@@ -221,7 +262,7 @@ def _from_manifest(folder: Path, manifest: Manifest, described: dict[str, Path])
                 f"{blocks:,} blocks."
             )
         splits[split] = _split(
-            folder, split, record.samples, record.block_size, record.dtype, record
+            folder, split, record.samples, record.block_size, record.dtype, record, manifest.rows
         )
         if split not in described:
             continue
@@ -246,14 +287,21 @@ def _from_manifest(folder: Path, manifest: Manifest, described: dict[str, Path])
 
 
 def _split(
-    folder: Path, name: str, samples: int, size: int, dtype: str, record: SplitRecord | None = None
+    folder: Path,
+    name: str,
+    samples: int,
+    size: int,
+    dtype: str,
+    record: SplitRecord | None = None,
+    rows: RowsRecord | None = None,
 ) -> SplitData:
-    x, y, natural, offsets = staging.data_names(name)
+    x, y, natural, offsets, spans, natural_spans = staging.data_names(name)
     blocks, checksums = (record.blocks, record.sha256) if record else (None, {})
+    messages = record.messages_bytes if record and rows else None
 
-    def table(file: str, dtype: str, rows: int, columns: int) -> Table:
+    def table(file: str, dtype: str, count: int, columns: int) -> Table:
         little_endian = np.dtype(dtype).newbyteorder("<")
-        return Table(folder / file, little_endian, rows, columns, checksums.get(file))
+        return Table(folder / file, little_endian, count, columns, checksums.get(file))
 
     return SplitData(
         name,
@@ -262,6 +310,10 @@ def _split(
         None if blocks is None else table(natural, dtype, blocks, size),
         None if blocks is None else table(offsets, "uint64", blocks, 1),
         record,
+        table(spans, "uint32", samples, 3) if rows else None,
+        table(natural_spans, "uint32", blocks or 0, 2) if rows else None,
+        None if messages is None else table(staging.messages_name(name), "uint8", messages, 1),
+        rows,
     )
 
 

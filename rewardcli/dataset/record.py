@@ -22,13 +22,17 @@ class VersionedRecord(Record):
     format_version: int
     written_by: str = f"rewardcli {__version__}"
 
+    @classmethod
+    def newest_version(cls) -> int:
+        return int(cls.model_fields["format_version"].default)
+
     def to_bytes(self) -> bytes:
         return (json.dumps(self.model_dump(), indent=2) + "\n").encode()
 
     @classmethod
     def read(cls, path: Path, fault: type[RewardDataPrepError]) -> Self:
         content = read_json_object(path, fault)
-        version, newest = content.get("format_version"), cls.model_fields["format_version"].default
+        version, newest = content.get("format_version"), cls.newest_version()
         if type(version) is not int:
             raise fault(f"{path} was not written by rewardcli: it has no format_version.")
         if version > newest:
@@ -42,4 +46,5 @@ class VersionedRecord(Record):
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))
-            raise fault(f"{path} is damaged: {where}: {first['msg']}.") from error
+            cause = f"{where}: {first['msg']}" if where else first["msg"].split(", ", 1)[-1]
+            raise fault(f"{path} is damaged: {cause}.") from error

@@ -12,7 +12,7 @@ Its label is [(K-P)/(L-P), (L-K)/(L-P)]. In formats 0 to 2, P is 0 and L is N.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,31 @@ from numpy.typing import NDArray
 from rewardcli.tokenization.base import Ids
 
 Integers = NDArray[np.int64]
+Message = dict[str, Any]  # `role`, `content`, and any other key that the chat template was given
+
+
+class Exchange(TypedDict):
+    """The messages that a natural row of chat was rendered from."""
+
+    prompt: list[Message]
+    """With the generation prompt added, they render as the row's first P ids."""
+    answer: Message
+    """The assistant's whole turn, even if the row holds only its start."""
+    tools: NotRequired[list[Any]]
+    """The tools that the template was given, if any."""
+
+
+def between(start: Integers, stop: Integers, width: int) -> NDArray[np.bool]:
+    """[rows, width]: true from each row's `start` up to its `stop`."""
+    position = np.arange(width)
+    return (position >= start[:, None]) & (position < stop[:, None])
+
+
+def labels_of(spans: Integers) -> NDArray[np.float64]:
+    """[S, 2]: the natural and sampled shares that each P, K and L call for."""
+    parts = np.diff(spans, axis=1)
+    labels: NDArray[np.float64] = parts / parts.sum(axis=1, keepdims=True).clip(min=1)
+    return labels
 
 
 @dataclass(frozen=True)
@@ -27,20 +52,27 @@ class NaturalRows:
     """Rows of the corpus's own text."""
 
     ids: Ids  # [rows, N]
-    length: Integers  # [rows]: how many ids at the start of each row are natural text
+    length: Integers  # [rows]: where each row's natural text ends, counting its prompt
     offset: Integers | None = None  # [rows]: where each starts in its split of the corpus, if known
+    given_prompt_length: Integers | None = None  # [rows]; None if no row has a prompt
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
+    def prompt_length(self) -> Integers:
+        """[rows]: how many ids at the start of each row are context only."""
+        given = self.given_prompt_length
+        return np.zeros(len(self), np.int64) if given is None else given
+
+    @property
     def is_natural(self) -> NDArray[np.bool]:
-        """[rows, N]: false for the ids past each row's length."""
-        return np.arange(self.ids.shape[1]) < self.length[:, None]
+        """[rows, N]: false for each row's prompt and padding."""
+        return between(self.prompt_length, self.length, self.ids.shape[1])
 
     def select(self, rows: Integers) -> "NaturalRows":
         offset = None if self.offset is None else self.offset[rows]
-        return NaturalRows(self.ids[rows], self.length[rows], offset)
+        return NaturalRows(self.ids[rows], self.length[rows], offset, self.prompt_length[rows])
 
 
 @dataclass(frozen=True)
@@ -89,15 +121,12 @@ class Samples:
     @property
     def exact_labels(self) -> NDArray[np.float64]:
         """[S, 2]: the labels that P, K and L call for, before any rounding to float32."""
-        parts = np.diff(self.spans, axis=1)
-        labels: NDArray[np.float64] = parts / parts.sum(axis=1, keepdims=True).clip(min=1)
-        return labels
+        return labels_of(self.spans)
 
     @cached_property
     def is_sampled(self) -> NDArray[np.bool]:
         """[S, N]"""
-        position = np.arange(self.block_size)
-        return (position >= self.k[:, None]) & (position < self.length[:, None])
+        return between(self.k, self.length, self.block_size)
 
     @cached_property
     def block(self) -> Integers:
@@ -117,7 +146,7 @@ class Samples:
             return self.natural
         order = np.lexsort((-self.k, self.block))
         longest = order[np.unique(self.block[order], return_index=True)[1]]
-        return NaturalRows(self.ids[longest], self.k[longest])
+        return NaturalRows(self.ids[longest], self.k[longest], None, self.prompt_length[longest])
 
     def select(self, rows: NDArray[Any]) -> Self:
         """The samples that ascending indices or a mask pick, with their blocks numbered anew."""

@@ -18,12 +18,21 @@ _MOVE_OF_0_1 = "publish.json"  # in the work folder, while release 0.1.0 moved a
 
 
 def data_names(split: str) -> list[str]:
-    return [f"{split}_{part}.bin" for part in ("x", "y", "natural", "offsets")]
+    """A split's files of numbers. Formats 0 and 1 have the first two, and format 2 up to four."""
+    parts = ("x", "y", "natural", "offsets", "spans", "natural_spans")
+    return [f"{split}_{part}.bin" for part in parts]
+
+
+def messages_name(split: str) -> str:
+    return f"{split}_natural_messages.jsonl"
 
 
 # In order of arrival: a loader that knows no manifest finds a dataset by its metadata.
 DESCRIPTIONS = [MANIFEST, *map(metadata_name, reversed(SPLITS))]
-DATASET_FILES = [*(name for split in SPLITS for name in data_names(split)), *DESCRIPTIONS]
+DATASET_FILES = [
+    *(name for split in SPLITS for name in (*data_names(split), messages_name(split))),
+    *DESCRIPTIONS,
+]
 
 
 def owned_files(folder: Path) -> list[str]:
@@ -40,7 +49,9 @@ def owned_files(folder: Path) -> list[str]:
             listed |= set(DATASET_FILES)
         else:
             for split, record in manifest.splits.items() if manifest else ():
-                listed |= {metadata_name(split), *record.sha256}
+                listed |= set(record.sha256)
+                if manifest and manifest.rows is None:
+                    listed.add(metadata_name(split))
             listed.add(MANIFEST)
     return [name for name in DATASET_FILES if name in listed and (folder / name).exists()]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rewardcli.dataset.manifest import FORMAT_VERSION, SPLITS
+from rewardcli.dataset.manifest import BLOCKS_VERSION, SPLITS
 from rewardcli.dataset.metadata import metadata_name, read_metadata
 from rewardcli.dataset.reader import Dataset, SplitData, open_dataset
 from rewardcli.errors import TokenizationMismatchError
@@ -21,7 +21,7 @@ def provenance(dataset: Dataset, info: TokenizationInfo | None) -> dict[str, str
     manifest = dataset.manifest
     version = f"version {dataset.version}"
     if manifest is None:
-        version += f"; the current one is {FORMAT_VERSION}"
+        version += f"; the current one is {BLOCKS_VERSION}"
     elif manifest.migrated_from is not None:
         version += f", migrated from {manifest.migrated_from} by {manifest.written_by}"
     else:

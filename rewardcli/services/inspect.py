@@ -10,7 +10,7 @@ import numpy as np
 
 from rewardcli.dataset.identify import identify
 from rewardcli.dataset.integrity import IntegrityScan, scan
-from rewardcli.dataset.manifest import FORMAT_VERSION
+from rewardcli.dataset.manifest import BLOCKS_VERSION
 from rewardcli.dataset.reader import Dataset, SplitData, open_dataset
 from rewardcli.dataset.summary import provenance
 from rewardcli.files import StrPath
@@ -85,7 +85,7 @@ class Inspection:
 
     @property
     def is_old(self) -> bool:
-        return self.format_version < FORMAT_VERSION
+        return self.format_version < BLOCKS_VERSION
 
     @property
     def charted(self) -> list[SplitSummary]:

@@ -9,7 +9,7 @@ from typing import Any
 from rewardcli.dataset import staging
 from rewardcli.dataset.identify import identify
 from rewardcli.dataset.integrity import verified
-from rewardcli.dataset.manifest import FORMAT_VERSION, MANIFEST, Manifest, read_manifest
+from rewardcli.dataset.manifest import MANIFEST, Manifest, read_manifest
 from rewardcli.dataset.migration import Step, files_to_write, read_descriptions, upgrade
 from rewardcli.dataset.reader import Dataset, open_dataset
 from rewardcli.dataset.table import Table
@@ -35,7 +35,7 @@ class Migration:
     dataset: Path
     output_dir: Path
     from_version: int
-    to_version: int = FORMAT_VERSION
+    to_version: int
     dry_run: bool
     steps: tuple[Step, ...]
     changes: tuple[FileChange, ...]
@@ -86,6 +86,7 @@ def migrate(
         dataset=dataset.folder,
         output_dir=target,
         from_version=dataset.version,
+        to_version=manifest.format_version,
         dry_run=dry_run,
         steps=tuple(steps if files else ()),
         changes=tuple(files),

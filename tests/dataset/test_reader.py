@@ -64,8 +64,8 @@ def test_damaged_metadata_is_named(tmp_path, old, new, words):
 
 def test_a_newer_version_is_refused_by_name(tmp_path):
     path = write(tmp_path) / "manifest.json"
-    path.write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(DatasetError, match="format version 3"):
+    path.write_text(json.dumps({"format_version": 4}))
+    with pytest.raises(DatasetError, match="format version 4"):
         open_dataset(tmp_path)
 
 

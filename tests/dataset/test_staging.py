@@ -11,7 +11,7 @@ from rewardcli.dataset.staging import DATASET_FILES, DESCRIPTIONS, WORK
 from rewardcli.files import locked
 
 ARRIVING = [name for name in DATASET_FILES if name[-6:] in ("_x.bin", "_y.bin")] + DESCRIPTIONS
-REMOVED = [name for name in DATASET_FILES if name not in ARRIVING]
+REMOVED = [f"{split}_{part}.bin" for split in ("train", "val") for part in ("natural", "offsets")]
 
 
 def stopped_by_0_1(tmp_path, arrived):

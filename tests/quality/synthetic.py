@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rewardcli.dataset import staging
-from rewardcli.dataset.manifest import Manifest
+from rewardcli.dataset.manifest import Manifest, RowsRecord
 from rewardcli.dataset.metadata import Metadata, metadata_name
+from rewardcli.dataset.samples import NaturalRows
 from rewardcli.dataset.writer import SplitWriter, publish_dataset
 from rewardcli.services.inspect import inspect_dataset
 from rewardcli.tokenization.info import TokenizationInfo
@@ -98,3 +99,63 @@ def checks(folder, **options):
 
 def tripped(found):
     return {name for name, check in found.items() if check.status in ("warn", "fail")}
+
+
+END = len(ALPHABET) - 1  # "#" ends a row of format 3
+
+
+@dataclass
+class Rows:
+    """A split of format 3, before it is padded."""
+
+    natural: NaturalRows
+    x: np.ndarray
+    spans: np.ndarray
+
+    def text(self, row, start, stop):
+        return "".join(ALPHABET[i] for i in self.natural.ids[row, start:stop])
+
+
+def healthy_rows(blocks=(12, 4), size=64, per_block=4, seed=0, prompts=True):
+    """Rows of any length. Both kinds of text end after the same number of ids, on average."""
+    rng, splits = np.random.default_rng(seed), {}
+    for name, split in healthy(blocks, size, per_block, seed).items():
+        count = len(split.natural)
+        prompt = rng.integers(1, size // 4, count) * prompts
+        length = rng.integers(size // 2, size + 1, count)
+        split.natural[np.arange(count), length - 1] = END
+        p = prompt.repeat(per_block)
+        k = rng.integers(p, length.repeat(per_block))
+        stop = rng.integers(np.maximum(k + 1, size // 2), size + 1)
+        split.k = k
+        split.resample(healthy((count, 0), size, per_block, seed + 1)["train"].x[::-1])
+        split.x[np.arange(len(k)), stop - 1] = END
+        natural = NaturalRows(split.natural, length, np.arange(count) * size, prompt)
+        splits[name] = Rows(natural, split.x, np.stack([p, k, stop], axis=1))
+    return splits
+
+
+def exchanges(split):
+    marks = zip(split.natural.prompt_length, split.natural.length, strict=True)
+    return [
+        {
+            "prompt": [{"role": "user", "content": split.text(row, 0, p)}],
+            "answer": {"role": "assistant", "content": split.text(row, p, length - 1)},
+        }
+        for row, (p, length) in enumerate(marks)
+    ]
+
+
+def write_rows(folder, splits=None, kind="answers", info=INFO, left_out=(), **provenance):
+    (folder / staging.WORK).mkdir(parents=True)
+    rows = RowsRecord(kind=kind, end_ids=[END], pad_id=END, left_out=dict(left_out))
+    records = {}
+    for name, split in (splits or healthy_rows()).items():
+        size, per_block = split.x.shape[1], len(split.x) // max(len(split.natural), 1) or 1
+        writer = SplitWriter(folder / staging.WORK, name, size, info.vocab_size, per_block, rows)
+        writer.append(*writer.arrays(split.x, split.spans, split.natural))
+        if kind == "chat":
+            writer.write_messages(exchanges(split))
+        records[name] = writer.record()
+    publish_dataset(folder, Manifest(tokenization=info, splits=records, rows=rows, **provenance))
+    return folder

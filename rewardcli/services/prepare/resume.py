@@ -130,7 +130,7 @@ def _why_not_this_dataset(folder: Path, identity: Identity, precision: str) -> s
 
 
 def _first_damaged(dataset: Dataset) -> Path | None:
-    for name in staging.DESCRIPTIONS:
+    for name in () if dataset.rows else staging.DESCRIPTIONS:  # format 3 has no metadata
         if not (dataset.folder / name).is_file():
             return dataset.folder / name
     for split in dataset.splits.values():
