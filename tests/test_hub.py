@@ -1,12 +1,15 @@
 """The real client, against a small stand-in for the hub."""
 
+import ntpath
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import PureWindowsPath
 
 import pytest
 from huggingface_hub import constants
 
-from rewardcli import InputError, hub
+from rewardcli import InputError, ModelError, hub
+from rewardcli.models.loading import open_model
 
 COMMIT, CONTENT = "c" * 40, b"{}"
 
@@ -24,8 +27,8 @@ def asked(tmp_path, monkeypatch):
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("ETag", '"abc"')
             self.send_header("Content-Length", str(len(CONTENT)))
-            if status == 404:
-                self.send_header("X-Error-Code", "EntryNotFound")
+            if status != 200:
+                self.send_header("X-Error-Code", "GatedRepo" if status == 403 else "EntryNotFound")
             self.end_headers()
 
         def do_GET(self):
@@ -50,6 +53,22 @@ def test_neither_a_file_nor_its_absence_is_asked_about_twice(asked):
         assert (config.read_bytes(), hub.revision_of("owner/model", config)) == (CONTENT, COMMIT)
         assert hub.fetch("owner/model", "tokenizer.json") is None
     assert asked == []
+
+
+def test_a_hub_name_survives_a_windows_path(asked, monkeypatch):
+    monkeypatch.setattr(hub, "os", ntpath)
+    name = str(PureWindowsPath("owner/model"))
+    assert hub.is_hub_name(name)
+    assert hub.anchored(name) == "owner/model"
+    assert hub.fetch(name, "config.json").read_bytes() == CONTENT
+    assert asked[0].startswith("/owner/model/")
+    with pytest.raises(ModelError, match=r"^owner/model: its setting vocab_size"):
+        open_model(name)
+
+
+def test_a_gated_model_is_named_with_the_way_in(asked):
+    with pytest.raises(InputError, match=r"(?s)it is a gated model.*HF_TOKEN"):
+        open_model("owner/gated")
 
 
 def test_a_refusal_is_not_taken_for_absence(asked):

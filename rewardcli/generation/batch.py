@@ -9,6 +9,7 @@ import torch
 from rewardcli.errors import ModelError
 from rewardcli.generation.draw import Sampling, draw
 from rewardcli.generation.request import Integers, Keys, Request, uniforms
+from rewardcli.models.bos import after_bos
 from rewardcli.models.decoders.base import Decoder, Rows
 
 _GPU_STEPS_BETWEEN_CHECKS = 8  # looking for stop ids makes the host wait for the device
@@ -25,10 +26,13 @@ class Batch:
     key: Keys
     stops: Integers
     """[requests, most stop ids], padded with -1."""
+    hidden: Integers
+    """1 where a BOS token was put before the prompt. `length` counts it, but the draws do not."""
 
     @classmethod
-    def of(cls, requests: Sequence[Request]) -> "Batch":
-        prompts = [np.asarray(request.prompt, np.int64).tobytes() for request in requests]
+    def of(cls, requests: Sequence[Request], bos: int | None) -> "Batch":
+        prompts = [after_bos(np.asarray(r.prompt, np.int64), bos).tobytes() for r in requests]
+        length = np.fromiter(map(len, prompts), np.int64) // 8
         # Neighbours are merged first, which is cheap and leaves few texts to sort.
         merged, first_pass = _merge(prompts, range(len(prompts)))
         texts, second_pass = _merge(merged, sorted(range(len(merged)), key=merged.__getitem__))
@@ -42,17 +46,24 @@ class Batch:
         return cls(
             texts=[np.frombuffer(texts[i], np.int64) for i in by_appearance.tolist()],
             text=np.argsort(by_appearance)[text],
-            length=np.fromiter(map(len, prompts), np.int64) // 8,
+            length=length,
             limit=np.array([request.limit for request in requests], np.int64),
             key=np.array([request.key for request in requests], np.uint64),
             stops=stops,
+            hidden=length - np.array([len(request.prompt) for request in requests], np.int64),
         )
 
     def take(self, rows: Integers) -> "Batch":
         used, text = np.unique(self.text[rows], return_inverse=True)
         texts = [self.texts[i] for i in used.tolist()]
         return Batch(
-            texts, text, self.length[rows], self.limit[rows], self.key[rows], self.stops[rows]
+            texts=texts,
+            text=text,
+            length=self.length[rows],
+            limit=self.limit[rows],
+            key=self.key[rows],
+            stops=self.stops[rows],
+            hidden=self.hidden[rows],
         )
 
 
@@ -92,7 +103,7 @@ def decode(
     known = np.zeros((columns - begin, count), np.int64)
     known[start[order] - begin, np.arange(count)] = texts[batch.text, batch.length - 1][order]
     ids = torch.from_numpy(known).to(device)
-    positions = np.arange(begin, columns)[:, None] - shift[order]
+    positions = np.arange(begin, columns)[:, None] - (shift + batch.hidden)[order]
     exact = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
     numbers = torch.from_numpy(uniforms(batch.key[order], positions.clip(0))).to(exact).to(device)
     stops = torch.from_numpy(batch.stops[order].T.copy()).to(device)

@@ -20,6 +20,14 @@ class Sampling:
     top_p: float | None = None
 
 
+def logit_copies(sampling: Sampling, device: torch.device) -> int:
+    """How many tensors of the size of a batch's logits exist at once while drawing."""
+    # Top-p adds the sorted values, their int64 indices, a running sum and the sort's own space.
+    # The CPU draws in small pieces, so there they take no room.
+    is_sorting = sampling.top_p is not None and sampling.top_p < 1 and device.type != "cpu"
+    return 10 if is_sorting else 4
+
+
 def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
     """Apply temperature, then top-k, then top-p, over the last dimension. Ties are all kept."""
     logits = logits[..., : sampling.vocab_size]

@@ -10,14 +10,15 @@ from torch.nn.attention import sdpa_kernel
 
 from rewardcli.errors import InputError
 from rewardcli.generation.batch import Batch, decode
-from rewardcli.generation.draw import Sampling
+from rewardcli.generation.draw import Sampling, logit_copies
 from rewardcli.generation.reading import passages_of, read_in_batches
 from rewardcli.generation.request import Integers, Request, TokenIds
-from rewardcli.models.decoders.base import ATTENTION, LOGIT_COPIES, Decoder
+from rewardcli.models.decoders.base import ATTENTION, Decoder
 from rewardcli.models.language_model import LanguageModel
-from rewardcli.models.runtime import BatchSize, pick_runtime
+from rewardcli.models.runtime import BatchSize, free_memory, pick_runtime
 
 _DEFAULT_MEMORY = 4 * 10**9
+_CUDA_SHARE = 0.7  # of the free memory; the rest is for activations and fragmentation
 _MOST_CPU_ROWS, _MOST_GPU_ROWS = 640, 32768  # larger batches are no faster
 _MOST_READ_TOKENS = 1 << 15
 
@@ -28,10 +29,25 @@ class Generator:
     def __init__(self, decoder: Decoder, *, memory: int | None = None) -> None:
         """`memory` is the bytes that a batch may take, beside the model's weights."""
         self._decoder, self.device = decoder, decoder.device
-        self.vocab_size, self.context = decoder.vocab_size, decoder.context
-        self._memory = _default_memory(self.device) if memory is None else memory
+        self.vocab_size, self.kernel, self.notes = decoder.vocab_size, decoder.kernel, decoder.notes
+        self.bos = decoder.bos
+        """The id that the model sees before every prompt and sequence, if any. It may be set."""
+        self._given_memory = memory
         most_rows = _MOST_CPU_ROWS if self.device.type == "cpu" else _MOST_GPU_ROWS
         self._batch_size = BatchSize(most_rows, self.device)
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that it can read. A prompt and its new tokens may be one longer."""
+        return self._decoder.context and self._decoder.context - (self.bos is not None)
+
+    @property
+    def _memory(self) -> int:
+        if self._given_memory is not None:
+            return self._given_memory
+        if self.device.type == "cuda":  # asked each time, as training may have taken some since
+            return int(free_memory(self.device) * _CUDA_SHARE)
+        return _DEFAULT_MEMORY
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """From now on, use a copy of these weights, which must fit the same architecture."""
@@ -51,7 +67,7 @@ class Generator:
         """
         if not requests:
             return []
-        everything = Batch.of(requests)
+        everything = Batch.of(requests, self.bos)
         ends = everything.length + everything.limit
         if everything.limit.min() < 0:
             raise InputError("The limit on new tokens cannot be negative.")
@@ -66,9 +82,8 @@ class Generator:
         waiting = waiting[everything.limit[waiting] > 0]
         results = [np.zeros(0, np.int64)] * len(requests)
         while len(waiting):
-            front = everything.take(
-                waiting[: min(self._batch_size.most, most_rows or len(waiting))]
-            )
+            most = min(self._batch_size.most, most_rows or len(waiting))
+            front = everything.take(waiting[:most])
             batches = -(-len(waiting) // self._rows_that_fit(front, sampling))
             rows = -(-len(waiting) // batches)  # even sizes, as a small last batch would be slow
             work = partial(self._decode, front, sampling, on_tokens)
@@ -91,19 +106,18 @@ class Generator:
         that many ids of the earlier sequence `parent[i]`, which shares none itself. Keep a
         parent's children close behind it, and do not sample until the last chunk has been taken.
         """
-        passages = passages_of(sequences, parent, shared)
+        passages = passages_of(sequences, parent, shared, self.bos)
         if not passages:
             return
         self._check([p.ids for p in passages], max(len(p.ids) for p in passages))
         most_tokens = min(_MOST_READ_TOKENS, self._memory / self._decoder.cache_bytes(1, 1))
         yield from read_in_batches(self._decoder, passages, most_tokens, self._batch_size)
 
-    def rows_in_memory(self, length: int, distinct_tokens: float) -> int:
+    def rows_in_memory(self, length: int, distinct_tokens: float, sampling: Sampling) -> int:
         """How many rows of that length fit in a batch, if each adds that many distinct tokens."""
-        return max(1, self._memory // self._row_bytes(length, distinct_tokens))
-
-    def _row_bytes(self, columns: int, tokens: float) -> int:
-        return int(self._decoder.cache_bytes(columns, tokens) + LOGIT_COPIES * 4 * self.vocab_size)
+        logits = 4 * self.vocab_size * logit_copies(sampling, self.device)
+        row = int(self._decoder.cache_bytes(length, distinct_tokens) + logits)
+        return max(1, self._memory // row)
 
     def _rows_that_fit(self, batch: Batch, sampling: Sampling) -> int:
         """How many of the batch's first rows fit in memory together."""
@@ -112,7 +126,7 @@ class Generator:
         tokens[np.unique(batch.text, return_index=True)[1]] += [len(text) for text in batch.texts]
         totals = np.cumsum(tokens)
         rows = len(totals)
-        while (fitting := self.rows_in_memory(columns, totals[rows - 1] / rows)) < rows:
+        while (fitting := self.rows_in_memory(columns, totals[rows - 1] / rows, sampling)) < rows:
             rows = fitting
         return rows
 
@@ -130,10 +144,9 @@ class Generator:
 
     def _check(self, sequences: Sequence[Integers], longest: int) -> None:
         """The compiled kernels check no bounds, so this must."""
-        if self.context and longest > self.context:
+        if (context := self._decoder.context) and longest > context:
             raise InputError(
-                f"The model would have to read {longest:,} tokens, but its context is "
-                f"{self.context:,}."
+                f"The model would have to read {longest:,} tokens, but its context is {context:,}."
             )
         ids = np.concatenate(sequences)
         if len(outside := ids[(ids < 0) | (ids >= self.vocab_size)]):
@@ -154,9 +167,3 @@ def open_generator(
     """A generator that suits a job in which the model reads or writes about `tokens` tokens."""
     runtime = pick_runtime(2 * model.parameters() * tokens, device, precision, kernel)
     return Generator(model.decoder(runtime), memory=memory)
-
-
-def _default_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory // 2)
-    return _DEFAULT_MEMORY

@@ -9,27 +9,31 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from rewardcli.generation.request import TokenIds
+from rewardcli.models.bos import after_bos
 from rewardcli.models.decoders.base import ATTENTION, Decoder, Passage
 from rewardcli.models.runtime import BatchSize
 
 
 def passages_of(
-    sequences: Sequence[TokenIds], parent: TokenIds | None, shared: TokenIds | None
+    sequences: Sequence[TokenIds], parent: TokenIds | None, shared: TokenIds | None, bos: int | None
 ) -> list[Passage]:
     passages: list[Passage] = []
     for i, sequence in enumerate(sequences):
-        ids = np.asarray(sequence, np.int64)
+        ids = after_bos(np.asarray(sequence, np.int64), bos)
+        hidden = len(ids) - len(sequence)
         if parent is None or shared is None or not shared[i]:
-            passages.append(Passage(ids))
+            passages.append(Passage(ids, first=hidden))
             continue
-        source, count = int(parent[i]), int(shared[i])
+        source, count = int(parent[i]), int(shared[i]) + hidden
         if not (
             0 <= source < i
             and not passages[source].shared
-            and 0 < count <= len(ids)
+            and hidden < count <= len(ids)
             and np.array_equal(ids[:count], passages[source].ids[:count])
         ):
-            raise ValueError(f"Sequence {i} does not begin with {count} ids of sequence {source}.")
+            raise ValueError(
+                f"Sequence {i} does not begin with {shared[i]} ids of sequence {source}."
+            )
         passages.append(Passage(ids, first=count, parent=source, shared=count))
     return passages
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from rewardcli import hub
 from rewardcli.errors import ModelError, TokenizationMismatchError
 from rewardcli.files import StrPath
+from rewardcli.models.formats.foreign import ADAPTER_CONFIG
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.tokenization.detection import Detection, Evidence
 from rewardcli.tokenization.fit import check_fit
@@ -19,8 +20,8 @@ def open_model(name: StrPath, revision: str | None = None) -> LanguageModel:
     `revision` pins a hub model to one commit.
     """
     path = Path(name)
-    if path.is_dir() and not (path / "config.json").is_file() and (path / "ckpt.pt").is_file():
-        path = path / "ckpt.pt"
+    if path.is_dir() and not (path / "config.json").is_file():
+        path = _checkpoint_in(path) or path
     if path.suffix == ".safetensors" and path.is_file():
         name = path = path.parent
     if path.is_file():
@@ -30,10 +31,23 @@ def open_model(name: StrPath, revision: str | None = None) -> LanguageModel:
     if path.is_dir() or hub.is_hub_name(str(name)):
         from rewardcli.models.formats.huggingface import open_pretrained
 
-        return open_pretrained(str(name), revision)
-    raise ModelError(
-        f"{name} does not exist.", "--model takes a checkpoint, a model folder or a hub name."
-    )
+        return open_pretrained(str(name) if path.is_dir() else hub.repo_id(str(name)), revision)
+    what = "is not a regular file" if path.exists() else "does not exist"
+    raise ModelError(f"{name} {what}.", "--model takes a checkpoint, a model folder or a hub name.")
+
+
+def _checkpoint_in(folder: Path) -> Path | None:
+    """A folder's ckpt.pt. A folder of another trainer's checkpoints is refused, and names them."""
+    if (folder / "ckpt.pt").is_file():
+        return folder / "ckpt.pt"
+    patterns = ("*.pt", "*.pth", "*.ckpt", "*.gguf", "model_*.bin")
+    others = sorted(path.name for pattern in patterns for path in folder.glob(pattern))
+    if others and not (folder / ADAPTER_CONFIG).is_file():
+        raise ModelError(
+            f"{folder} holds no config.json or ckpt.pt, but it holds {', '.join(others[-3:])}.",
+            "Give --model the path of one checkpoint file.",
+        )
+    return None
 
 
 def open_base_model(name: StrPath, revision: str | None = None) -> LanguageModel:

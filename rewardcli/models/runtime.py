@@ -1,5 +1,6 @@
 """How a model is run: on which device, in which precision, and with which kernels."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -36,7 +37,7 @@ def pick_runtime(
     device: str = "auto",
     precision: str = "auto",
     kernel: str = "auto",
-    local_rank: int = 0,
+    local_rank: int | None = None,
 ) -> Runtime:
     """Resolve each "auto" for a job of about `flops` operations."""
     where = pick_device(device, local_rank)
@@ -51,11 +52,14 @@ def pick_runtime(
     return replace(plain, kernel=kernel)
 
 
-def pick_device(name: str, local_rank: int = 0) -> torch.device:
+def pick_device(name: str, local_rank: int | None = None) -> torch.device:
+    """Without an index, CUDA means this rank's device if a rank is given, or else the current one.
+
+    "auto" never means MPS, where each new attention shape can compile a graph that is never freed.
+    """
     name = name.lower()
     if name == "auto":
-        is_mps = torch.backends.mps.is_available()
-        name = "cuda" if torch.cuda.is_available() else "mps" if is_mps else "cpu"
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or not (index or "0").isdecimal():
         raise ConfigurationError(f"--device {name} is not auto, cpu, cuda, cuda:N or mps.")
@@ -67,14 +71,26 @@ def pick_device(name: str, local_rank: int = 0) -> torch.device:
             f"--device {name} is not available: torch sees {count} {kind} devices here.",
             "Use --device cpu, or leave it to --device auto.",
         )
-    return torch.device(kind, int(index) if index else local_rank % count)
+    if index or kind == "mps":
+        return torch.device(kind, int(index or 0))
+    if local_rank is None:
+        return torch.device(kind, torch.cuda.current_device())
+    return torch.device(kind, local_rank % count)
 
 
 def pick_precision(name: str, device: torch.device) -> str:
-    if name != "auto":
-        return name
-    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bfloat16" if has_bfloat16 else "float32"
+    if name == "auto":
+        # Asked of this device, since `is_bf16_supported` knows only the current one.
+        has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        return "bfloat16" if has_bfloat16 else "float32"
+    version = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    if device.type == "mps" and name != "float32" and version < (2, 13):
+        raise ConfigurationError(
+            f"On MPS, {name} gives wrong results before torch 2.13, and this is "
+            f"{torch.__version__}.",
+            "Use --precision float32, or upgrade torch.",
+        )
+    return name
 
 
 @contextmanager
@@ -90,11 +106,32 @@ def using_threads(count: int | None) -> Iterator[None]:
             torch.set_num_threads(before)
 
 
+def free_memory(device: torch.device) -> int:
+    """On a CUDA device: what is free, and what torch has reserved but is not using."""
+    spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0] + spare)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     signs = ("out of memory", "can't allocate", "cannot allocate memory", "not enough memory")
     return isinstance(error, RuntimeError | OSError) and any(s in str(error).lower() for s in signs)
+
+
+@contextmanager
+def loading(name: object) -> Iterator[None]:
+    """Turn running out of memory into a plain error about that model."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, OSError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ModelError(
+            f"There is not enough memory to load {name}.",
+            "Free some memory, or use a smaller model or another --device. Where the command has "
+            "--precision, bfloat16 halves what a model needs on a GPU.",
+        ) from error
 
 
 class BatchSize:

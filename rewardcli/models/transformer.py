@@ -15,9 +15,9 @@ from rewardcli.models.architecture import (
     TransformerSpec,
     run_layers,
 )
-from rewardcli.models.weights import check_shapes
+from rewardcli.models.weights import check_shapes, rotary_speeds
 
-__all__ = ["HEAD", "Transformer", "TransformerSpec", "rotary_speeds", "rotate", "rotation"]
+__all__ = ["HEAD", "Transformer", "TransformerSpec", "rotate", "rotation"]
 
 # (layer, query, key, value) -> mixed values; each is [batch, heads, positions, head width]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -25,12 +25,6 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 def causal(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(query, key, value, is_causal=True)
-
-
-def rotary_speeds(spec: TransformerSpec) -> Tensor:
-    """[head width / 2]: the angle by which each pair of dimensions turns for each position."""
-    assert spec.rotary_base is not None
-    return spec.rotary_base ** -(torch.arange(0, spec.head_width, 2) / spec.head_width)
 
 
 def rotation(spec: TransformerSpec) -> tuple[Tensor, ...]:

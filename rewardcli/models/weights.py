@@ -6,18 +6,48 @@ import torch
 from torch import Tensor
 
 from rewardcli.errors import ModelError
-from rewardcli.models.architecture import EMBEDDING, HEAD
+from rewardcli.models.architecture import EMBEDDING, HEAD, TransformerSpec
+
+_WRAPPERS = ("_orig_mod", "module", "transformer", "model", "_checkpoint_wrapped_module")
 
 
-def own_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Without the prefixes of compiling and DDP, and without buffers that are not weights."""
-    renamed = {}
+def is_buffer(name: str) -> bool:
+    """Whether this is a causal mask or a table of rotary speeds, which older code saved too."""
+    *_, parent, last = ["", *name.split(".")]
+    is_mask = last in ("bias", "masked_bias") and parent in ("attn", "attention")
+    return is_mask or last in ("inv_freq", "causal_mask")
+
+
+def own_names(state: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
+    """Without the prefixes that torch.compile, DDP and other wrappers add."""
+    renamed: dict[str, Tensor] = {}
     for key, tensor in state.items():
-        words = [w for w in str(key).split(".") if w not in ("_orig_mod", "module", "transformer")]
-        is_mask = words[-2:] in (["attn", "bias"], ["attn", "masked_bias"])
-        if not (is_mask or words[-1:] == ["inv_freq"]):
-            renamed[".".join(words)] = tensor
+        name = ".".join(word for word in str(key).split(".") if word not in _WRAPPERS)
+        if name in renamed:
+            raise mismatch_error(source, [f"{name} is there twice, once as {key}"])
+        renamed[name] = tensor
     return renamed
+
+
+def without_buffers(
+    state: Mapping[str, Tensor], spec: TransformerSpec, source: object
+) -> dict[str, Tensor]:
+    """Buffers are computed from the settings, so stored ones that differ reveal another model."""
+    for name in filter(is_buffer, state):
+        stored = state[name].float()
+        if name.endswith("inv_freq"):
+            speeds = rotary_speeds(spec) if spec.rotary_base else torch.empty(0)
+            if speeds.shape != stored.shape or not stored.allclose(speeds, 0.01, 1e-7):
+                raise mismatch_error(source, [f"{name} is not what its rotary settings give"])
+        elif stored.ndim > 1 and (stored == 0).tril().any():
+            raise mismatch_error(source, [f"{name} is a mask that hides earlier tokens"])
+    return {name: tensor for name, tensor in state.items() if not is_buffer(name)}
+
+
+def rotary_speeds(spec: TransformerSpec) -> Tensor:
+    """[head width / 2]: the angle by which each pair of dimensions turns for each position."""
+    assert spec.rotary_base is not None
+    return spec.rotary_base ** -(torch.arange(0, spec.head_width, 2) / spec.head_width)
 
 
 def check_shapes(
@@ -31,11 +61,16 @@ def check_shapes(
         if name in weights and tuple(weights[name].shape) != shape
     ]
     if faults:
-        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-        raise ModelError(
-            f"The weights in {source} do not match its settings: {'; '.join(faults[:5])}{more}.",
-            "It may come from a fork with another architecture; export it to Hugging Face format.",
-        )
+        raise mismatch_error(source, faults)
+
+
+def mismatch_error(source: object, faults: list[str]) -> ModelError:
+    more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
+    return ModelError(
+        f"The weights in {source} do not match its settings: {'; '.join(faults[:5])}{more}.",
+        "It may come from a fork with another architecture. Export it to one that transformers "
+        "knows.",
+    )
 
 
 def copy_of(weights: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
@@ -56,6 +91,8 @@ def copy_of(weights: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
 
 def check_finite(weights: Mapping[str, Tensor], source: object) -> None:
     for name, tensor in weights.items():
+        if tensor.itemsize == 1:  # torch cannot compare float8 values
+            tensor = tensor.float()
         if tensor.numel() and not all(bound.isfinite() for bound in tensor.aminmax()):
             raise ModelError(
                 f"{source}: the weight {name} holds NaN or infinity.",

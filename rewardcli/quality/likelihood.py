@@ -12,7 +12,9 @@ import torch
 from rewardcli.dataset.manifest import Manifest
 from rewardcli.errors import ModelError
 from rewardcli.generation.draw import Sampling, probabilities
+from rewardcli.generation.generator import Generator
 from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.runtime import Runtime
 from rewardcli.progress import Progress
 from rewardcli.quality.check import Array, Check, judged, percent, too_few
 from rewardcli.quality.excerpt import Excerpt
@@ -21,10 +23,11 @@ from rewardcli.tokenization.info import TokenizationInfo
 _NAME = "model"
 _WORK = 4e11  # the budget, in tokens times parameters
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 1 << 16
-_LOGITS_AT_ONCE = 1 << 23
 _FEWEST_SAMPLED = 200
 _SIGMAS, _SIGMAS_IF_SUSPECT = 3.5, 2.0
-_ROUNDING_NATS, _ROUNDING_SHARE = 0.02, 0.02  # what sampling in low precision may explain
+# What rounding may explain, by the precision of sampling: a gap in nats, and a share of tokens that
+# float32 would not have drawn. Near a tie, rounding changes the token that greedy sampling takes.
+_ROUNDING = {"float32": (0.02, 0.02), "float16": (0.02, 0.03), "bfloat16": (0.04, 0.08)}
 _REACH = 16  # the profile covers this many tokens on each side of K
 
 
@@ -49,7 +52,11 @@ def likelihood(
         sampling = replace(
             sampling, temperature=settings.temperature, top_k=settings.top_k, top_p=settings.top_p
         )
-    log_p, entropy, log_q, q_entropy = _measure(excerpt.ids, model, sampling, device, progress)
+    run = manifest.run if manifest else None
+    generator = Generator(model.decoder(Runtime(device=device)))
+    generator.bos = None
+    log_p, entropy, log_q, q_entropy = _measure(excerpt.ids, generator, sampling, progress)
+    nats, share = _ROUNDING.get(run.precision if run else "float32", _ROUNDING["float32"])
 
     is_possible = np.isfinite(log_q[is_sampled])
     impossible = float(1 - is_possible.mean())
@@ -72,7 +79,7 @@ def likelihood(
     near = [d for d in range(-_REACH, _REACH) if (distance == d).any()]
     return judged(
         _NAME,
-        bool(abs(gap) > max(sigmas * error, _ROUNDING_NATS) or impossible > _ROUNDING_SHARE),
+        bool(abs(gap) > max(sigmas * error, nats) or impossible > share),
         finding,
         "The samples came from another model, or from other sampling settings.",
         gap=float(gap),
@@ -93,27 +100,21 @@ def likelihood(
 
 
 @torch.inference_mode()
-def _measure(
-    x: Array, model: LanguageModel, sampling: Sampling, device: torch.device, progress: Progress
-) -> Array:
+def _measure(x: Array, generator: Generator, sampling: Sampling, progress: Progress) -> Array:
     """[4, rows, N-1]: log-probability and entropy, under the model and then under `sampling`."""
-    network, parts = model.network(device), []
     is_plain = sampling == Sampling(vocab_size=sampling.vocab_size)
-    positions = max(1, _LOGITS_AT_ONCE // model.vocab_size)
-    step = max(1, min(positions, 4096) // x.shape[1])
-    for start in range(0, len(x), step):
-        progress("Running the model", start, len(x), "samples")
-        ids = torch.from_numpy(x[start : start + step].astype(np.int64)).to(device)
-        all_logits = network(ids[:, :-1]).flatten(0, 1)[:, : sampling.vocab_size]
-        if all_logits.isnan().any():
-            raise ModelError(f"The logits of {model.name} hold NaN.", "Check its weights.")
-        all_tokens = ids[:, 1:].reshape(-1, 1)
-        for logits, tokens in zip(
-            torch.split(all_logits, positions), torch.split(all_tokens, positions), strict=True
-        ):
-            own = _scores(logits.log_softmax(-1), tokens)
-            drawn = own if is_plain else _scores(probabilities(logits, sampling).log(), tokens)
-            parts.append(torch.stack([*own, *drawn]).cpu().numpy())
+    following = torch.from_numpy(x[:, 1:].astype(np.int64)).to(generator.device).reshape(-1, 1)
+    parts, done = [], 0
+    progress("Running the model", 0, len(x), "samples")
+    for chunk in generator.read(list(x[:, :-1])):
+        logits, tokens = chunk[:, : sampling.vocab_size], following[done : done + len(chunk)]
+        if logits.isnan().any():
+            raise ModelError("The model's logits hold NaN.", "Check its weights.")
+        own = _scores(logits.log_softmax(-1), tokens)
+        drawn = own if is_plain else _scores(probabilities(logits, sampling).log(), tokens)
+        parts.append(torch.stack([*own, *drawn]).cpu().numpy())
+        done += len(chunk)
+        progress("Running the model", done // (x.shape[1] - 1), len(x), "samples")
     return np.concatenate(parts, axis=1).astype(np.float64).reshape(4, len(x), -1)
 
 

@@ -71,6 +71,7 @@ def validate_bins(
     if expected.model:
         model = open_model(expected.model)
         evidence = evidence_of(model)
+        found.warnings += model.warnings
         expected = replace(expected, block_size=expected.block_size or model.default_block_size)
 
     paths: list[Path] = []

@@ -13,6 +13,7 @@ from helpers import (
     sample_blocks,
     write_bins,
 )
+from models.tiny import TINY, save_tiny
 
 from rewardcli import MissingExtraError, ModelError
 from rewardcli.generation.draw import Sampling
@@ -26,27 +27,6 @@ from rewardcli.models.transformer import Transformer
 
 CPU = torch.device("cpu")
 HUB_MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-GROUPED = SMALL | {"num_key_value_heads": 2, "intermediate_size": 50}
-TINY = {
-    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_inner": 40, "tie_word_embeddings": False},
-    "llama": GROUPED,
-    "mistral": GROUPED | {"sliding_window": 4},
-    "gpt_neox": SMALL | {"intermediate_size": 50},
-    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
-    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
-}
-
-
-def save_tiny(folder, kind, vocab_size=90, **settings):
-    torch.manual_seed(0)
-    ends = {"bos_token_id": 1, "eos_token_id": 1}
-    config = transformers.AutoConfig.for_model(
-        kind, vocab_size=vocab_size, initializer_range=0.3, **ends, **TINY[kind], **settings
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    model.save_pretrained(folder, max_shard_size="40KB" if kind == "gpt2" else "1GB")
-    return model
 
 
 @pytest.mark.parametrize("name", HUB_MODELS)
@@ -157,7 +137,7 @@ def test_code_that_comes_with_a_model_is_never_run(tmp_path):
         ("config.json", None, "holds no config.json"),
         ("config.json", "{", "not JSON"),
         ("config.json", '{"architectures": ["BertForMaskedLM"]}', "not a causal language model"),
-        ("config.json", "{}", "vocab_size in its config.json is None"),
+        ("config.json", "{}", "its setting vocab_size is None"),
         ("model.safetensors", None, "lacks its weights in safetensors"),
         ("model.safetensors", "cut", "damaged or cut short"),
     ],

@@ -3,10 +3,12 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from helpers import save_checkpoint, write_bins, write_meta
 from quality.synthetic import ALPHABET, checks, healthy, tripped
 
 from rewardcli import ModelError, RewardDataConfig, TokenizationMismatchError, prepare
+from rewardcli.models.transformer import Transformer
 from rewardcli.quality import likelihood
 
 
@@ -52,6 +54,36 @@ def test_a_sampler_that_did_not_do_what_it_recorded(home, tmp_path, used, record
     manifest["settings"] |= recorded
     path.write_text(json.dumps(manifest))
     assert checks(tmp_path, model=str(home / "0.pt"))["model"].status == "warn"
+
+
+def test_the_limit_on_rounding_follows_the_recorded_precision(home, tmp_path):
+    sampled(home, tmp_path, temperature=0)
+    x = np.memmap(tmp_path / "train_x.bin", np.uint16, "r+").reshape(-1, 16)
+    x[::3, -1] = (x[::3, -1] + 1) % len(ALPHABET)  # about one sampled token in 24
+    x.flush()
+    manifest, statuses = json.loads((tmp_path / "manifest.json").read_text()), []
+    for precision in ("float32", "bfloat16"):
+        manifest["run"]["precision"] = precision
+        (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+        statuses.append(checks(tmp_path, model=str(home / "0.pt"))["model"].status)
+    assert statuses == ["warn", "pass"]
+    assert checks(tmp_path, model=str(home / "1.pt"))["model"].status == "warn"
+
+
+def test_running_out_of_memory_changes_no_figure(home, tmp_path, monkeypatch):
+    folder, model = sampled(home, tmp_path, max_blocks=10), str(home / "0.pt")
+    expected, features, sizes = checks(folder, model=model)["model"], Transformer.features, []
+
+    def tight(self, ids):
+        sizes.append(len(ids))
+        if len(ids) > 8:
+            raise torch.OutOfMemoryError
+        return features(self, ids)
+
+    monkeypatch.setattr(Transformer, "features", tight)
+    found = checks(folder, model=model)["model"]
+    assert max(sizes) > 8
+    assert found.figures["gap"] == pytest.approx(expected.figures["gap"], abs=1e-5)
 
 
 def test_an_old_dataset_is_held_to_temperature_1(home, tmp_path):

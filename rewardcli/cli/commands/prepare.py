@@ -141,7 +141,7 @@ def prepare(
         _option(
             metavar="SIZE",
             help="Size each batch to fit its KV cache in this much memory."
-            " The default is 4GB, or half of a GPU's memory.",
+            " The default is 4GB, or 70% of a GPU's free memory.",
             panel=_MACHINE,
         ),
     ] = None,
@@ -212,15 +212,18 @@ def run_and_show(config: "RewardDataConfig", out: Output) -> "Report":
         ConfigurationValidator().check(config)
     from rewardcli.services.prepare.run import prepare as service
 
+    shown: list[str] = []
     with Bar(out) as bar:
 
         def on_plan(plan: "Report") -> None:
             bar.clear()
             show_plan(out, config, plan)
+            shown.extend([*plan.warnings, *plan.notes])
 
         report = service(config, progress=bar, on_plan=on_plan)
     if report.rank == 0:
-        if report.up_to_date:  # No plan was shown, so neither were its warnings.
-            out.remarks(report.warnings, report.notes)
+        # An up-to-date dataset shows no plan, and loading the model may add a note.
+        warnings = [text for text in report.warnings if text not in shown]
+        out.remarks(warnings, [text for text in report.notes if text not in shown])
         out.show(outcome(report))
     return report

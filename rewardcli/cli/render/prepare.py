@@ -35,7 +35,7 @@ def show_plan(out: Output, config: "RewardDataConfig", plan: "Report") -> None:
     out.show(facts(rows.items()), "")
     out.remarks(plan.warnings, plan.notes)
     total = sum(plan.samples.values())
-    if total * plan.block_size // 2 >= _HUGE_TOKENS or plan.bytes >= 10**10:
+    if plan.expected_tokens >= _HUGE_TOKENS or plan.bytes >= 10**10:
         out.warn(
             f"This is a huge job: {total:,} samples, {size(plan.bytes)}. --max-blocks makes it "
             "smaller, and --dry-run times it."
@@ -47,7 +47,7 @@ def show_plan(out: Output, config: "RewardDataConfig", plan: "Report") -> None:
 def outcome(report: "Report") -> Text:
     total = sum(report.samples.values())
     if report.estimated_seconds is not None:
-        rate = total * report.block_size / 2 / report.estimated_seconds
+        rate = report.expected_tokens / report.estimated_seconds
         headline = "Dry run: nothing was written."
         time = duration(report.estimated_seconds)
         detail = f"Sampling would take about {time} ({rate:,.0f} tokens/s)."

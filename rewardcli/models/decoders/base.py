@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from rewardcli.errors import first_line
 from rewardcli.models.runtime import pick_device as pick_device  # until its callers have moved
 
 Indices = NDArray[np.int64]
 
-LOGIT_COPIES = 4  # the logits and the tensors of the same size that drawing a token makes
 
 # Not cuDNN, which torch prefers on recent GPUs: it builds a plan for each shape, and every step
 # here has a new one.
@@ -94,6 +94,13 @@ def read_padded(
         yield from run(group, width)
 
 
+def kernel_failure(error: Exception) -> str:
+    return (
+        f"The compiled kernels failed here ({type(error).__name__}: {first_line(error)}), so the "
+        "slower torch kernel is used."
+    )
+
+
 class Decoder(ABC):
     """Runs each text once for all the rows that continue it, then steps the rows together."""
 
@@ -103,6 +110,11 @@ class Decoder(ABC):
     context: int | None
     can_shift = True
     """Whether the rows of one step may stand at different positions."""
+    bos: int | None = None
+    """The id that its caller must put before each sequence."""
+    kernel = "torch"
+    notes: tuple[str, ...] = ()
+    """Why it takes a slower path than the one that was asked for."""
 
     @property
     def chunk_tokens(self) -> int:

@@ -8,7 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rewardcli.models.decoders.base import Decoder, Indices, Passage, Rows, read_padded
+from rewardcli.models.decoders.base import (
+    Decoder,
+    Indices,
+    Passage,
+    Rows,
+    kernel_failure,
+    read_padded,
+)
 from rewardcli.models.runtime import Runtime
 from rewardcli.models.transformer import Transformer
 
@@ -146,10 +153,16 @@ class TorchDecoder(DenseDecoder):
 
 
 def gpt_decoder(gpt: Transformer, runtime: Runtime) -> Decoder:
+    notes: tuple[str, ...] = ()
     if runtime.kernel == "compiled" and gpt.spec.width % 8 == 0:  # its norm takes 8 at a time
-        from rewardcli.models.decoders.compiled.decoder import (
-            CompiledDecoder,  # numba is slow to import
-        )
+        try:
+            from rewardcli.models.decoders.compiled.decoder import CompiledDecoder  # slow to import
 
-        return CompiledDecoder(gpt)
-    return TorchDecoder(gpt, runtime)
+            compiled = CompiledDecoder(gpt)
+            compiled.compile()
+            return compiled
+        except Exception as error:  # numba and LLVM fail in many ways, and torch can always do it
+            notes = (kernel_failure(error),)
+    decoder = TorchDecoder(gpt, runtime)
+    decoder.notes = notes
+    return decoder

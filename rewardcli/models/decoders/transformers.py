@@ -3,85 +3,108 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rewardcli.errors import ModelError, first_line, require
-from rewardcli.models.decoders.base import Decoder, Indices, Passage, Rows, read_padded
+from rewardcli.errors import ModelError, first_line
+from rewardcli.models.causal_lm import quiet_transformers, transformers_module
+from rewardcli.models.decoders.base import (
+    Decoder,
+    Indices,
+    Passage,
+    Rows,
+    kernel_failure,
+    read_padded,
+)
 from rewardcli.models.decoders.dense import DenseCache, DenseDecoder
-from rewardcli.models.runtime import Runtime
-from rewardcli.models.weights import check_finite
+from rewardcli.models.decoders.self_check import SelfCheck
+from rewardcli.models.runtime import Runtime, is_out_of_memory
+from rewardcli.models.weights import check_shapes
 
 # The name differs between models and between releases of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
-def _transformers() -> Any:
-    return require("transformers", "hf", "A model outside GPT-2's family")
-
-
-def load_causal_lm(name: str, folder: Path, precision: str) -> Any:
-    transformers = _transformers()
-    transformers.utils.logging.disable_progress_bar()
-    try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=getattr(torch, precision),
-            trust_remote_code=False,
-            use_safetensors=True,
-            output_loading_info=True,
-        )
-    except (ValueError, OSError, KeyError, RuntimeError) as error:
-        raise ModelError(
-            f"transformers cannot load {name} as a causal language model: {first_line(error)}",
-            "Code that comes with a model is never run; a newer transformers may know it.",
-        ) from error
-    if missing := sorted(report["missing_keys"]):
-        raise ModelError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    check_finite(dict(model.named_parameters()), name)
-    return model.eval().requires_grad_(False)
-
-
-def hf_decoder(model: Any, runtime: Runtime, context: int | None) -> Decoder:
+def hf_decoder(name: str, model: Any, runtime: Runtime, context: int | None) -> Decoder:
+    """The fastest of the decoders below that gives the logits of the model's plain forward pass."""
     forward = _Forward(model, runtime)
-    with torch.inference_mode():
-        logits, cache = forward(torch.zeros(1, 1, dtype=torch.long, device=runtime.device), None)
-    utils = _transformers().cache_utils
+    uncached = _Uncached(forward, runtime.device)
+    with quiet_transformers(), torch.inference_mode():
+        try:
+            uncached.vocab_size = forward.plain(torch.zeros(1, dtype=torch.long)).shape[-1]
+            uncached.context = context
+            check = SelfCheck(forward.plain, uncached, is_half=runtime.precision != "float32")
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise ModelError(f"transformers cannot run {name}: {first_line(error)}") from error
+        fault: str | None = "is missing or fails"
+        for decoder in [*_cached_decoders(forward, runtime.device), uncached]:
+            decoder.vocab_size, decoder.context = uncached.vocab_size, context
+            decoder.kernel, decoder.notes = forward.kernel, forward.notes
+            if decoder is uncached:
+                decoder.notes += (
+                    f"In transformers, the cached step of {name} {fault}. It is run without a "
+                    "cache, which is correct but much slower.",
+                )
+            if (fault := check.fault(decoder)) is None:
+                return decoder
+    raise ModelError(
+        f"{name} cannot be sampled: in a batch, on the start of a text, it {fault}, and so it does "
+        "not agree with its own forward pass over the whole text.",
+        "It may not be a causal language model. In half precision, try --precision float32.",
+    )
+
+
+def _cached_decoders(forward: "_Forward", device: torch.device) -> list[Decoder]:
+    """Those that may suit the kind of cache that the model makes, fastest first."""
+    try:
+        cache = forward(torch.zeros(1, 1, dtype=torch.long, device=device), None)[1]
+    except Exception as error:  # it has no cache, or one that fails
+        if is_out_of_memory(error):
+            raise
+        return []
+    decoders: list[Decoder] = []
+    utils = transformers_module().cache_utils
     plain = (utils.DynamicLayer, utils.DynamicSlidingWindowLayer)
-    decoder: Decoder
     if type(cache) is utils.DynamicCache and all(type(layer) in plain for layer in cache.layers):
         used = [layer for layer in cache.layers if layer.keys is not None]
         token_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in used)
-        decoder = _Attending(forward, runtime.device, token_bytes, len(cache.layers))
-    else:
-        config = model.config.get_text_config()
-        token_bytes = 8 * config.num_hidden_layers * config.hidden_size  # as if all layers attended
-        decoder = _Lockstep(forward, runtime.device, token_bytes)
-    decoder.vocab_size, decoder.context = logits.shape[-1], context
-    return decoder
+        takes_padding = {"position_ids", "attention_mask"} <= set(forward.takes)
+        for can_shift in (True, False) if takes_padding else (False,):
+            decoders.append(_Attending(forward, device, token_bytes, len(cache.layers)))
+            decoders[-1].can_shift = can_shift
+    return [*decoders, _Lockstep(forward, device)]
 
 
 class _Forward:
-    """(ids, cache) -> (logits of the last position, cache), under the model's own names."""
+    """Calls the model, under its own names for its arguments."""
 
     def __init__(self, model: Any, runtime: Runtime) -> None:
+        self._model, self._device, self.kernel = model, runtime.device, runtime.kernel
         self.takes = inspect.signature(model.forward).parameters
-        names = [name for name in _CACHE_NAMES if name in self.takes]
-        if not names:
-            raise ModelError(f"{type(model).__name__} keeps no cache, so it cannot be sampled.")
-        self._model, self._cache_name = model.to(runtime.device), names[0]
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in self.takes else {}
-        self._kernel = runtime.kernel
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self.takes), "")
+        config = model.config.get_text_config()
+        # For keys and values in float32, as if every layer had attention.
+        layers = getattr(config, "num_hidden_layers", 32)
+        self.token_bytes: int = 8 * layers * getattr(config, "hidden_size", 4096)
+        self.notes: tuple[str, ...] = ()
         self._pack()
 
     def __call__(self, ids: Tensor, cache: Any, **inputs: Tensor) -> tuple[Tensor, Any]:
+        """The logits of the last position, and the cache after it."""
         options = self._options | {self._cache_name: cache}
         output = self._model(input_ids=ids, use_cache=True, **options, **inputs)
         return output.logits[:, -1].float(), output[self._cache_name]
+
+    def plain(self, sequence: Tensor) -> Tensor:
+        ids = sequence[None].to(self._device)
+        logits: Tensor = self._model(input_ids=ids, use_cache=False).logits
+        return logits[0].float()
 
     def logits_at(self, ids: Tensor, places: Tensor) -> Tensor:
         """The logits at those places of the flattened ids, without a cache."""
@@ -99,14 +122,21 @@ class _Forward:
         return (logits if is_selected else logits[places]).float()
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        self._model.load_state_dict(weights)
+        own = self._model.state_dict(keep_vars=True)
+        check_shapes(weights, {name: tuple(w.shape) for name, w in own.items()}, "the update")
+        for name, weight in own.items():  # replaced, as other copies of the model share the old
+            weight.data = weights[name].detach().to(weight.device, weight.dtype, copy=True)
         self._pack()
 
     def _pack(self) -> None:
-        if self._kernel == "compiled":
+        if self.kernel != "compiled":
+            return
+        try:
             from rewardcli.models.decoders.compiled.modules import pack_linears
 
             pack_linears(self._model)
+        except Exception as error:  # numba and LLVM fail in many ways, and torch can always do it
+            self.kernel, self.notes = "torch", (kernel_failure(error),)
 
 
 class _Attending(DenseDecoder):
@@ -118,7 +148,6 @@ class _Attending(DenseDecoder):
         super().__init__(device, token_bytes)
         self._forward = forward
         self._view = _as_transformers_cache(self._cache, layers)
-        self.can_shift = {"position_ids", "attention_mask"} <= set(forward.takes)
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self._forward.load(weights)
@@ -136,7 +165,7 @@ class _Attending(DenseDecoder):
 
 
 def _as_transformers_cache(cache: DenseCache, layers: int) -> Any:
-    utils = _transformers().cache_utils
+    utils = transformers_module().cache_utils
 
     class Layer(utils.DynamicLayer):  # type: ignore[misc, name-defined]
         """Keeps every position; a sliding window is then applied by the model's mask."""
@@ -154,44 +183,61 @@ def _as_transformers_cache(cache: DenseCache, layers: int) -> Any:
     return utils.Cache(layers=[Layer(index) for index in range(layers)])
 
 
-class _Lockstep(Decoder):
-    """For recurrent and hybrid models, whose state cannot be cut back to a shorter prefix.
-
-    Every row is stepped from position 0 in the model's own cache, first on its prompt. That is
-    more work, but it is still batched.
-    """
+class _Uncached(Decoder):
+    """For models whose cache cannot be trusted: each step runs the rows' whole prefixes again."""
 
     can_shift = False
 
-    def __init__(self, forward: _Forward, device: torch.device, token_bytes: int) -> None:
-        self.device, self._forward, self._token_bytes = device, forward, token_bytes
+    def __init__(self, forward: _Forward, device: torch.device) -> None:
+        self.device, self._forward = device, forward
 
     def cache_bytes(self, columns: int, tokens: float) -> float:
         # A recurrent state is about as large as the keys and values of 128 tokens.
-        return max(columns, 128) * self._token_bytes
+        return max(columns, 128) * self._forward.token_bytes
 
     def prefill(self, texts: Tensor, rows: Rows) -> None:
         self._ids = texts[torch.from_numpy(rows.text).to(self.device)]
-        self._places = np.arange(len(rows.text))  # in the model's cache, where no row moves
-        self._state: Any = None
-        self._column = 0
+        self._places = np.arange(len(rows.text))  # in `_ids`, where no row moves
 
     def step(self, tokens: Tensor, column: int, first: int = 0) -> Tensor:
         live = torch.from_numpy(self._places[first : first + len(tokens)]).to(self.device)
         self._ids[live, column] = tokens
-        for position in range(self._column, column + 1):
-            logits, self._state = self._forward(self._ids[:, position, None], self._state)
-        self._column = column + 1
-        return logits[live]
+        return self._logits(live, column)
+
+    def _logits(self, live: Tensor, column: int) -> Tensor:
+        ends = torch.arange(len(live), device=self.device) * (column + 1) + column
+        return self._forward.logits_at(self._ids[live, : column + 1], ends)
 
     def move(self, sources: Indices, targets: Indices) -> None:
         self._places[targets] = self._places[sources]
 
     def release(self) -> None:
-        self._state = None
+        """There is no cache to give back."""
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self._forward.load(weights)
 
     def read(self, passages: Sequence[Passage]) -> Iterator[Tensor]:
         return read_padded(passages, self._forward.logits_at, self)
+
+
+class _Lockstep(_Uncached):
+    """For recurrent and hybrid models, whose state cannot be cut back to a shorter prefix.
+
+    Every row is stepped from position 0 in the model's own cache, first on its prompt. That is
+    more work, but it is still batched.
+    """
+
+    def prefill(self, texts: Tensor, rows: Rows) -> None:
+        super().prefill(texts, rows)
+        self._state: Any = None
+        self._column = 0
+
+    def _logits(self, live: Tensor, column: int) -> Tensor:
+        for position in range(self._column, column + 1):
+            logits, self._state = self._forward(self._ids[:, position, None], self._state)
+        self._column = column + 1
+        return logits[live]
+
+    def release(self) -> None:
+        self._state = None

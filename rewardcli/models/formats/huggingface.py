@@ -3,17 +3,28 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
 from rewardcli import hub
 from rewardcli.errors import ModelError, first_line
-from rewardcli.files import read_json_object, write_atomically
-from rewardcli.models.architecture import EMBEDDING, HEAD, TransformerSpec
+from rewardcli.files import read_json_object, stamp, write_atomically
+from rewardcli.models.architecture import EMBEDDING, HEAD
+from rewardcli.models.formats.foreign import ADAPTER_CONFIG, adapter_error
+from rewardcli.models.formats.huggingface_config import (
+    bos_of,
+    check_causal,
+    config_warnings,
+    context_of,
+    gpt2_spec,
+    is_plain_gpt2,
+    text_config,
+)
+from rewardcli.models.formats.settings import count
 from rewardcli.models.language_model import LanguageModel, Network
 from rewardcli.tokenization.detection import claim_of_folder
 from rewardcli.tokenization.meta import Claim
@@ -27,22 +38,27 @@ if TYPE_CHECKING:
 
 _LONGEST_DEFAULT_BLOCK = 1024
 _END = 50256
-_GELUS: dict[str, Literal["none", "tanh"]] = {
-    "gelu_new": "tanh",
-    "gelu_pytorch_tanh": "tanh",
-    "gelu": "none",
-}
 
 
 @dataclass(kw_only=True)
 class Pretrained(LanguageModel):
     config: dict[str, Any]
     config_path: Path
+    _loaded: dict[str, Any] = field(default_factory=dict, init=False)
+    """The transformers model in each precision that has been asked for."""
 
     def tokenizer(self) -> Claim | None:
         return claim_of_folder(self.name)
 
-    def files(self) -> list[Path]:
+    def parameters(self) -> int:
+        return self._parameters
+
+    @cached_property
+    def _parameters(self) -> int:
+        files = map(self._open, self.files()[1:])
+        return sum(math.prod(f.get_slice(key).get_shape()) for f in files for key in f.keys())  # noqa: SIM118
+
+    def _paths(self) -> list[Path]:
         return [self.config_path, *self._weight_files]
 
     @cached_property
@@ -67,61 +83,94 @@ class Pretrained(LanguageModel):
         except SafetensorError as error:
             raise ModelError(f"{path} is damaged or cut short: {first_line(error)}") from error
 
-    def parameters(self) -> int:
-        files = map(self._open, self._weight_files)
-        return sum(math.prod(f.get_slice(key).get_shape()) for f in files for key in f.keys())  # noqa: SIM118
-
-    @property
-    def _is_plain_gpt2(self) -> bool:
-        config = self.config
-        return (
-            config.get("model_type") == "gpt2"
-            and config.get("activation_function", "gelu_new") in _GELUS
-            and config.get("scale_attn_weights", True)
-            and not config.get("scale_attn_by_inverse_layer_idx")
-        )
-
-    def network(self, device: "torch.device | str" = "cpu") -> Network:
-        if self._is_plain_gpt2:
-            return self._gpt().to(device)
-        from rewardcli.models.decoders.transformers import load_causal_lm
-
-        model = load_causal_lm(self.name, self.files()[0].parent, "float32").to(device)
+    def _network(self, device: "torch.device | str") -> Network:
+        if is_plain_gpt2(self.config):
+            return self._gpt.to(device)
+        model = self._causal_lm("float32", device)
         return lambda ids: model(input_ids=ids, use_cache=False).logits
 
-    def decoder(self, runtime: "Runtime") -> "Decoder":
-        if self._is_plain_gpt2:
+    def _decoder(self, runtime: "Runtime") -> "Decoder":
+        if is_plain_gpt2(self.config):
             from rewardcli.models.decoders.dense import gpt_decoder
 
-            return gpt_decoder(self._gpt(), runtime)
-        from rewardcli.models.decoders.transformers import hf_decoder, load_causal_lm
+            return gpt_decoder(self._gpt, runtime)
+        from rewardcli.models.decoders.transformers import hf_decoder
 
-        model = load_causal_lm(self.name, self.files()[0].parent, runtime.precision)
-        return hf_decoder(model, runtime, self.context)
+        model = self._causal_lm(runtime.precision, runtime.device)
+        return hf_decoder(self.name, model, runtime, self.context)
 
+    def _causal_lm(self, precision: str, device: "torch.device | str") -> Any:
+        from rewardcli.models.causal_lm import detach_from_files, load_causal_lm, shallow_copy
+
+        if precision not in self._loaded:
+            self.parameters()  # names a damaged file, and is counted while the files are there
+            with self._reading_weights():
+                model = load_causal_lm(self.name, self.config_path.parent, precision)
+                if self.revision is None:
+                    detach_from_files(model)
+            self._loaded[precision] = model
+        return shallow_copy(self._loaded[precision], device)
+
+    @cached_property
     def _gpt(self) -> "Transformer":
         from rewardcli.models.transformer import Transformer
-        from rewardcli.models.weights import check_shapes, copy_of, own_names
+        from rewardcli.models.weights import check_shapes, copy_of, own_names, without_buffers
 
-        config = self.config
-        width = _count(config, self.name, "n_embd")
-        spec = TransformerSpec(
-            layers=_count(config, self.name, "n_layer"),
-            heads=_count(config, self.name, "n_head"),
-            width=width,
-            hidden=config.get("n_inner") or 4 * width,
-            vocab_size=self.vocab_size,
-            context=_count(config, self.name, "n_positions"),
-            gelu=_GELUS[config.get("activation_function", "gelu_new")],
-            eps=config.get("layer_norm_epsilon", 1e-5),
+        spec = gpt2_spec(self.config, self.name)
+        self.parameters()
+        with self._reading_weights():
+            files = map(self._open, self._weight_files)
+            state = {key: f.get_tensor(key) for f in files for key in f.keys()}  # noqa: SIM118
+            stored = without_buffers(own_names(state, self.name), spec, self.name)
+            weights = {name: w.T if _is_transposed(name, w) else w for name, w in stored.items()}
+            if EMBEDDING in weights and self.config.get("tie_word_embeddings", True):
+                weights.setdefault(
+                    HEAD, weights[EMBEDDING]
+                )  # as in transformers, a stored one wins
+            check_shapes(weights, spec.shapes(), self.name)
+            return Transformer(spec, copy_of(weights, self.name))
+
+
+def open_pretrained(name: str, revision: str | None = None) -> Pretrained:
+    path = hub.fetch(name, "config.json", revision)
+    # With an adapter beside a whole model, transformers would apply it only if PEFT is installed.
+    if (path is None or Path(name).is_dir()) and (adapter := hub.fetch(name, ADAPTER_CONFIG)):
+        base = read_json_object(adapter, ModelError).get("base_model_name_or_path")
+        raise adapter_error(name, base)
+    if path is None:
+        what = "holds no config.json or ckpt.pt" if Path(name).is_dir() else "is not on the hub"
+        raise ModelError(
+            f"{name} {what}.", "--model takes a checkpoint, a model folder or a hub name."
         )
-        files = map(self._open, self._weight_files)
-        stored = own_names({key: f.get_tensor(key) for f in files for key in f.keys()})  # noqa: SIM118
-        weights = {name: w.T if _is_transposed(name, w) else w for name, w in stored.items()}
-        if EMBEDDING in weights and config.get("tie_word_embeddings", True):
-            weights.setdefault(HEAD, weights[EMBEDDING])  # as in transformers, a stored head wins
-        check_shapes(weights, spec.shapes(), self.name)
-        return Transformer(spec, copy_of(weights, self.name))
+    opened_as, config = stamp(path), read_json_object(path, ModelError)
+    check_causal(config, name)
+    size, revision = count(text_config(config), "vocab_size", name), hub.revision_of(name, path)
+    context, context_note = context_of(config, name)
+
+    def read(filename: str) -> dict[str, Any] | None:
+        found = hub.fetch(name, filename, revision, optional=True)
+        return read_json_object(found, ModelError) if found else None
+
+    bos, needs_bos = bos_of(config, read)
+    bos = bos if bos is not None and 0 <= bos < size else None
+    warnings = config_warnings(config, name)
+    if needs_bos and bos is None:
+        warnings.append(f"{name} expects a BOS token, but names no valid id, so none is given.")
+    return Pretrained(
+        name=name,
+        vocab_size=size,
+        context=context,
+        context_note=context_note,
+        default_block_size=min(context or _LONGEST_DEFAULT_BLOCK, _LONGEST_DEFAULT_BLOCK),
+        summary=f"{config.get('model_type', 'unknown type')}, vocabulary {size:,}",
+        revision=revision,
+        warnings=tuple(warnings),
+        bos=bos if needs_bos else None,
+        listed_bos=bos,
+        stamps={path: opened_as},
+        config=config,
+        config_path=path,
+    )
 
 
 def _is_transposed(name: str, weight: "torch.Tensor") -> bool:
@@ -165,41 +214,3 @@ def write_pretrained(
     settings.pop("torch_dtype", None)  # the older name of `dtype`
     write_atomically(folder / "model.safetensors", save(state, {"format": "pt"}))
     write_atomically(folder / "config.json", json.dumps(settings, indent=2).encode())
-
-
-def open_pretrained(name: str, revision: str | None = None) -> Pretrained:
-    path = hub.fetch(name, "config.json", revision)
-    if path is None:
-        what = "holds no config.json or ckpt.pt" if Path(name).is_dir() else "is not on the hub"
-        raise ModelError(
-            f"{name} {what}.", "--model takes a checkpoint, a model folder or a hub name."
-        )
-    config = read_json_object(path, ModelError)
-    kinds = [str(kind) for kind in config.get("architectures") or []]
-    endings = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "GPT2Model")
-    if config.get("is_encoder_decoder") or (kinds and not kinds[0].endswith(endings)):
-        raise ModelError(
-            f"{name} is a {(kinds or ['sequence-to-sequence model'])[0]}, not a causal language "
-            "model, so it cannot continue text."
-        )
-    text = config.get("text_config") or config
-    limits = ("n_positions", "max_position_embeddings", "max_seq_len", "n_ctx")
-    context = next((_count(text, name, key) for key in limits if text.get(key)), None)
-    rows = _count(text, name, "vocab_size")
-    return Pretrained(
-        name=name,
-        vocab_size=rows,
-        context=context,
-        default_block_size=min(context or _LONGEST_DEFAULT_BLOCK, _LONGEST_DEFAULT_BLOCK),
-        summary=f"{config.get('model_type', 'unknown type')}, {rows:,} rows",
-        revision=hub.revision_of(name, path),
-        config=config,
-        config_path=path,
-    )
-
-
-def _count(config: dict[str, Any], name: str, key: str) -> int:
-    value = config.get(key)
-    if type(value) is not int or value < 1:
-        raise ModelError(f"{name}: {key} in its config.json is {value!r:.40}, not a count.")
-    return value

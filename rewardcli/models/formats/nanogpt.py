@@ -1,41 +1,79 @@
-"""Checkpoints of nanoGPT, build-nanogpt and the old script's fork. Nothing in them is run."""
+"""Checkpoints of nanoGPT, build-nanogpt and their forks: the reader and the writer."""
 
 import io
 import math
-import pickle
-import re
-import warnings
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rewardcli.errors import ModelError, RewardDataPrepError, first_line
-from rewardcli.files import refuse_lfs_pointer, stamp, write_atomically
+from rewardcli.errors import ModelError, RewardDataPrepError
+from rewardcli.files import stamp, write_atomically
+from rewardcli.models.architecture import EMBEDDING, HEAD, TransformerSpec
 from rewardcli.models.decoders.base import Decoder
 from rewardcli.models.decoders.dense import gpt_decoder
+from rewardcli.models.formats.foreign import bare_state_error, refuse_foreign_weights
+from rewardcli.models.formats.nanogpt_settings import (
+    Multipliers,
+    names_activation,
+    settings_warnings,
+    spec_of,
+)
+from rewardcli.models.formats.torch_file import Inert, load_torch_file
 from rewardcli.models.language_model import LanguageModel
-from rewardcli.models.runtime import Runtime
-from rewardcli.models.transformer import HEAD, Transformer, TransformerSpec, rotary_speeds
-from rewardcli.models.weights import check_shapes, copy_of, own_names
+from rewardcli.models.runtime import Runtime, loading
+from rewardcli.models.transformer import Transformer
+from rewardcli.models.weights import (
+    check_shapes,
+    copy_of,
+    own_names,
+    rotary_speeds,
+    without_buffers,
+)
 from rewardcli.tokenization.fit import may_be_trained_on
 from rewardcli.tokenization.meta import Claim, find_meta, read_meta
 
-
-class _Config:
-    """Stands in for a pickled `GPTConfig`, and only holds its attributes."""
+_WEIGHTS_KEYS = (
+    "model",
+    "model_state_dict",
+    "state_dict",
+    "model_state",
+    "module",
+    "net",
+    "weights",
+)
+_SETTINGS_KEYS = (
+    *("model_args", "model_config", "gpt_config"),
+    *("config", "hyper_parameters", "hparams", "args"),
+)
 
 
 @dataclass(kw_only=True)
 class Checkpoint(LanguageModel):
+    """It keeps no mapping of its file, which on Windows would stop training from saving again."""
+
     spec: TransformerSpec
-    weights: dict[str, Tensor]
-    """A reward-mode checkpoint has `reward_head.{0,2}.{weight,bias}` and no `lm_head.weight`."""
-    opened_as: tuple[int, int]
+    shapes: dict[str, tuple[int, ...]]
+    multipliers: Multipliers
+    path: Path
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        """A reward checkpoint has `reward_head.{0,2}.{weight,bias}` and no `lm_head.weight`."""
+        with loading(self.name), self._reading_weights():
+            state = _state_in(load_torch_file(self.path), self.path)
+            weights = copy_of({name: state[name] for name in self.shapes}, self.name)
+        self.multipliers.fold_into(weights, self.spec)
+        return weights
+
+    def network(self, device: torch.device | str = "cpu") -> Transformer:
+        """A checkpoint names no BOS token, so this is always the transformer itself."""
+        with loading(self.name):
+            return self._network(device)
 
     def tokenizer(self) -> Claim | None:
         """From the data folder that it was trained on, if that is still beside its own."""
@@ -53,71 +91,92 @@ class Checkpoint(LanguageModel):
             return None
         return replace(claim, evidence=f"{self.name} was trained on {folder}; {claim.evidence}")
 
-    def files(self) -> list[Path]:
-        self._check_unchanged()
-        return [Path(self.name)]
-
-    def _check_unchanged(self) -> None:
-        if stamp(Path(self.name)) != self.opened_as:
-            raise ModelError(
-                f"{self.name} was rewritten while it was being read.",
-                "If training is still running, use a copy of the checkpoint.",
-            )
-
     def parameters(self) -> int:
-        return sum(tensor.numel() for name, tensor in self.weights.items() if name != HEAD)
+        return sum(math.prod(shape) for name, shape in self.shapes.items() if name != HEAD)
 
-    def network(self, device: torch.device | str = "cpu") -> Transformer:
-        # The weights map the file, which nanoGPT's train.py rewrites in place: take a copy.
-        self._check_unchanged()
-        weights = copy_of(self.weights, self.name)
-        self._check_unchanged()
-        return Transformer(self.spec, weights).to(device)
+    def _paths(self) -> list[Path]:
+        return [self.path]
 
-    def decoder(self, runtime: Runtime) -> Decoder:
-        return gpt_decoder(self.network(), runtime)
+    def _network(self, device: torch.device | str) -> Transformer:
+        return Transformer(self.spec, self.weights).to(device)
+
+    def _decoder(self, runtime: Runtime) -> Decoder:
+        return gpt_decoder(self._network("cpu"), runtime)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    opened_as, content = stamp(path), _load(path)
-    state = content.get("model") if isinstance(content, dict) else None
-    if not isinstance(state, dict) or not all(isinstance(t, Tensor) for t in state.values()):
-        if isinstance(content, dict) and any(isinstance(v, Tensor) for v in content.values()):
-            raise _no_settings(path)
-        raise ModelError(f"{path} is not a nanoGPT checkpoint: it has no weights under 'model'.")
-    config = content.get("config")
-    settings = content.get("model_args", config)
-    settings = vars(settings) if isinstance(settings, _Config) else settings
-    if not isinstance(settings, dict):
-        raise _no_settings(path)
+    opened_as = stamp(path)
+    with loading(path):
+        content = load_torch_file(path)
+    state = _state_in(content, path)
+    refuse_foreign_weights(path, state, content)
+    key, settings = _settings_in(content)
+    if key is None:
+        # minGPT alone keeps both its causal masks and a separate output layer.
+        head, embedding = state.get(HEAD), state.get(EMBEDDING)
+        is_untied = head is not None and embedding is not None and not torch.equal(head, embedding)
+        raise bare_state_error(path, may_be_mingpt=is_untied and "h.0.attn.bias" in state)
 
-    weights = own_names(state)
-    # Of the pickled configs, only build-nanogpt's has no `bias`; that model uses tanh.
-    spec = _spec(
-        settings, weights, path, tanh="model_args" not in content and "bias" not in settings
+    warnings = settings_warnings(settings, path)
+    # Of the producers that save a `config`, only build-nanogpt has no `bias` in it. It uses tanh.
+    is_tanh = key == "config" and "bias" not in settings
+    is_familiar = (
+        key == "model_args" or "bias" in settings or (is_tanh and type(content[key]) is Inert)
     )
+    if not (is_familiar or names_activation(settings)):
+        guess = "GELU's tanh approximation" if is_tanh else "exact GELU"
+        warnings.append(f"{path} does not name its activation, so {guess} is assumed.")
+    spec = spec_of(settings, state, path, "tanh" if is_tanh else "none")
     shapes = spec.shapes()
-    is_reward = settings.get("mode") == "reward" or "reward_head.0.weight" in weights
+    is_reward = settings.get("mode") == "reward" or "reward_head.0.weight" in state
     if is_reward:
         inner = settings.get("reward_head_hidden_dim", 256)
         del shapes[HEAD]
         shapes |= {"reward_head.0.weight": (inner, spec.width), "reward_head.0.bias": (inner,)}
         shapes |= {"reward_head.2.weight": (2, inner), "reward_head.2.bias": (2,)}
-    check_shapes(weights, shapes, path)
+    check_shapes(without_buffers(state, spec, path), shapes, path)
 
+    config = content.get("config")
     dataset = config.get("dataset") if isinstance(config, dict) else None
     return Checkpoint(
         name=str(path),
         vocab_size=spec.vocab_size,
         context=spec.context,
         default_block_size=spec.context,
-        summary=f"{spec.layers} layers, width {spec.width}, {spec.vocab_size:,} rows",
+        summary=f"{spec.layers} layers, width {spec.width}, vocabulary {spec.vocab_size:,}",
         dataset=dataset if isinstance(dataset, str) else None,
         writes_text=not is_reward,
+        warnings=tuple(warnings),
+        stamps={path.absolute(): opened_as},
         spec=spec,
-        weights=weights,
-        opened_as=opened_as,
+        shapes=shapes,
+        multipliers=Multipliers.of(settings, spec, path),
+        path=path.absolute(),
     )
+
+
+def _state_in(content: Any, path: Path) -> dict[str, Tensor]:
+    """The weights under their usual key, or the file's whole content if that is a state dict."""
+    places = [*map(content.get, _WEIGHTS_KEYS), content] if isinstance(content, dict) else []
+    for state in places:
+        if isinstance(state, dict) and state and all(isinstance(t, Tensor) for t in state.values()):
+            return own_names(state, path)
+    found = f" Its keys are: {', '.join(map(str, content)):.200}." if places else ""
+    raise ModelError(
+        f"{path} is not a nanoGPT checkpoint: it has no weights under 'model', "
+        f"'model_state_dict' or 'state_dict'.{found}"
+    )
+
+
+def _settings_in(content: dict[Any, Any]) -> tuple[str | None, dict[Any, Any]]:
+    """The first entry that gives the model's size, or else the first that holds any settings."""
+    found = {key: content.get(key) for key in _SETTINGS_KEYS}
+    found = {
+        key: vars(value) if isinstance(value, Inert) else value for key, value in found.items()
+    }
+    entries = [(key, value) for key, value in found.items() if isinstance(value, dict)]
+    sized = [(key, value) for key, value in entries if key == "model_args" or "n_embd" in value]
+    return (sized or entries)[0] if entries else (None, {})
 
 
 def write_checkpoint(
@@ -173,80 +232,3 @@ def nanogpt_obstacle(gpt: Transformer, with_head: bool = True) -> str | None:
     if with_head and not gpt.is_tied:
         return "its output layer is not tied to its embedding"
     return None
-
-
-def _no_settings(path: Path) -> ModelError:
-    return ModelError(
-        f"{path} is a bare state dict: it has no model_args, and the number of heads cannot be "
-        "told from the weights.",
-        "Save it as nanoGPT does: torch.save({'model': state, 'model_args': {...}}, path)",
-    )
-
-
-def _spec(
-    settings: dict[Any, Any], weights: dict[str, Tensor], path: Path, tanh: bool
-) -> TransformerSpec:
-    def count(key: str, default: int | None = None) -> int:
-        value = settings.get(key) or default
-        if type(value) is not int or value < 1:
-            raise ModelError(f"{path}: its setting {key} is {value!r:.40}, not a positive count.")
-        return value
-
-    width, heads, layers = count("n_embd"), count("n_head"), count("n_layer")
-    if width % heads:
-        raise ModelError(f"{path}: its width, {width}, is not a multiple of its {heads} heads.")
-    if layers > len(weights):
-        raise ModelError(f"{path} says {layers:,} layers but holds {len(weights)} weights.")
-    base = settings.get("rotary_base", 10000.0) if settings.get("use_rotary_embeddings") else None
-    if base is not None and not (isinstance(base, int | float) and 0 < base < math.inf):
-        raise ModelError(f"{path}: its setting rotary_base is {base!r:.40}, not a positive number.")
-    embedding = weights.get("wte.weight")
-    return TransformerSpec(
-        layers=layers,
-        heads=heads,
-        width=width,
-        hidden=count("n_hidden", 4 * width),
-        vocab_size=count("vocab_size", None if embedding is None else len(embedding)),
-        context=count("block_size"),
-        bias=bool(settings.get("bias", "ln_f.bias" in weights)),
-        gelu="tanh" if tanh else "none",
-        rotary_base=base,
-    )
-
-
-def _load(path: Path) -> Any:
-    with path.open("rb") as file:
-        head = file.read(64)
-    if not head:
-        raise ModelError(f"{path} is empty (0 bytes).", "Copy or save the checkpoint again.")
-    refuse_lfs_pointer(path, head, "checkpoint", ModelError)
-    is_zip = head.startswith(b"PK")
-    if is_zip and not zipfile.is_zipfile(path):
-        raise ModelError(
-            f"{path} is cut short: its {path.stat().st_size:,} bytes lack the end of the archive.",
-            "Training may still be writing it; otherwise copy it again.",
-        )
-    if not (is_zip or head.startswith(b"\x80")):
-        raise ModelError(f"{path} is not a torch checkpoint: it begins {head[:24]!r}.")
-    try:
-        names = {"model.GPTConfig", "__main__.GPTConfig"}
-        if is_zip:  # the class may live in a module of any name
-            found = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            names |= {name for name in found if name.endswith(".GPTConfig")}
-        with (
-            torch.serialization.safe_globals([(_Config, name) for name in names]),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
-    except Exception as error:  # a damaged archive raises nearly anything
-        called = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and called:
-            raise ModelError(
-                f"{path} would run code when loaded ({called[1]}), so it is refused; nothing in "
-                "it was run.",
-                "If you trust it, load it yourself and save only 'model' and 'model_args'.",
-            ) from error
-        cause = "it is not plain data" if isinstance(error, pickle.UnpicklingError) else error
-        raise ModelError(
-            f"{path} is damaged, or is not a torch checkpoint: {first_line(Exception(cause))}"
-        ) from error

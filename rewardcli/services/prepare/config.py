@@ -66,7 +66,7 @@ class RewardDataConfig:
     kernel: str = "auto"
     """Or "compiled" or "torch". Auto compiles for all but small float32 jobs on the CPU."""
     memory: str | None = None
-    """For the sampler's cache, such as "4GB". None: that on the CPU; half of a CUDA device."""
+    """For the sampler's cache, such as "4GB". None: 4GB, or 70% of a GPU's free memory."""
     threads: int | None = None
     """None: torch's choice, or under torchrun this rank's share of the cores."""
 

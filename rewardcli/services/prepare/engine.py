@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
 from rewardcli.dataset.manifest import RunRecord
 from rewardcli.dataset.work import Unit
 from rewardcli.generation.generator import Generator
@@ -13,6 +15,7 @@ from rewardcli.models import runtime as runtimes
 from rewardcli.models.runtime import Runtime
 from rewardcli.services.prepare.config import parse_size
 from rewardcli.services.prepare.job import Job
+from rewardcli.torchrun import is_one_of_several
 
 # A unit aims at `usual` FLOPs (a few seconds) and never passes `most` (a few minutes). With under
 # `fewest` rows, fetching the weights takes longer than using them. Over `plenty`, it is no faster.
@@ -25,7 +28,8 @@ def pick_runtime(job: Job, local_rank: int, recorded: RunRecord | None = None) -
     config = job.config
     flops = 2 * job.model.parameters() * job.expected_tokens
     precision = recorded.precision if recorded else config.precision
-    runtime = runtimes.pick_runtime(flops, config.device, precision, config.kernel, local_rank)
+    rank = local_rank if is_one_of_several() else None
+    runtime = runtimes.pick_runtime(flops, config.device, precision, config.kernel, rank)
     if recorded and runtime.can_compile:
         return replace(runtime, kernel=recorded.kernel)
     return runtime
@@ -34,8 +38,12 @@ def pick_runtime(job: Job, local_rank: int, recorded: RunRecord | None = None) -
 class Engine:
     def __init__(self, job: Job, runtime: Runtime) -> None:
         self._job, self._runtime = job, runtime
+        if runtime.device.type == "cuda":  # or else every rank would also open a context on GPU 0
+            torch.cuda.set_device(runtime.device)
         memory = parse_size(job.config.memory) if job.config.memory else None
         self._generator = Generator(job.model.decoder(runtime), memory=memory)
+        self._generator.bos = None
+        self.kernel, self.notes = self._generator.kernel, self._generator.notes
         self._row_flops = job.model.parameters() * job.plans["train"].expected_tokens(2)
         # Compiles the kernels or wakes the GPU now, so that it is not counted as sampling.
         self._trial(1, min(4, job.block_size), rows_per_batch=1, per_block=1)
@@ -45,14 +53,16 @@ class Engine:
         limits = _CPU if runtime.device.type == "cpu" else _GPU
         rows = min(max(limits["usual"] / self._row_flops, limits["fewest"]), limits["plenty"])
         plan = self._job.plans["train"]
-        in_memory = self._generator.rows_in_memory(plan.block_size, plan.distinct_tokens)
+        in_memory = self._generator.rows_in_memory(
+            plan.block_size, plan.distinct_tokens, self._job.sampling
+        )
         rows = max(1, int(min(rows, limits["most"] / self._row_flops, in_memory)))
         blocks = plan.blocks
         units = -(-blocks // max(1, rows // per_block))
         return RunRecord(
             device=runtime.device.type,
             precision=runtime.precision,
-            kernel=runtime.kernel,
+            kernel=self.kernel,
             blocks_per_unit=-(-blocks // units),  # even sizes: a small last unit would be slow
             rows_per_batch=rows,
         )

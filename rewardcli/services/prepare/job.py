@@ -120,11 +120,12 @@ def plan_job(config: RewardDataConfig, progress: Progress) -> Job:
     warnings = list(ConfigurationValidator().check(config))
     found = discover(config)
     model, corpus = found.model, found.corpus
-    warnings += corpus_warnings(config, corpus)
+    warnings += [*model.warnings, *corpus_warnings(config, corpus)]
     block_size = config.block_size or model.default_block_size
     if model.context and block_size > model.context:
         raise ConfigurationError(
             f"--block-size {block_size} is over the context of {model.name}, {model.context}.",
+            *filter(None, [model.context_note]),
             f"Use --block-size {model.context} or less.",
         )
 

@@ -28,6 +28,8 @@ class Report:
     corpus_tokens: dict[str, int]
     blocks: dict[str, int]
     samples: dict[str, int]
+    expected_tokens: int
+    """About how many tokens the model writes for the whole dataset."""
     bytes: int
     device: str
     precision: str
@@ -64,6 +66,7 @@ def report_of(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
         corpus_tokens={split: plan.tokens for split, plan in job.plans.items()},
         blocks={split: plan.blocks for split, plan in job.plans.items()},
         samples=job.samples,
+        expected_tokens=job.expected_tokens,
         bytes=job.dataset_bytes,
         device=str(runtime.device),
         precision=runtime.precision,

@@ -83,6 +83,7 @@ def _lead(job: Job, team: ranks.Team, progress: Progress, on_plan: OnPlan) -> Re
         compiling = ", and compiling if this is the first time" * (runtime.kernel == "compiled")
         progress(f"Loading the model{compiling}", 0, 0)
         engine = Engine(job, runtime)
+        plan = _as_loaded(plan, engine)
         assembly = resumed or Assembly(job, _begin(job, identity, engine))
         return _sample_and_publish(job, engine, assembly, plan, team, progress)
 
@@ -105,7 +106,12 @@ def _dry_run(
     progress("Timing a trial", 0, 0)
     engine = Engine(job, pick_runtime(job, team.local_rank))
     rate = engine.measure(engine.plan_units()) * team.size
-    return replace(plan, estimated_seconds=job.expected_tokens / rate)
+    return replace(_as_loaded(plan, engine), estimated_seconds=job.expected_tokens / rate)
+
+
+def _as_loaded(plan: Report, engine: Engine) -> Report:
+    """Only once the model has been loaded is it known whether it must take a slower path."""
+    return replace(plan, kernel=engine.kernel, notes=(*plan.notes, *engine.notes))
 
 
 def _up_to_date(plan: Report, *notes: str) -> Report:

@@ -17,11 +17,15 @@ _PREFILL_TOKENS = 768
 class CompiledDecoder(Decoder):
     """The cache holds each text's keys once, and each row's own keys from its start on."""
 
-    device = torch.device("cpu")
+    device, kernel = torch.device("cpu"), "compiled"
 
     def __init__(self, gpt: Transformer) -> None:
         self._spec, self._ops = gpt.spec, CompiledOperations(gpt)
         self.vocab_size, self.context = gpt.spec.vocab_size, gpt.spec.context
+
+    def compile(self) -> None:
+        """Run every kernel once, so that any failure comes now."""
+        list(self.read([Passage(np.zeros(1, np.int64))]))
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self._ops.pack(Transformer.copied(self._spec, weights).to("cpu"))

@@ -1,9 +1,10 @@
 """Gives any torch model the compiled matrix product."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rewardcli.models.decoders.compiled.linear import Linear, padded
+from rewardcli.models.decoders.compiled.linear import Linear, aligned, padded
 from rewardcli.models.decoders.compiled.operations import share_threads
 
 
@@ -25,6 +26,8 @@ class PackedLinear(nn.Module):
 def pack_linears(model: nn.Module) -> None:
     """Pack every linear layer. Call it again after the weights have changed."""
     share_threads()
+    one = np.ones((1, 1), np.float32)
+    Linear(one, None)(one, aligned(1, padded(1)))  # if it cannot compile, nothing is replaced
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             # A subclass of nn.Linear may compute something else.

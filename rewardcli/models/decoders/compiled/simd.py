@@ -4,7 +4,9 @@ A vector may have any width: LLVM spreads it over the machine's registers.
 """
 
 import operator
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import llvmlite.binding
@@ -22,16 +24,36 @@ WIDE = 32 if llvmlite.binding.get_host_cpu_features().get("avx512f") else 16
 
 signed = cast(Callable[[int], int], np.int64)  # for the index of a `prange`, which is unsigned
 
+# On macOS, a third OpenMP library beside torch's and scikit-learn's can crash the process.
+if sys.platform == "darwin" and numba.config.THREADING_LAYER == "default":
+    numba.config.THREADING_LAYER = "workqueue"
+
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
 
 def kernel(function: F) -> F:
-    """Called from Python; its `prange` loops use all threads."""
+    """Called from Python. Its `prange` loops use all threads, and it works without its cache."""
     options = {"parallel": True, "nogil": True, "error_model": "numpy"}
+    uncached = numba.njit(**options)(function)
     try:
-        return cast(F, numba.njit(cache=True, **options)(function))
+        current = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # neither the package nor the home folder is writable
-        return cast(F, numba.njit(**options)(function))
+        return cast(F, uncached)
+
+    def call(*arguments: Any) -> Any:
+        nonlocal current
+        try:
+            return current(*arguments)
+        except Exception:  # a kernel itself never raises, so the cache is damaged or the disk full
+            if current is uncached:
+                raise
+        if not current.signatures:
+            with suppress(OSError):
+                current.recompile()  # with nothing to compile, this only empties the cache's index
+        current = uncached
+        return current(*arguments)
+
+    return cast(F, call)
 
 
 def inlined(function: F) -> F:
