@@ -5,22 +5,11 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from rewardcli.dataset.export import (
-    CARD,
-    LAYOUTS,
-    WRITERS,
-    Decode,
-    ExportedFile,
-    Layout,
-    Row,
-    card,
-    earlier_export,
-    prompts_up_to,
-    samples,
-)
+from rewardcli.dataset.export import CARD, WRITERS, ExportedFile, card, earlier_export
 from rewardcli.dataset.identify import Identified, identify
 from rewardcli.dataset.integrity import verified
-from rewardcli.dataset.reader import SplitData, open_dataset
+from rewardcli.dataset.layouts import Decode, Layout, Row, batches, layout_of
+from rewardcli.dataset.reader import Dataset, SplitData, open_dataset
 from rewardcli.dataset.summary import provenance
 from rewardcli.errors import ConfigurationError, DatasetError, OutputError, require
 from rewardcli.files import StrPath, naming
@@ -57,7 +46,13 @@ def export(
 ) -> Export:
     dataset, folder = open_dataset(data_dir), Path(output_dir)
     splits = [split for split in dataset.splits.values() if split.samples]
-    shape = _layout(layout, max_prompt_tokens, dataset.folder, splits)
+    limit = _prompt_limit(layout, max_prompt_tokens, dataset, splits)
+    if layout_of(layout, None, None, False).needs_blocks and not all(s.per_block for s in splits):
+        raise DatasetError(
+            f"{dataset.folder} does not hold its natural blocks, which the {layout} layout needs. "
+            "Only `prepare` stores them; migration cannot bring them back.",
+            "Use --layout rows or --layout prompts, or make the dataset again.",
+        )
     if format == "parquet":
         require("pyarrow.parquet", "parquet", "Writing Parquet")
     names = {split.name: f"{split.name}.{format}" for split in splits}
@@ -72,14 +67,24 @@ def export(
             )
         found = identify(dataset, choice, verified(dataset, progress).ids)
         decode, warnings = _decoder(found)
-        columns = {name: c for name, c in shape.columns.items() if decode or c.kind != "text"}
+        has_tools, other_keys = _survey_messages(splits)
+        if other_keys and format == "parquet":
+            raise DatasetError(
+                f"Some messages in {dataset.folder} have keys besides role and content "
+                f"({', '.join(map(repr, sorted(other_keys)[:5]))}). A Parquet column would give "
+                "them to every message, which can change what a chat template writes.",
+                "Use --format jsonl.",
+            )
+        shape = layout_of(layout, dataset.rows, limit, has_tools)
+        columns = {name: c for name, c in shape.columns.items() if decode or not c.is_decoded}
         files = []
         for split in splits:
-            batches, name = _batches(split, shape, decode, progress), names[split.name]
-            if first := next(batches, None):
+            lots, name = _rows(split, shape, decode, progress), names[split.name]
+            possible = split.natural_rows if shape.is_per_natural_row else split.samples
+            if first := next(lots, None):
                 with naming(folder / name), (stage / name).open("wb") as file:
-                    rows = WRITERS[format](file, columns, chain([first], batches))
-                    counts = rows, split.samples - rows, file.tell()
+                    rows = WRITERS[format](file, columns, chain([first], lots))
+                    counts = rows, possible - rows, file.tell()
                 files.append(ExportedFile(split.name, folder / name, *counts))
         if not files:
             cause = f"in every sample, {shape.left_out}" if splits else "it has no samples"
@@ -104,23 +109,28 @@ def export(
     )
 
 
-def _layout(name: str, limit: int | None, source: Path, splits: list[SplitData]) -> Layout:
-    if name == "prompts":
-        # A block usually fills the model's context, so the other half is left for the completion.
-        half = min((split.block_size for split in splits), default=0) // 2
-        return prompts_up_to(half if limit is None else limit)
-    if limit is not None:
+def _prompt_limit(
+    layout: str, given: int | None, dataset: Dataset, splits: list[SplitData]
+) -> int | None:
+    if given is not None and layout != "prompts":
         raise ConfigurationError(
-            f"--max-prompt-tokens does not apply to the {name} layout.",
+            f"--max-prompt-tokens does not apply to the {layout} layout.",
             "Add --layout prompts, or drop the flag.",
         )
-    if LAYOUTS[name].needs_blocks and not all(split.per_block for split in splits):
-        raise DatasetError(
-            f"{source} does not hold its natural blocks, which the {name} layout needs. "
-            "Only `prepare` stores them; migration cannot bring them back.",
-            "Use --layout rows or --layout prompts, or make the dataset again.",
-        )
-    return LAYOUTS[name]
+    has_own_prompts = dataset.rows and dataset.rows.kind != "documents"
+    if given is not None or layout != "prompts" or has_own_prompts:
+        return given
+    # A block usually fills the model's context, so the other half is left for the completion.
+    return min((split.block_size for split in splits), default=0) // 2
+
+
+def _survey_messages(splits: list[SplitData]) -> tuple[bool, set[str]]:
+    """Whether any conversation has tools, and the keys of messages besides role and content."""
+    has_tools, keys = False, set[str]()
+    for exchange in chain.from_iterable(split.exchanges() for split in splits):
+        has_tools |= bool(exchange.get("tools"))
+        keys.update(*exchange["prompt"], exchange["answer"])
+    return has_tools, keys - {"role", "content"}
 
 
 def _decoder(found: Identified) -> tuple[Decode | None, list[str]]:
@@ -131,12 +141,11 @@ def _decoder(found: Identified) -> tuple[Decode | None, list[str]]:
     return lambda ids: tokenizer.decode(ids).encode(errors="replace").decode(), []
 
 
-def _batches(
+def _rows(
     split: SplitData, layout: Layout, decode: Decode | None, progress: Progress
 ) -> Iterator[list[Row]]:
-    step = max(1, _TOKENS_AT_ONCE // split.block_size)
-    for start in range(0, split.samples, step):
-        progress(f"Exporting {split.name}", start, split.samples, "samples")
-        batch = samples(split, start, min(start + step, split.samples), decode)
+    size = max(1, _TOKENS_AT_ONCE // split.block_size)
+    for number, batch in enumerate(batches(split, size, decode)):
+        progress(f"Exporting {split.name}", number * size, split.samples, "samples")
         if rows := list(filter(None, map(layout.row_of, batch))):
             yield rows

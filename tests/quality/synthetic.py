@@ -11,7 +11,7 @@ import numpy as np
 from rewardcli.dataset import staging
 from rewardcli.dataset.manifest import Manifest, RowsRecord
 from rewardcli.dataset.metadata import Metadata, metadata_name
-from rewardcli.dataset.samples import NaturalRows
+from rewardcli.dataset.samples import NaturalRows, between
 from rewardcli.dataset.writer import SplitWriter, publish_dataset
 from rewardcli.services.inspect import inspect_dataset
 from rewardcli.tokenization.info import TokenizationInfo
@@ -40,15 +40,19 @@ class Split:
         self.x = np.where(self.is_sampled, ids, self.truth)
 
 
-def healthy(blocks=(700, 150), size=64, per_block=4, seed=0):
-    rng = np.random.default_rng(seed)
+def _language(rng, size):
     words = [[*rng.integers(1, 27, rng.integers(2, 8)), 0] for _ in range(1300)]
 
     def rows(count, known):
         text = [i for w in rng.integers(known, size=count * size // 3 + 1) for i in words[w]]
         return np.array(text[: count * size], np.int64).reshape(count, size)
 
-    splits = {}
+    return rows
+
+
+def healthy(blocks=(700, 150), size=64, per_block=4, seed=0):
+    rng = np.random.default_rng(seed)
+    rows, splits = _language(rng, size), {}
     for name, count in zip(("train", "val"), blocks, strict=True):
         samples = count * per_block
         splits[name] = Split(rows(count, 800), rows(samples, 1300), rng.integers(1, size, samples))
@@ -112,26 +116,37 @@ class Rows:
     x: np.ndarray
     spans: np.ndarray
 
+    @property
+    def is_sampled(self):
+        return between(self.spans[:, 1], self.spans[:, 2], self.x.shape[1])
+
+    def resample(self, ids, length=None):
+        """Put `ids` in the sampled places, and end each sample at `length`. 0 cuts it off at N."""
+        size, length = self.x.shape[1], self.spans[:, 2].copy() if length is None else length
+        truth = self.natural.ids.repeat(len(self.x) // max(len(self.natural), 1), axis=0)
+        self.spans[:, 2] = np.where(length, length, size)
+        self.x = np.where(self.is_sampled, ids, truth)
+        self.x[np.arange(size) == length[:, None] - 1] = END
+
     def text(self, row, start, stop):
         return "".join(ALPHABET[i] for i in self.natural.ids[row, start:stop])
 
 
 def healthy_rows(blocks=(12, 4), size=64, per_block=4, seed=0, prompts=True):
     """Rows of any length. Both kinds of text end after the same number of ids, on average."""
-    rng, splits = np.random.default_rng(seed), {}
-    for name, split in healthy(blocks, size, per_block, seed).items():
-        count = len(split.natural)
+    rng = np.random.default_rng(seed)
+    rows, splits = _language(rng, size), {}
+    for name, count in zip(("train", "val"), blocks, strict=True):
+        ids, sampled = rows(count, 800), rows(count * per_block, 1300)
         prompt = rng.integers(1, size // 4, count) * prompts
         length = rng.integers(size // 2, size + 1, count)
-        split.natural[np.arange(count), length - 1] = END
+        ids[np.arange(count), length - 1] = END
         p = prompt.repeat(per_block)
-        k = rng.integers(p, length.repeat(per_block))
+        k = rng.integers(p.clip(min=1), length.repeat(per_block))
         stop = rng.integers(np.maximum(k + 1, size // 2), size + 1)
-        split.k = k
-        split.resample(healthy((count, 0), size, per_block, seed + 1)["train"].x[::-1])
-        split.x[np.arange(len(k)), stop - 1] = END
-        natural = NaturalRows(split.natural, length, np.arange(count) * size, prompt)
-        splits[name] = Rows(natural, split.x, np.stack([p, k, stop], axis=1))
+        natural = NaturalRows(ids, length, np.arange(count) * size, prompt)
+        splits[name] = Rows(natural, sampled, np.stack([p, k, stop], axis=1))
+        splits[name].resample(sampled)
     return splits
 
 
@@ -146,16 +161,25 @@ def exchanges(split):
     ]
 
 
-def write_rows(folder, splits=None, kind="answers", info=INFO, left_out=(), **provenance):
+def write_rows(
+    folder,
+    splits=None,
+    kind="answers",
+    info=INFO,
+    left_out=(),
+    pad_id=END,
+    messages=exchanges,
+    **provenance,
+):
     (folder / staging.WORK).mkdir(parents=True)
-    rows = RowsRecord(kind=kind, end_ids=[END], pad_id=END, left_out=dict(left_out))
+    rows = RowsRecord(kind=kind, end_ids=[END], pad_id=pad_id, left_out=dict(left_out))
     records = {}
     for name, split in (splits or healthy_rows()).items():
         size, per_block = split.x.shape[1], len(split.x) // max(len(split.natural), 1) or 1
         writer = SplitWriter(folder / staging.WORK, name, size, info.vocab_size, per_block, rows)
         writer.append(*writer.arrays(split.x, split.spans, split.natural))
         if kind == "chat":
-            writer.write_messages(exchanges(split))
+            writer.write_messages(messages(split))
         records[name] = writer.record()
     publish_dataset(folder, Manifest(tokenization=info, splits=records, rows=rows, **provenance))
     return folder

@@ -31,7 +31,8 @@ def export(
             metavar="N",
             min=1,
             help="With --layout prompts, leave out longer prompts, so that a completion fits in the"
-            " model's context. The default is half the block size.",
+            " model's context. The default is half the block size, or no limit for answers and"
+            " chat.",
         ),
     ] = None,
     output_dir: o.OutputDir = Path("data/reward_export"),
@@ -45,7 +46,8 @@ def export(
     """Write a dataset as JSONL or Parquet, for other trainers.
 
     Each split gets one file, and a dataset card lets `datasets.load_dataset` open the folder.
-    Token ids are copied from the dataset, and never rebuilt from the text.
+    Token ids are copied from the dataset, and never rebuilt from the text. A chat dataset also gets
+    TRL's conversational columns.
     """
     from rewardcli.services.export import export as service
 

@@ -1,0 +1,129 @@
+"""Exports of documents, answers and chat."""
+
+import json
+
+import pytest
+from quality.synthetic import ALPHABET, END, exchanges, healthy_rows, write_rows
+
+from rewardcli import DatasetError, TokenizationInfo
+from rewardcli.services import export as export_module
+from rewardcli.services.export import export
+
+
+def text(ids):
+    return "".join(ALPHABET[i] for i in ids)
+
+
+def assistant(ids):
+    return [{"role": "assistant", "content": text(ids).removesuffix("#")}]
+
+
+def load(folder):
+    import datasets
+
+    return datasets.load_dataset(str(folder), cache_dir=str(folder.parent / "cache"))
+
+
+def lines(folder):
+    return [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()]
+
+
+def expected(layout, kind, split):
+    for row, (p, k, length) in enumerate(split.spans.tolist()):
+        ids = split.x[row, :length].tolist()
+        truth = split.natural.ids[row // 4, : split.natural.length[row // 4]].tolist()
+        user, is_chat = [{"role": "user", "content": text(ids[:p])}], kind == "chat"
+        common = {"k": k, "prompt_length": p}
+        if layout == "rows":
+            label = [(k - p) / (length - p), (length - k) / (length - p)]
+            found = {"input_ids": ids, "text": text(ids), "label": label, "ended": ids[-1] == END}
+            yield common | found | ({"messages": user + assistant(ids[p:])} if is_chat else {})
+        elif layout == "pairs" and ids != truth:
+            sides = text(ids[:k]), text(truth[k:]), text(ids[k:])
+            if is_chat:
+                sides = user, assistant(truth[p:]), assistant(ids[p:])
+            found = dict(zip(("prompt", "chosen", "rejected"), sides, strict=True))
+            found |= {"chosen_ended": truth[-1] == END, "rejected_ended": ids[-1] == END}
+            yield common | found | {"chosen_ids": truth, "rejected_ids": ids}
+        elif layout == "prompts" and kind == "documents" and k <= 32:
+            yield common | {"prompt": text(ids[:k]), "prompt_ids": ids[:k]}
+        elif layout == "prompts" and kind != "documents" and row % 4 == 0:
+            prompt = user if is_chat else text(ids[:p])
+            yield common | {"prompt": prompt, "prompt_ids": ids[:p], "k": p}
+
+
+@pytest.mark.parametrize("layout", ["rows", "pairs", "prompts"])
+@pytest.mark.parametrize(
+    ("kind", "format"),
+    [("documents", "jsonl"), ("answers", "parquet"), ("chat", "jsonl"), ("chat", "parquet")],
+)
+def test_each_layout_has_unpadded_rows(tmp_path, monkeypatch, layout, kind, format):
+    monkeypatch.setattr(export_module, "_TOKENS_AT_ONCE", 7 * 64)  # batches cut natural rows
+    splits = healthy_rows(prompts=kind != "documents")
+    train = splits["train"]
+    stored = exchanges(train)
+    stored[0]["answer"]["content"] += "and more than the row holds"
+    train.natural.ids[0, train.natural.length[0] - 1 :], train.natural.length[0] = 1, 64
+    train.x[1, train.spans[1, 2] - 1 :], train.spans[1, 2] = 2, 64  # it is cut off too
+    data = write_rows(
+        tmp_path / "data", splits, kind, messages=lambda s: stored if s is train else exchanges(s)
+    )
+    result = export(data, tmp_path / "out", layout=layout, format=format)
+    loaded = load(tmp_path / "out")
+    assert loaded["train"].to_list() == list(expected(layout, kind, train))
+    assert loaded["validation"].to_list() == list(expected(layout, kind, splits["val"]))
+    assert set(result.columns) == set(loaded["train"].column_names)
+
+
+def test_long_prompts_are_counted_once_each(tmp_path):
+    splits = healthy_rows()
+    data, long = write_rows(tmp_path / "data", splits), splits["train"].natural.prompt_length > 8
+    assert export(data, tmp_path / "all", layout="prompts").files[0].left_out == 0
+    [train, _] = export(data, tmp_path / "short", layout="prompts", max_prompt_tokens=8).files
+    assert (train.rows, train.left_out) == ((~long).sum(), long.sum()) and long.any()
+
+
+def test_tools_and_other_keys_are_kept_exactly_or_refused(tmp_path):
+    tools, calls = [{"name": "add", "parameters": {"a": "int"}}], [{"name": "add"}]
+
+    def messages(split):
+        first, *others = exchanges(split)
+        return [
+            first | {"tools": tools, "answer": first["answer"] | {"tool_calls": calls}},
+            *others,
+        ]
+
+    data = write_rows(tmp_path / "data", kind="chat", messages=messages)
+    export(data, tmp_path / "out", layout="pairs")
+    first, *_, last = lines(tmp_path / "out")
+    assert (json.loads(first["tools"]), first["chosen"][0]["tool_calls"]) == (tools, calls)
+    assert (last["tools"], list(last["chosen"][0])) == ("[]", ["role", "content"])
+    with pytest.raises(DatasetError, match=r"'tool_calls'(.|\n)*--format jsonl"):
+        export(data, tmp_path / "parquet", layout="pairs", format="parquet")
+
+
+def test_what_a_template_writes_before_an_answer_is_in_neither_message(tmp_path):
+    splits = healthy_rows()
+
+    def messages(split):
+        for exchange in exchanges(split):
+            exchange["answer"]["content"] = exchange["answer"]["content"][2:]
+            yield exchange
+
+    export(
+        write_rows(tmp_path / "data", splits, "chat", messages=messages),
+        tmp_path / "out",
+        layout="pairs",
+    )
+    rows = [row for row in lines(tmp_path / "out") if row["k"] >= row["prompt_length"] + 2]
+    assert len(rows) > 30
+    for row in rows:
+        for side in ("chosen", "rejected"):
+            assert row[side] == assistant(row[f"{side}_ids"][row["prompt_length"] + 2 :])
+
+
+def test_chat_keeps_its_prompts_when_no_tokenizer_is_at_hand(tmp_path):
+    data = write_rows(tmp_path / "data", kind="chat", info=TokenizationInfo("ids", 28))
+    result = export(data, tmp_path / "out", layout="pairs")
+    assert set(lines(tmp_path / "out")[0]) == set(result.columns)
+    assert {"prompt", "chosen_ids"} <= set(result.columns) and "rejected" not in result.columns
