@@ -16,6 +16,7 @@ from rewardcli.files import StrPath
 from rewardcli.tokenization.info import TokenizationInfo
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+Triple = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 class NamesTokenizer(Protocol):
@@ -32,7 +33,10 @@ Expected = NamesTokenizer | Mapping[str, Any] | None
 
 
 class RewardDataset(Dataset[Pair]):
-    """One split, memory-mapped. A sample is `(int64[N], float32[2])`: ids and label."""
+    """One split, memory-mapped. A sample is `(int64[N], float32[2])`: ids and label.
+
+    Rows of documents, answers or chat hold a prompt and padding too, which `spans` locates.
+    """
 
     def __init__(
         self, data_dir: StrPath, split: str = "train", expected_tokenization_info: Expected = None
@@ -77,12 +81,31 @@ class RewardDataset(Dataset[Pair]):
         ids, label = self._mapped.pair(index)
         return torch.from_numpy(ids), torch.from_numpy(label)
 
+    def spans(self, index: int) -> torch.Tensor:
+        """`int64[3]`: where the sample's prompt, natural part and sampled part end (P, K, L)."""
+        return torch.from_numpy(self._mapped.spans(index))
+
+    def with_spans(self) -> "Dataset[Triple]":
+        """The same samples as `(ids, label, spans)`, for a data loader."""
+        return _WithSpans(self)
+
     def get_stats(self) -> dict[str, Any]:
         """The counts, statistics of both label columns, and the tokenizer if it is known."""
         return stats(self._data, self._info)
 
     def get_tokenization_info(self) -> TokenizationInfo | None:
         return self._info
+
+
+class _WithSpans(Dataset[Triple]):
+    def __init__(self, pairs: RewardDataset) -> None:
+        self._pairs = pairs
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def __getitem__(self, index: int) -> Triple:
+        return *self._pairs[index], self._pairs.spans(index)
 
 
 def create_reward_dataloaders(

@@ -151,7 +151,7 @@ class SplitData:
 
 
 class MappedSplit:
-    """A split's ids and labels, memory-mapped for fast access to one sample at a time.
+    """A split's ids, labels and spans, memory-mapped for fast access to one sample at a time.
 
     It keeps the files open, so it goes on reading them after others are moved into their place.
     """
@@ -159,10 +159,10 @@ class MappedSplit:
     def __init__(self, split: SplitData) -> None:
         self._files: list[tuple[Table, FileIO]] = []
         weakref.finalize(self, _close, self._files)
-        for table in (split.x, split.y):
+        for table in filter(None, (split.x, split.y, split.spans)):
             self._files.append((table, table.open()))
-        ids, labels = (table.map_file(file) for table, file in self._files)
-        self._all = Samples(ids, labels)
+        ids, labels, *spans = (table.map_file(file) for table, file in self._files)
+        self._all = Samples(ids, labels, given_spans=next(iter(spans), None))
 
     def pair(self, index: int) -> tuple[Integers, NDArray[np.float32]]:
         """A copy of one sample's ids and label."""
@@ -170,6 +170,15 @@ class MappedSplit:
         ids, label = self._all.ids[index].astype(np.int64), self._all.labels[index].copy()
         self._confirm()
         return ids, label
+
+    def spans(self, index: int) -> Integers:
+        """A copy of one sample's P, K and L."""
+        self._confirm()
+        every, row = self._all, [index]
+        stored = None if every.given_spans is None else every.given_spans[row]
+        one = Samples(every.ids[row], every.labels[row], given_spans=stored)
+        self._confirm()
+        return np.array(one.spans[0], np.int64)
 
     def _confirm(self) -> None:
         for table, file in self._files:

@@ -29,6 +29,11 @@ def provenance(dataset: Dataset, info: TokenizationInfo | None) -> dict[str, str
     facts = {"format": version, "tokenizer": str(info or "not known")}
     if info and info.fingerprint:
         facts["tokenizer"] += f", fingerprint {info.fingerprint[:12]}"
+    if rows := dataset.rows:
+        ends = " or ".join(map(str, rows.end_ids))
+        facts["rows"] = rows.kind + (f", ended by id {ends}" if ends else "")
+        if left_out := [f"{count:,} {what}" for what, count in rows.left_out.items() if count]:
+            facts["left out"] = "; ".join(left_out)
     if manifest and (model := manifest.model):
         facts["model"] = f"{model.name}, SHA-256 {model.sha256[:12]}"
     if manifest and (corpus := manifest.corpus):
@@ -46,7 +51,8 @@ def provenance(dataset: Dataset, info: TokenizationInfo | None) -> dict[str, str
             "max blocks": settings.max_blocks,
         }
         named = (f"{name} {value}" for name, value in chosen.items() if value is not None)
-        facts["sampling"] = ", ".join([f"{settings.samples_per_chunk} a block", *named])
+        each = f"{settings.samples_per_chunk} a {'row' if dataset.rows else 'block'}"
+        facts["sampling"] = ", ".join([each, *named])
     if manifest and (run := manifest.run):
         facts["machine"] = f"{run.device}, {run.precision}, {run.kernel}"
     return facts
@@ -109,8 +115,8 @@ def _facts(dataset: Dataset) -> dict[str, str]:
             figures = stats(split, None)
             low, high, mean = (figures[key][0] for key in ("y_min", "y_max", "y_mean"))
             facts[name] += (
-                f" of {split.block_size:,} tokens; natural share {low:.3f} to {high:.3f}, "
-                f"mean {mean:.3f}"
+                f" of {'up to ' if split.rows else ''}{split.block_size:,} tokens; natural share "
+                f"{low:.3f} to {high:.3f}, mean {mean:.3f}"
             )
     if len({split.block_size for split in dataset.splits.values() if split.samples}) > 1:
         facts["warning"] = "The splits differ in block size."

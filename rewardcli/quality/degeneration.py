@@ -1,4 +1,7 @@
-"""Checks for sampled text that repeats the true continuation, itself, or other samples."""
+"""Checks for sampled text that repeats the true continuation, itself, or other samples.
+
+Each takes an excerpt without prompts.
+"""
 
 import numpy as np
 
@@ -40,7 +43,7 @@ def label_noise(excerpt: Excerpt) -> Check:
     departs = (excerpt.ids != excerpt.natural.ids[excerpt.block]) & excerpt.is_sampled
     copied = np.where(departs.any(axis=1), departs.argmax(axis=1), excerpt.length) - excerpt.k
     copies = rate(copied >= length, has_room, excerpt.block)
-    label_error = float(np.mean(copied / (excerpt.length - excerpt.prompt_length).clip(min=1)))
+    label_error = float(np.mean(copied / excerpt.length.clip(min=1)))
     return judged(
         "label_noise",
         copies.at_least > _COPY_LIMIT,
@@ -95,7 +98,11 @@ def duplicates(excerpt: Excerpt) -> Check:
     is_copy = _seen_before(np.take_along_axis(excerpt.ids[has_room], ending, axis=1))
     sampled = rate(is_copy, np.ones(len(is_copy)), excerpt.block[has_room])
     blocks = excerpt.known_natural
-    natural_copies = _seen_before(blocks.ids[blocks.length >= width, :width])
+    # Where a natural row really ends, its ending is the passage to compare: it may be a formula.
+    stops_early = (blocks.length < size) & (excerpt.natural is not None)
+    passage = np.where(stops_early, blocks.length - width, 0)[:, None] + np.arange(width)
+    is_long = blocks.length >= width
+    natural_copies = _seen_before(np.take_along_axis(blocks.ids[is_long], passage[is_long], axis=1))
     natural = float(natural_copies.sum() / max(len(natural_copies), 1))
     return judged(
         "duplicates",

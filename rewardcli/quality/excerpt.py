@@ -1,13 +1,13 @@
 """The random subsample that the statistical checks work on, which keeps their cost bounded."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
 
 from rewardcli.dataset.reader import SplitData
-from rewardcli.dataset.samples import Samples
+from rewardcli.dataset.samples import NaturalRows, Samples
 from rewardcli.quality.check import Array
 
 _RUN = 40  # rows are drawn in runs of neighbours, since duplicates usually share a block
@@ -30,10 +30,28 @@ class Excerpt(Samples):
         """How many tokens carry this many bits, so that a limit suits any tokenizer."""
         return math.ceil(bits / self.bits_per_token)
 
+    def without_prompts(self) -> "Excerpt":
+        """The rows with their prompts taken off, so that no statistic can see a prompt."""
+        if self.natural is None or not self.prompt_length.any():
+            return self
+        rows, skip = self.natural, self.natural.prompt_length
+        return replace(
+            self,
+            ids=_shifted(self.ids, self.prompt_length),
+            natural=NaturalRows(_shifted(rows.ids, skip), rows.length - skip),
+            given_spans=self.spans - self.prompt_length[:, None],
+        )
+
     def thinned(self, tokens: int, rng: np.random.Generator) -> "Excerpt":
         """A random part of the excerpt, of about this many tokens."""
         count = min(len(self), max(1, tokens // self.block_size))
         return self.select(np.sort(rng.choice(len(self), count, replace=False)))
+
+
+def _shifted(ids: Array, skip: Array) -> Array:
+    """Each row without its first `skip` ids. Its last id fills the room, past the row's length."""
+    source = (np.arange(ids.shape[1]) + skip[:, None]).clip(max=ids.shape[1] - 1)
+    return np.take_along_axis(ids, source, axis=1)
 
 
 def draw_rows(start: int, stop: int, wanted: int, run: int, rng: np.random.Generator) -> Array:

@@ -64,7 +64,9 @@ class NaturalText:
         """`rows` are ascending indices for `split.take_natural`."""
         natural = split.take_natural(rows)
         depth = np.arange(1, split.block_size + 1)
-        if natural.offset is not None:
+        if split.rows:  # each row stands alone, and its text starts after its prompt
+            depth = depth - natural.prompt_length[:, None]
+        elif natural.offset is not None:
             is_first = np.ones(len(rows), bool)
             is_first[1:] = np.diff(natural.offset) != split.block_size
             is_first[1:] |= natural.length[:-1] != split.block_size

@@ -89,8 +89,8 @@ def baseline(train: SplitData, val: SplitData, rng: np.random.Generator) -> Chec
     text = NaturalText.read(train, draw_rows(0, known, _REFERENCE_TOKENS // size, 8, rng))
     tokens = min(max(_ROW_TOKENS, _AMPLE_ROWS * size), _MOST_TOKENS)
     fit, test = (
-        draw_excerpt(train, tokens, rng, known * (train.per_block or 1)),
-        draw_excerpt(val, tokens, rng),
+        draw_excerpt(train, tokens, rng, known * (train.per_block or 1)).without_prompts(),
+        draw_excerpt(val, tokens, rng).without_prompts(),
     )
 
     novelty = np.column_stack([_novelty(text, order, fit, test) for order in _ORDERS])
@@ -125,12 +125,11 @@ def baseline(train: SplitData, val: SplitData, rng: np.random.Generator) -> Chec
 
 
 def _novelty(text: NaturalText, order: int, *excerpts: Excerpt) -> Array:
-    """For each row, the share of its n-grams that `text` lacks."""
+    """For each row, the share of its n-grams that `text` lacks. The rows have no prompts."""
     known = GramSet(text.grams(order))
     shares = []
     for excerpt in excerpts:
         is_missing = known.find(hashes(excerpt.ids, order)[:, order - 1 :]) < 0
-        end = np.arange(order - 1, excerpt.block_size)
-        counts = (end >= excerpt.prompt_length[:, None]) & (end < excerpt.length[:, None])
+        counts = np.arange(order - 1, excerpt.block_size) < excerpt.length[:, None]
         shares.append((is_missing & counts).sum(axis=1) / counts.sum(axis=1).clip(min=1))
     return np.concatenate(shares)

@@ -27,16 +27,18 @@ class Preview:
     block_size: int
     prompt_length: int
     length: int
+    prompt: str = ""
     natural: str = ""
     sampled: str = ""
     traces: tuple[Trace, ...] = ()
-    """A signal has traces in place of the two texts."""
+    """A signal has traces in place of the texts."""
 
     @property
     def title(self) -> str:
         natural, sampled = self.crossover - self.prompt_length, self.length - self.crossover
+        prompt = f"{self.prompt_length} prompt + " if self.prompt_length else ""
         return (
-            f"{self.split} {self.index}: {natural} natural + {sampled} sampled tokens, "
+            f"{self.split} {self.index}: {prompt}{natural} natural + {sampled} sampled tokens, "
             f"label {natural / max(natural + sampled, 1):.3f}"
         )
 
@@ -52,7 +54,8 @@ def require_index(split: SplitData, index: int) -> None:
 def preview(split: SplitData, tokenizer: BaseTokenizer, index: int) -> Preview:
     require_index(split, index)
     sample = split.read(index, index + 1)
-    prompt_length, crossover, length = sample.spans[0].tolist()
+    # Damaged spans are put in order, so that the row can still be shown.
+    prompt_length, crossover, length = sorted(sample.spans[0].clip(max=split.block_size).tolist())
     ids = sample.ids[0, :length]
     if ids.max(initial=0) >= tokenizer.vocab_size:  # still show a damaged row, as numbers
         tokenizer = IdsTokenizer(1 << 32)
@@ -61,5 +64,5 @@ def preview(split: SplitData, tokenizer: BaseTokenizer, index: int) -> Preview:
         head = debug.traces(tokenizer, ids[:crossover]) or {}
         parts = (Trace(label, head[label], whole[label][len(head[label]) :]) for label in whole)
         return Preview(*place, traces=tuple(parts))
-    natural, sampled = debug.decode_parts(tokenizer, ids, [crossover])
-    return Preview(*place, natural, sampled)
+    prompt, natural, sampled = debug.decode_parts(tokenizer, ids, [prompt_length, crossover])
+    return Preview(*place, prompt, natural, sampled)

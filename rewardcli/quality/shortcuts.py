@@ -32,6 +32,10 @@ _IDS_NAMED = 4
 
 _FALSE_ALARM_RATE = 1e-4
 _SKEW_LIMIT = 0.03
+_SKEW_ADVICE = (
+    "A reward model can score well by guessing the common labels. Check how the samples were "
+    "drawn or filtered."
+)
 
 _DRIFT_TOKENS = 100_000
 # Some sampled subwords never encode back the same: about 25% of 64-token rows have one, and
@@ -91,16 +95,39 @@ def crossovers(histograms: Mapping[str, Array]) -> Check:
         seen = np.cumsum(histogram) / count
         k = int(np.abs(seen - even).argmax())
         distances.append(abs(float(seen[k] - even[k])))
-        by_chance = math.sqrt(math.log(2 / _FALSE_ALARM_RATE) / (2 * count))
-        if distances[-1] > max(_SKEW_LIMIT, by_chance):
+        if distances[-1] > _skew_allowed(count):
             detail = (
                 f"{percent(seen[k])} of {name} samples have K up to {k}, where an even "
-                f"spread has {percent(even[k])}. A reward model can score well by guessing the "
-                "common labels. Check how the samples were drawn or filtered."
+                f"spread has {percent(even[k])}. {_SKEW_ADVICE}"
             )
             return Check("crossovers", "warn", detail, {"distance": distances[-1]})
     finding = f"K is spread evenly from 1 to {size - 1}, so guessing one label gains nothing."
     return Check("crossovers", "pass", finding, {"distance": max(distances)})
+
+
+def crossovers_of_rows(excerpt: Excerpt, rng: np.random.Generator) -> Check:
+    """A Kolmogorov-Smirnov test that K is uniform over the part of its natural row after P."""
+    if len(excerpt) < FEWEST_ROWS:
+        return too_few("crossovers", len(excerpt), "samples")
+    first = excerpt.prompt_length.clip(min=1)  # the model needs a token to continue from
+    choices = (excerpt.known_natural.length[excerpt.block] - first).clip(min=1)
+    # A random place within each K's own step makes rows of every length uniform on 0..1.
+    places = np.sort((excerpt.k - first + rng.random(len(excerpt))) / choices).clip(0, 1)
+    seen = np.arange(1, len(places) + 1) / len(places)
+    worst = int(np.abs(seen - places).argmax())
+    distance = abs(float(seen[worst] - places[worst]))
+    if distance <= _skew_allowed(len(places)):
+        finding = "K is spread evenly from the end of the prompt to the end of the natural row."
+        return Check("crossovers", "pass", finding, {"distance": distance})
+    detail = (
+        f"{percent(seen[worst])} of train samples have K in the first {percent(places[worst])} of "
+        f"their natural text. {_SKEW_ADVICE}"
+    )
+    return Check("crossovers", "warn", detail, {"distance": distance})
+
+
+def _skew_allowed(count: int) -> float:
+    return max(_SKEW_LIMIT, math.sqrt(math.log(2 / _FALSE_ALARM_RATE) / (2 * count)))
 
 
 def drift(excerpt: Excerpt, tokenizer: BaseTokenizer, rng: np.random.Generator) -> Check:
@@ -114,7 +141,7 @@ def drift(excerpt: Excerpt, tokenizer: BaseTokenizer, rng: np.random.Generator) 
     sampled = rate(changed, np.ones(len(changed)), excerpt.block)
     blocks = excerpt.known_natural
     natural = float(_changed_rows(blocks.ids, blocks.length, tokenizer).mean())
-    lengths = max(1.0, excerpt.block_size / _USUAL_TOKENS)
+    lengths = max(1.0, float(excerpt.length.mean()) / _USUAL_TOKENS)
     usual = min(1 - (1 - _USUAL_SHARE) ** lengths, _USUAL_AT_MOST)
     return judged(
         "drift",

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rewardcli.dataset.identify import identify
-from rewardcli.dataset.integrity import IntegrityScan, scan
+from rewardcli.dataset.integrity import IntegrityScan, RowTotals, scan
 from rewardcli.dataset.manifest import BLOCKS_VERSION
 from rewardcli.dataset.reader import Dataset, SplitData, open_dataset
 from rewardcli.dataset.summary import provenance
@@ -17,13 +17,13 @@ from rewardcli.files import StrPath
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import check_author, open_base_model
 from rewardcli.progress import Progress, silent
-from rewardcli.quality import soundness
+from rewardcli.quality import giveaways, soundness
 from rewardcli.quality.check import Array, Check, skipped
 from rewardcli.quality.degeneration import duplicates, label_noise, loops
 from rewardcli.quality.excerpt import Excerpt, draw_excerpt
 from rewardcli.quality.overlap import baseline, leakage
 from rewardcli.quality.preview import Preview, preview, require_index
-from rewardcli.quality.shortcuts import crossovers, drift, shortcuts
+from rewardcli.quality.shortcuts import crossovers, crossovers_of_rows, drift, shortcuts
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 from rewardcli.tokenization.info import TokenizationInfo
@@ -34,6 +34,41 @@ _STATISTICS = (
     *("leakage", "label_noise", "loops", "duplicates"),
     *("shortcuts", "crossovers", "drift", "signal"),
 )
+_ROW_STATISTICS = ("length", "ending")
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The mean sample of a format-3 split: its tokens in each part, and its label."""
+
+    prompt: float
+    natural: float
+    sampled: float
+    padding: float
+    label: float
+    ended: float
+    """The share of samples that end with an end id. The others were cut off at N."""
+    label_counts: Array
+    """How many samples have a natural share in each of 20 equal ranges from 0 to 1."""
+
+    @classmethod
+    def of(cls, totals: RowTotals, split: SplitData) -> "Parts":
+        prompt, natural, sampled, label, ended = (
+            total / split.samples
+            for total in (totals.prompt, totals.natural, totals.sampled, totals.label, totals.ended)
+        )
+        padding = split.block_size - prompt - natural - sampled
+        return cls(prompt, natural, sampled, padding, label, ended, totals.label_counts)
+
+
+@dataclass(frozen=True)
+class Histogram:
+    title: str
+    step: str
+    """What one bar counts the samples of."""
+    counts: Array
+    first: int
+    last: int
 
 
 @dataclass(frozen=True)
@@ -46,21 +81,30 @@ class SplitSummary:
     bytes: int
     crossovers: Array | None
     """How many samples have each K in 0..N; None if the files could not be read."""
+    parts: Parts | None = None
+    """None if the rows are blocks."""
 
     @property
     def natural_share(self) -> float | None:
         if self.crossovers is None or not self.samples:
             return None
+        if self.parts:
+            return self.parts.label
         mean_k = np.average(np.arange(len(self.crossovers)), weights=self.crossovers)
         return float(mean_k / self.block_size)
 
-    def histogram(self, bars: int) -> tuple[Array, int, int]:
-        """The mean count of samples per K in at most `bars` ranges, and the first and last K."""
+    def histogram(self, bars: int) -> Histogram:
+        """The spread of K in at most `bars` ranges or, where rows vary in length, of the labels."""
+        if self.parts:
+            counts = self.parts.label_counts
+            counts = counts if bars >= len(counts) else counts.reshape(-1, 4).sum(axis=1)
+            return Histogram("Natural share", f"{1 / len(counts):g}", counts, 0, 1)
         assert self.crossovers is not None
         counts = self.crossovers
         first, last = int(counts[0] == 0), self.block_size - int(counts[-1] == 0)
         ranges = np.arange(last + 1 - first) * min(bars, last + 1 - first) // (last + 1 - first)
-        return np.bincount(ranges, counts[first : last + 1]) / np.bincount(ranges), first, last
+        means = np.bincount(ranges, counts[first : last + 1]) / np.bincount(ranges)
+        return Histogram("Crossover K", "K", means, first, last)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +113,8 @@ class Inspection:
     verdict: str
     dataset: Path
     format_version: int
+    rows: str
+    """The kind of rows: blocks, documents, answers or chat."""
     provenance: dict[str, str]
     splits: tuple[SplitSummary, ...]
     checks: tuple[Check, ...]
@@ -93,8 +139,8 @@ class Inspection:
         return [split for split in self.splits if split.natural_share is not None]
 
     def figures(self, check: str) -> Mapping[str, Any]:
-        """The figures behind the named check. They are empty if it was skipped."""
-        return next(found.figures for found in self.checks if found.name == check)
+        """The figures behind the named check. They are empty if it was not run."""
+        return next((found.figures for found in self.checks if found.name == check), {})
 
     @property
     def worst(self) -> str:
@@ -131,15 +177,21 @@ def inspect_dataset(
     )
     checks.append(soundness.split_check(dataset))
     train, is_readable = dataset.splits.get("train"), "sizes" not in scanned.faults
-    if is_readable and train and train.samples:
+    has_spans, straddling = "spans" not in scanned.faults, None
+    if is_readable and has_spans and train and train.samples:
         excerpt = draw_excerpt(train, _EXCERPT_TOKENS, for_checks)
+        if not dataset.rows:
+            straddling = giveaways.straddling(excerpt, tokenizer.end_of_text)
         checks += _statistics(dataset, scanned, excerpt, tokenizer, for_checks, progress)
         checks.append(
             _model(dataset, scanned, excerpt, base_model, found.info, device, for_checks, progress)
         )
     else:
         reason = "There are no train samples." if is_readable else soundness.UNREADABLE
-        checks += [skipped(name, reason) for name in (*_STATISTICS, "model")]
+        if not has_spans:
+            reason = "The check was not run, since some spans are damaged."
+        names = (*_STATISTICS, *(_ROW_STATISTICS if dataset.rows else ()), "model")
+        checks += [skipped(name, reason) for name in names]
 
     previews = []
     if is_readable and (shown := dataset.splits.get(split)):
@@ -154,11 +206,12 @@ def inspect_dataset(
         verdict=verdict,
         dataset=dataset.folder,
         format_version=dataset.version,
+        rows=dataset.rows.kind if dataset.rows else "blocks",
         provenance=facts,
         splits=tuple(_summary(data, scanned) for data in dataset.splits.values()),
         checks=tuple(checks),
         previews=tuple(previews),
-        notes=tuple(filter(None, [note, _too_small(train)])),
+        notes=tuple(filter(None, [note, straddling, _too_small(train)])),
     )
 
 
@@ -171,21 +224,25 @@ def _statistics(
     progress: Progress,
 ) -> list[Check]:
     train, val = dataset.split("train"), dataset.splits.get("val")
+    whole, excerpt = excerpt, excerpt.without_prompts()
     if val and val.samples:
         leaks, signal = leakage(train, val, excerpt, rng, progress), baseline(train, val, rng)
     else:
         reason = "There are no validation samples."
         leaks, signal = skipped("leakage", reason), skipped("signal", reason)
-    return [
+    checks = [
         leaks,
         label_noise(excerpt),
         loops(excerpt),
         duplicates(excerpt),
         shortcuts(excerpt, tokenizer),
-        crossovers(scanned.crossovers),
+        crossovers_of_rows(whole, rng) if dataset.rows else crossovers(scanned.crossovers),
         drift(excerpt, tokenizer, rng),
         signal,
     ]
+    if dataset.rows:
+        checks += [giveaways.length(excerpt), giveaways.ending(excerpt, dataset.rows, tokenizer)]
+    return checks
 
 
 def _model(
@@ -213,8 +270,9 @@ def _too_small(train: SplitData | None) -> str | None:
     blocks = train.samples // (train.per_block or 1) if train else 0
     if not 0 < blocks < _FEW_BLOCKS:
         return None
+    amount = f"{blocks} natural rows" if train and train.rows else f"at most {blocks} blocks"
     return (
-        f"The train split has at most {blocks} blocks. That is enough for a trial, but a reward "
+        f"The train split has {amount}. That is enough for a trial, but a reward "
         "model needs hundreds."
     )
 
@@ -231,6 +289,7 @@ def _verdict(checks: list[Check], strict: bool) -> tuple[bool, str]:
 
 
 def _summary(split: SplitData, scanned: IntegrityScan) -> SplitSummary:
+    totals = None if "spans" in scanned.faults else scanned.totals.get(split.name)
     return SplitSummary(
         split.name,
         split.samples,
@@ -238,5 +297,6 @@ def _summary(split: SplitData, scanned: IntegrityScan) -> SplitSummary:
         split.blocks,
         split.x.dtype.name,
         sum(table.size for table in split.tables),
-        scanned.crossovers.get(split.name),
+        None if "spans" in scanned.faults else scanned.crossovers.get(split.name),
+        Parts.of(totals, split) if totals and split.samples else None,
     )

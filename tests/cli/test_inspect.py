@@ -8,7 +8,16 @@ import pytest
 from helpers import write_meta
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from quality.synthetic import ALPHABET, Split, healthy, poke, write, write_old
+from quality.synthetic import (
+    ALPHABET,
+    Split,
+    healthy,
+    healthy_rows,
+    poke,
+    write,
+    write_old,
+    write_rows,
+)
 
 from rewardcli import BaseTokenizer, RewardDataConfig, build_tokenizer, prepare
 from rewardcli.tokenization import registry
@@ -225,3 +234,25 @@ def test_odd_but_sound_datasets_get_a_report(
     folder = writer(tmp_path_factory.mktemp("odd") / "data", splits)
     shown = cli("inspect", folder, "--html", folder / "page.html", status=int(not blocks[0])).stdout
     assert " nan" not in shown and "nan" not in (folder / "page.html").read_text().split('"')
+
+
+def test_the_prompt_is_shown_apart_and_the_padding_not_at_all(cli, tmp_path):
+    splits = healthy_rows()
+    train, page = splits["train"], tmp_path / "page.html"
+    text, (p, k, length) = "".join(ALPHABET[i] for i in train.x[5]), train.spans[5]
+    parts = text[:p], text[p:k], text[k:length]
+    folder = write_rows(tmp_path / "data", splits, "chat")
+    shown = cli("inspect", folder, "--index", 5, "--html", page, columns=80).stdout
+    assert "{}│{}┃{}".format(*parts) in shown and "{}│{}┃{}".format(*parts) in Page(page).text
+    assert "##" not in shown + Page(page).text and "migrate" not in shown
+    assert f"{p} prompt + {k - p} natural + {length - k} sampled tokens" in shown
+
+    report = cli("inspect", folder, "--index", 5, "--json").json
+    assert tuple(report["previews"][0][part] for part in ("prompt", "natural", "sampled")) == parts
+    assert (report["format_version"], report["rows"]) == (3, "chat")
+    means = np.diff(train.spans, prepend=0, append=64).mean(axis=0)
+    found = report["splits"][0]["parts"]
+    names = ("prompt", "natural", "sampled", "padding")
+    assert [found[name] for name in names] == pytest.approx(means)
+    labels = np.fromfile(folder / "train_y.bin", "<f4")[::2]
+    assert (found["label"], found["ended"]) == (pytest.approx(labels.mean()), 1)

@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 import pytest
-from quality.synthetic import END, exchanges, healthy_rows, write, write_rows
+from quality.synthetic import END, exchanges, healthy, healthy_rows, write, write_rows
 
+from rewardcli import RewardDataset, print_dataset_info
 from rewardcli.dataset import staging
 from rewardcli.dataset.reader import open_dataset
 from rewardcli.errors import DatasetError
@@ -66,3 +67,26 @@ def test_a_manifest_whose_version_contradicts_its_rows_is_refused(tmp_path, chan
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(DatasetError, match="is damaged: `rows` belongs in every format-3"):
         open_dataset(tmp_path)
+
+
+def test_the_loader_keeps_its_pair_and_offers_the_spans(tmp_path):
+    from torch.utils.data import DataLoader
+
+    rows, blocks = healthy_rows(), healthy((12, 4))
+    dataset = RewardDataset(write_rows(tmp_path / "rows", rows))
+    ids, label = dataset[-1]
+    assert (ids.shape, label.shape) == ((64,), (2,))
+    assert dataset.spans(-1).tolist() == rows["train"].spans[-1].tolist()
+    ids, labels, spans = next(iter(DataLoader(dataset.with_spans(), batch_size=48)))
+    assert (ids.shape, labels.shape) == ((48, 64), (48, 2))
+    assert spans.tolist() == rows["train"].spans.tolist()
+    of_blocks = RewardDataset(write(tmp_path / "blocks", blocks)).with_spans()
+    assert [s.tolist() for _, _, s in of_blocks] == [[0, k, 64] for k in blocks["train"].k]
+
+
+def test_the_summaries_name_the_rows_and_what_was_left_out(cli, tmp_path, capsys):
+    print_dataset_info(write_rows(tmp_path, left_out={"long prompts": 1200, "others": 0}))
+    shown = capsys.readouterr().out
+    for words in ("answers, ended by id 27", "1,200 long prompts\n", "48 samples of up to 64"):
+        assert words in shown
+    assert "reward dataset, format 3" in cli("detect", tmp_path, columns=300).stdout

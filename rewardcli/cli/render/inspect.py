@@ -8,19 +8,37 @@ from rich.table import Table
 from rich.text import Text
 
 from rewardcli.cli.render.output import Output, column_chart, facts, glyphs, plain, table
-from rewardcli.quality.check import Check
+from rewardcli.quality.check import Check, percent
 from rewardcli.quality.preview import Preview, Trace
 from rewardcli.services.inspect import Inspection, SplitSummary
 from rewardcli.tokenization.debug import sparkline
 from rewardcli.units import size
 
-SPLIT_HEADERS = ("Split", "Samples", "Blocks", "N", "Type", "Size", "Mean label")
+PART_HEADERS = ("Mean tokens", "Prompt", "Natural", "Sampled", "Padding", "Cut off at N")
 SIDE_HEADERS = ("Under the model", "Log-probability", "Entropy")
 
 _STYLES = {"pass": "green", "warn": "bold yellow", "fail": "bold red", "skipped": "dim"}
 _HISTOGRAM_LINES, _HISTOGRAM_COLUMNS = 3, 64
-_NATURAL, _SAMPLED = "green", "magenta"
-_SIDE = 150  # A shortened sample shows this many characters on each side of the crossover.
+_PROMPT, _NATURAL, _SAMPLED = "blue", "green", "magenta"
+_SIDE = 150  # A shortened sample shows this many characters of each part.
+
+
+def split_headers(report: Inspection) -> tuple[str, ...]:
+    natural = "Blocks" if report.rows == "blocks" else "Natural rows"
+    return "Split", "Samples", natural, "N", "Type", "Size", "Mean label"
+
+
+def part_cells(report: Inspection) -> list[tuple[str, ...]]:
+    """Give the parts of each split's mean sample. There are no rows for a dataset of blocks."""
+    return [
+        (
+            split.name,
+            *(f"{tokens:,.1f}" for tokens in (p.prompt, p.natural, p.sampled, p.padding)),
+            percent(1 - p.ended),
+        )
+        for split in report.splits
+        if (p := split.parts)
+    ]
 
 
 def split_cells(split: SplitSummary) -> tuple[str, ...]:
@@ -45,7 +63,9 @@ def side_cells(report: Inspection) -> list[tuple[str, ...]]:
 def show_report(out: Output, report: Inspection, whole_samples: bool) -> None:
     known = [(label.capitalize(), value) for label, value in report.provenance.items()]
     out.show(facts([("Dataset", plain(report.dataset, "bold")), *known]), "")
-    out.show(_table(SPLIT_HEADERS, [split_cells(split) for split in report.splits]), "")
+    out.show(_table(split_headers(report), [split_cells(split) for split in report.splits]), "")
+    if parts := part_cells(report):
+        out.show(_table(PART_HEADERS, parts), "")
     if report.charted:
         _show_histogram(out, report.charted[0])
     if report.previews:
@@ -68,10 +88,13 @@ def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
 
 def _show_histogram(out: Output, split: SplitSummary) -> None:
     room = max(8, min(_HISTOGRAM_COLUMNS, out.chart_width - 4))
-    counts, first, last = split.histogram(room)
+    histogram = split.histogram(room)
+    counts, first, last = histogram.counts, histogram.first, histogram.last
     repeat = room // len(counts)
-    scale = f"  {split.name}; the tallest bar is {counts.max():,.0f} samples for each K"
-    out.show(Text.assemble(("Crossover K", "bold"), (scale, "dim")))
+    scale = (
+        f"  {split.name}; the tallest bar is {counts.max():,.0f} samples for each {histogram.step}"
+    )
+    out.show(Text.assemble((histogram.title, "bold"), (scale, "dim")))
     for line in column_chart(
         out, (counts / counts.max()).repeat(repeat).tolist(), _HISTOGRAM_LINES
     ):
@@ -94,7 +117,9 @@ def _checks(checks: Sequence[Check]) -> Table:
 
 def _show_previews(out: Output, previews: Sequence[Preview], whole: bool) -> None:
     legend = ("natural", _NATURAL), " ", _marker(out), " ", ("sampled", _SAMPLED)
-    out.show(Text.assemble(("Samples  ", "bold"), *legend))
+    has_prompts = any(sample.prompt_length for sample in previews)
+    prompt = (("prompt", _PROMPT), " ", _prompt_marker(out), " ") if has_prompts else ()
+    out.show(Text.assemble(("Samples  ", "bold"), *prompt, *legend))
     for sample in previews:
         body = _sparklines(out, sample.traces) if sample.traces else _text(out, sample, whole)
         out.show(plain(f"  {sample.title}", "dim"), Padding(body, (0, 0, 0, 4), expand=False))
@@ -104,14 +129,21 @@ def _marker(out: Output) -> Text:
     return Text(glyphs(out, "┃"), "bold")
 
 
+def _prompt_marker(out: Output) -> Text:
+    return Text("|||" if out.stdout.options.ascii_only else "│", "bold")
+
+
 def _text(out: Output, sample: Preview, whole: bool) -> Text:
     natural, sampled, more = sample.natural, sample.sampled, glyphs(out, "…")
-    if not whole and len(natural) > _SIDE:
-        natural = more + natural[-_SIDE:]
+    prompt = sample.prompt
+    if not whole:
+        prompt, natural = (more + t[-_SIDE:] if len(t) > _SIDE else t for t in (prompt, natural))
     if not whole and len(sampled) > _SIDE:
         sampled = sampled[:_SIDE] + more
     newline = glyphs(out, "↵")
     return Text.assemble(
+        plain(prompt.replace("\n", newline), _PROMPT),
+        _prompt_marker(out) if sample.prompt_length else "",
         plain(natural.replace("\n", newline), _NATURAL),
         _marker(out),
         plain(sampled.replace("\n", newline), _SAMPLED),

@@ -50,12 +50,13 @@ def _axes(low: str, high: str, first: object, last: object) -> list[Html]:
 
 
 def histogram(split: SplitSummary) -> Html:
-    counts, first, last = split.histogram(64)
+    spread = split.histogram(64)
+    counts, first, last = spread.counts, spread.first, spread.last
     step, parts = (_WIDTH - _LEFT) / len(counts), _axes("0", f"{counts.max():,.0f}", first, last)
     for number, height in enumerate((counts / counts.max() * (_BASE - _TOP)).tolist()):
         x, y = _LEFT + number * step, _BASE - height
         parts.append(tag("rect", x=x, y=y, width=step * 0.85, height=height, class_="plain"))
-    return _figure(f"Samples for each crossover K, {split.name}", parts)
+    return _figure(f"{spread.title}, {split.name}: samples for each {spread.step}", parts)
 
 
 def bars(title: str, values: Mapping[str, float], form: str, scale: float) -> Html:

@@ -5,7 +5,14 @@ from importlib.resources import files
 from pathlib import Path
 
 from rewardcli.cli.render import inspect_charts as charts
-from rewardcli.cli.render.inspect import SIDE_HEADERS, SPLIT_HEADERS, side_cells, split_cells
+from rewardcli.cli.render.inspect import (
+    PART_HEADERS,
+    SIDE_HEADERS,
+    part_cells,
+    side_cells,
+    split_cells,
+    split_headers,
+)
 from rewardcli.cli.render.inspect_charts import Html, tag
 from rewardcli.publish import publish_file
 from rewardcli.quality.check import Check
@@ -24,6 +31,7 @@ _COMPARISONS = {
     "loops": "Tokens that repeat a phrase of their row",
     "duplicates": "Passages that occur more than once",
     "drift": "Rows that decoding and encoding would change",
+    "ending": "Rows that are cut off at N",
 }
 
 
@@ -49,7 +57,9 @@ def _body(report: Inspection) -> Iterator[Html]:
     yield tag("h2", "Dataset")
     known = report.provenance.items()
     yield tag("table", *(tag("tr", tag("th", k.capitalize()), tag("td", v)) for k, v in known))
-    yield _numbers(SPLIT_HEADERS, [split_cells(split) for split in report.splits])
+    yield _numbers(split_headers(report), [split_cells(split) for split in report.splits])
+    if parts := part_cells(report):
+        yield _numbers(PART_HEADERS, parts)
     yield tag("h2", "Checks")
     yield tag("table", *map(_check, report.checks))
     if figures := list(_charts(report)):
@@ -59,7 +69,9 @@ def _body(report: Inspection) -> Iterator[Html]:
         yield tag("h2", "Each side of K, in nats per token")
         yield _numbers(SIDE_HEADERS, sides)
     if report.previews:
-        yield tag("h2", "Samples: ", *_two_parts("natural ", " sampled"))
+        has_prompts = any(sample.prompt_length for sample in report.previews)
+        legend = ("prompt ", " natural ") if has_prompts else ("", "natural ")
+        yield tag("h2", "Samples: ", *_parts(*legend, " sampled"))
         for sample in report.previews:
             yield from _sample(sample)
 
@@ -80,6 +92,9 @@ def _charts(report: Inspection) -> Iterator[Html]:
         if found := report.figures(name):
             shares = {side: found[side] for side in ("natural", "sampled")}
             yield charts.bars(title, shares, ".1%", scale=0.1)
+    if found := report.figures("length"):
+        lengths = {side: found[side] for side in ("natural", "sampled")}
+        yield charts.bars("Mean length after the prompt, in tokens", lengths, ",.0f", scale=1)
     if found := report.figures("signal"):
         errors = {"n-grams": found["baseline_mse"], "constant": found["constant_mse"]}
         yield charts.bars("Validation MSE; lower is better", errors, ".4f", scale=1 / 12)
@@ -87,9 +102,10 @@ def _charts(report: Inspection) -> Iterator[Html]:
         yield charts.profile(**found["profile"])
 
 
-def _two_parts(natural: str, sampled: str) -> tuple[Html, ...]:
+def _parts(prompt: str, natural: str, sampled: str) -> tuple[Html, ...]:
     first, second = tag("span", natural, class_="natural"), tag("span", sampled, class_="sampled")
-    return first, tag("b", "┃"), second
+    context = (tag("span", prompt, class_="prompt"), tag("b", "│")) if prompt else ()
+    return *context, first, tag("b", "┃"), second
 
 
 def _sample(sample: Preview) -> Iterator[Html]:
@@ -97,4 +113,4 @@ def _sample(sample: Preview) -> Iterator[Html]:
     if sample.traces:
         yield from map(charts.trace, sample.traces)
     else:
-        yield tag("pre", *_two_parts(sample.natural, sample.sampled))
+        yield tag("pre", *_parts(sample.prompt, sample.natural, sample.sampled))
