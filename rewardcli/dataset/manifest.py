@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from rewardcli.dataset.record import Record, VersionedRecord
 from rewardcli.errors import DatasetError
@@ -57,13 +57,19 @@ class Settings(Record):
 
 
 class RunRecord(Record):
-    """How the samples were computed, which changes them only through float rounding."""
+    """How the model was run. A resumed run goes on in the same way."""
 
     device: str
     precision: str
     kernel: str
     blocks_per_unit: Annotated[int, Field(ge=1)]
     rows_per_batch: Annotated[int, Field(ge=1)]
+    bos_id: Count | None = None
+    """The id that the model saw before every sample. It is left out where there was none."""
+
+    @model_serializer(mode="wrap")
+    def _without_absent_bos(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if k != "bos_id" or v is not None}
 
 
 class RowsRecord(Record):

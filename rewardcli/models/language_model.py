@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from rewardcli import files
-from rewardcli.errors import ModelError
+from rewardcli.errors import ConfigurationError, ModelError
 from rewardcli.tokenization.meta import Claim
 
 if TYPE_CHECKING:
@@ -69,6 +69,12 @@ class LanguageModel(ABC):
 
     @abstractmethod
     def _decoder(self, runtime: "Runtime") -> "Decoder": ...
+
+    def choose_bos(self, is_wanted: bool) -> None:
+        """Overrule what its tokenizer does, as --bos and --no-bos do."""
+        if is_wanted and self.listed_bos is None:
+            raise ConfigurationError(f"{self.name} names no BOS token.", "Drop --bos.")
+        self.bos = self.listed_bos if is_wanted else None
 
     def network(self, device: "torch.device | str" = "cpu") -> Network:
         """The plain forward pass, in float32 and with no cache."""

@@ -54,7 +54,7 @@ def likelihood(
         )
     run = manifest.run if manifest else None
     generator = Generator(model.decoder(Runtime(device=device)))
-    generator.bos = None
+    generator.bos = run.bos_id if run else None  # as the samples were made, whatever it prefers
     log_p, entropy, log_q, q_entropy = _measure(excerpt.ids, generator, sampling, progress)
     nats, share = _ROUNDING.get(run.precision if run else "float32", _ROUNDING["float32"])
 

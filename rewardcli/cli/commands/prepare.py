@@ -108,6 +108,15 @@ def prepare(
         ),
     ] = None,
     seed: o.Seed = 42,
+    bos: Annotated[
+        bool | None,
+        typer.Option(
+            "--bos/--no-bos",
+            help="Let the model see its BOS token before each sample. The token is not stored."
+            " By default, it does if its tokenizer adds one, as Llama's and Gemma's do.",
+            rich_help_panel=_SAMPLES,
+        ),
+    ] = None,
     tokenization: o.Tokenization = "auto",
     meta_path: o.MetaPath = None,
     tokenizer_path: o.TokenizerPath = None,
@@ -187,6 +196,7 @@ def prepare(
         top_k=top_k,
         top_p=top_p,
         seed=seed,
+        bos=bos,
         device=device,
         precision=precision,
         kernel=kernel,

@@ -20,6 +20,7 @@ def show_plan(out: Output, config: "RewardDataConfig", plan: "Report") -> None:
 
     limits = {"temperature": config.temperature, "top-k": config.top_k, "top-p": config.top_p}
     sampling = [f"{name} {value:.7g}" for name, value in limits.items() if value is not None]
+    sampling += [f"after BOS (id {plan.bos_id})"] * (plan.bos_id is not None)
     machine = [plan.device, plan.precision, f"{plan.kernel} kernel"]
     unused = sum(plan.corpus_tokens.values()) - sum(plan.blocks.values()) * plan.block_size
     left_out = f" ({unused:,} tokens left out)" if unused else ""

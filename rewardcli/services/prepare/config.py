@@ -60,6 +60,8 @@ class RewardDataConfig:
     top_k: int | None = None
     top_p: float | None = None
     seed: int = 42
+    bos: bool | None = None
+    """Whether the model sees its BOS token before each sample. None: if its tokenizer adds one."""
     device: str = "auto"
     precision: str = "auto"
     """Or float32, bfloat16 or float16."""
@@ -102,6 +104,8 @@ def arguments_of(config: RewardDataConfig) -> list[object]:
     for name, value in changed(config).items():
         if name == "tokenizer_options":
             words += TokenizerChoice(options=value).flags()
+        elif value is False:
+            words.append(flag_of(f"no_{name}"))
         else:
             words += [flag_of(name)] if value is True else [flag_of(name), value]
     return words

@@ -42,7 +42,6 @@ class Engine:
             torch.cuda.set_device(runtime.device)
         memory = parse_size(job.config.memory) if job.config.memory else None
         self._generator = Generator(job.model.decoder(runtime), memory=memory)
-        self._generator.bos = None
         self.kernel, self.notes = self._generator.kernel, self._generator.notes
         self._row_flops = job.model.parameters() * job.plans["train"].expected_tokens(2)
         # Compiles the kernels or wakes the GPU now, so that it is not counted as sampling.
@@ -65,10 +64,12 @@ class Engine:
             kernel=self.kernel,
             blocks_per_unit=-(-blocks // units),  # even sizes: a small last unit would be slow
             rows_per_batch=rows,
+            bos_id=self._job.model.bos,
         )
 
     def sample(self, unit: Unit, run: RunRecord, on_tokens: Callable[[int], None]) -> Integers:
         job = self._job
+        self._generator.bos = run.bos_id  # a run that began without BOS must end without it
         blocks = job.blocks(unit.split, unit.start, unit.stop)
         keys = job.plans[unit.split].keys(unit.start, unit.stop)
         written = self._generator.generate(

@@ -121,6 +121,8 @@ def plan_job(config: RewardDataConfig, progress: Progress) -> Job:
     found = discover(config)
     model, corpus = found.model, found.corpus
     warnings += [*model.warnings, *corpus_warnings(config, corpus)]
+    if config.bos is not None:
+        model.choose_bos(config.bos)
     block_size = config.block_size or model.default_block_size
     if model.context and block_size > model.context:
         raise ConfigurationError(

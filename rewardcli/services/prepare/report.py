@@ -31,6 +31,8 @@ class Report:
     expected_tokens: int
     """About how many tokens the model writes for the whole dataset."""
     bytes: int
+    bos_id: int | None
+    """The id that the model sees before each sample, if any."""
     device: str
     precision: str
     kernel: str
@@ -68,6 +70,7 @@ def report_of(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
         samples=job.samples,
         expected_tokens=job.expected_tokens,
         bytes=job.dataset_bytes,
+        bos_id=job.model.bos,
         device=str(runtime.device),
         precision=runtime.precision,
         kernel=runtime.kernel,

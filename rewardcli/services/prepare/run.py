@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rewardcli.dataset import staging
+from rewardcli.dataset.manifest import Manifest, RunRecord, read_manifest
 from rewardcli.dataset.work import Identity, Unit, Work, WorkRecord
 from rewardcli.errors import ModelError, OutputError
 from rewardcli.files import write_errors
@@ -66,12 +67,12 @@ def _lead(job: Job, team: ranks.Team, progress: Progress, on_plan: OnPlan) -> Re
     if config.dry_run:
         return _dry_run(job, identity, plan, team, progress, on_plan)
     if needs_no_writing(config, identity):  # asked before locking, as the folder may be read-only
-        return _up_to_date(plan)
+        return _up_to_date(plan, read_manifest(folder))
 
     with staging.writing(folder):
         found = examine(config, identity)
         if found.finished:
-            return _up_to_date(plan, *refresh(config, found.finished, identity))
+            return _up_to_date(plan, found.finished, *refresh(config, found.finished, identity))
 
         resumed = Assembly(job, found.work) if found.work else None
         runtime = pick_runtime(job, team.local_rank, found.work.record.run if found.work else None)
@@ -114,14 +115,26 @@ def _as_loaded(plan: Report, engine: Engine) -> Report:
     return replace(plan, kernel=engine.kernel, notes=(*plan.notes, *engine.notes))
 
 
-def _up_to_date(plan: Report, *notes: str) -> Report:
-    total = sum(plan.samples.values())
+def _with_recorded_bos(plan: Report, run: RunRecord | None) -> Report:
+    if run is None or run.bos_id == plan.bos_id:
+        return plan
+    how, flag = ("without", "--bos") if run.bos_id is None else ("with", "--no-bos")
+    warning = (
+        f"{plan.output_dir} was begun {how} a BOS token before each sample, and stays so. To make "
+        f"it again the other way, add {flag} --overwrite."
+    )
+    return replace(plan, bos_id=run.bos_id, warnings=(*plan.warnings, warning))
+
+
+def _up_to_date(plan: Report, made: Manifest | None, *notes: str) -> Report:
+    plan, total = _with_recorded_bos(plan, made.run if made else None), sum(plan.samples.values())
     return replace(plan, up_to_date=True, resumed_samples=total, notes=(*plan.notes, *notes))
 
 
 def _with_earlier_work(plan: Report, assembly: Assembly | None) -> Report:
     if assembly is None:
         return plan
+    plan = _with_recorded_bos(plan, assembly.work.record.run)
     work, warnings = assembly.work, plan.warnings
     if damaged := sum(map(work.samples, assembly.damaged)):
         warnings += (f"{damaged:,} samples in {work.path} look damaged, and are sampled again.",)
