@@ -132,6 +132,16 @@ def test_a_folders_unknown_settings_and_weights_are_named(tmp_path, kind):
         open_model(tmp_path)
 
 
+def test_leftovers_in_well_known_configs_are_not_refused(tmp_path):
+    save_tiny(tmp_path, "llama")
+    edit_json(
+        tmp_path / "config.json", use_mrope=False, is_llama_config=True, rope_interleaved=False
+    )
+    assert open_model(tmp_path).warnings == ()
+    edit_json(tmp_path / "config.json", sliding_window=4096, use_mrope=True)
+    assert "does not apply: use_mrope, sliding_window=4096." in open_model(tmp_path).warnings[0]
+
+
 @pytest.mark.parametrize("kind", ["checkpoint", "gpt2", "llama"])
 def test_float8_weights_run_in_float32(tmp_path, opened, kind):
     def rounded(weights):

@@ -34,6 +34,14 @@ _ABOUT_ANY_MODEL = re.compile(
     """,
     re.VERBOSE,
 )
+# Left in the configs of well-known models (BLOOM, Falcon, Gemma 2, Mamba, Qwen2) by the code that
+# trained them. They repeat other settings, or only chose between equivalent kernels.
+_LEFTOVERS = {
+    *("attention_softmax_in_fp32", "masked_softmax_fusion", "skip_bias_add", "skip_bias_add_qkv"),
+    *("offset_alibi", "n_inner", "sliding_window_size", "hidden_act", "d_model", "d_inner"),
+    *("rms_norm", "fused_add_norm", "ssm_cfg", "pad_vocab_size_multiple"),
+}
+_HARMLESS_IF_FALSE = ("use_mrope", "apply_residual_connection_post_layernorm")
 
 
 def check_causal(config: Config, name: str) -> None:
@@ -100,12 +108,18 @@ def config_warnings(config: Config, name: str) -> list[str]:
     if config.get("pruned_heads"):
         raise ModelError(f"{name} has pruned_heads, which is not implemented.")
     settings = {**config, **text_config(config)}
-    settings.pop("pruned_heads", None)
+    for key in ("pruned_heads", *_HARMLESS_IF_FALSE):
+        if not settings.get(key):
+            settings.pop(key, None)
     known = _GPT2_SETTINGS
     if not is_plain_gpt2(config):
         kinds = {str(part.get("model_type")) for part in (config, text_config(config))}
         if not (known := _words_in_transformers(kinds)):
             return []  # loading it will say that transformers is missing, or does not know it
+        known |= _LEFTOVERS
+        # Models converted from Mistral keep its window, and transformers is their reference code.
+        if "sliding_window" not in known and settings.get("sliding_window"):
+            settings[f"sliding_window={settings.pop('sliding_window')}"] = None
     return review(settings, lambda key: key in known or bool(_ABOUT_ANY_MODEL.fullmatch(key)), name)
 
 
