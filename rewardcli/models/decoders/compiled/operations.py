@@ -67,6 +67,9 @@ class CompiledOperations:
     ) -> Floats:
         """The input of the output layer. `spans` say which slots of `cache` each token sees."""
         self._ids, self._positions, self._spans, self._cache = ids, positions, spans, cache
+        self._keys_only = keys_only
+        self._views: dict[str, Floats] = {}
+        self._scores = self.buffer("scores", self._threads, padded(self._spec.context + LANES))
         try:
             return run_layers(self._spec, self, keys_only)
         finally:
@@ -105,9 +108,16 @@ class CompiledOperations:
             qk = torch.from_numpy(qkv)[:, : 2 * spec.width].view(len(qkv), 2 * spec.heads, -1)
             qk.copy_(rotate(qk, *(table[self._positions, None] for table in self._rotation)))
         out = self._activations("branch", spec.width)  # the norm's output has been used by now
-        scores = self.buffer("scores", self._threads, padded(spec.context + LANES))
-        self._attention(qkv, self._cache[layer], self._spans, scores, out)
+        spans = self._spans
+        if self._keys_only and layer == spec.layers - 1:
+            # Nothing reads this output, so each token stores its key and attends only to itself.
+            spans = spans.copy()
+            spans[:, 3] += spans[:, 4] - 1
+            spans[:, 2], spans[:, 4] = 0, 1
+        self._attention(qkv, self._cache[layer], spans, self._scores, out)
         return out
 
     def _activations(self, name: str, width: int) -> Floats:
-        return self.buffer(name, len(self._ids), padded(width))
+        if name not in self._views:
+            self._views[name] = self.buffer(name, len(self._ids), padded(width))
+        return self._views[name]
