@@ -120,6 +120,8 @@ class Inspection:
     checks: tuple[Check, ...]
     previews: tuple[Preview, ...]
     notes: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    """About the model, if one was given."""
 
     @property
     def tally(self) -> str:
@@ -211,6 +213,7 @@ def inspect_dataset(
         splits=tuple(_summary(data, scanned) for data in dataset.splits.values()),
         checks=tuple(checks),
         previews=tuple(previews),
+        warnings=base_model.warnings if base_model else (),
         notes=tuple(filter(None, [note, straddling, _too_small(train)])),
     )
 

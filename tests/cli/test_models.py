@@ -26,6 +26,7 @@ def test_every_command_that_opens_a_model_names_its_unknown_settings(cli, worksp
         ["prepare", *SMALL],
         ["prepare", *SMALL],  # up to date
         ["validate-bins", DATA, "--model", MODEL],
+        ["inspect", "data/reward_dataset", "--model", MODEL],
     ):
         result = cli(*words, "--json")
         assert result.stderr.count("wobble") == 1, words

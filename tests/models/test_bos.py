@@ -107,6 +107,7 @@ def test_bos_is_recorded_and_inspect_follows_the_record(cli, gemma, tmp_path):
         )
         (check,) = [check for check in report.json["checks"] if check["name"] == "model"]
         assert check["figures"]["impossible"] == 0
+        assert ("after BOS" in report.json["provenance"]["sampling"]) == (name == "on")
 
 
 def test_a_run_that_began_without_bos_goes_on_without_it(gemma, tmp_path, monkeypatch):

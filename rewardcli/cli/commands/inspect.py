@@ -78,7 +78,7 @@ def inspect(
         )
     if html:
         write_page(html, report)
-    out.remarks((), report.notes)
+    out.remarks(report.warnings, report.notes)
     show_report(out, report, whole_samples=bool(index))
     if html:
         out.note(f"Wrote {html}")

@@ -53,7 +53,7 @@ def write_page(path: Path, report: Inspection) -> None:
 def _body(report: Inspection) -> Iterator[Html]:
     yield tag("h1", report.dataset)
     yield tag("p", tag("strong", report.verdict), report.tally, class_=f"verdict {report.worst}")
-    yield from (tag("p", note, class_="note") for note in report.notes)
+    yield from (tag("p", note, class_="note") for note in (*report.warnings, *report.notes))
     yield tag("h2", "Dataset")
     known = report.provenance.items()
     yield tag("table", *(tag("tr", tag("th", k.capitalize()), tag("td", v)) for k, v in known))
