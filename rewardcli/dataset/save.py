@@ -48,7 +48,7 @@ def save_reward_dataset(
         names = [*staging.data_names(split_name)[:2], metadata_name(split_name), MANIFEST]
         other = next(name for name in SPLITS if name != split_name)
         staging.check_names(folder, names, kept=staging.data_names(other))
-        if (made := read_manifest(folder)) and made.model:
+        if (made := read_manifest(folder)) and (made.model or made.rows):
             raise OutputError(
                 f"{folder} holds a dataset from `prepare`, whose natural blocks and record of how "
                 "it was made would be lost.",
