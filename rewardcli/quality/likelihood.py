@@ -23,7 +23,8 @@ from rewardcli.tokenization.info import TokenizationInfo
 _NAME = "model"
 _WORK = 4e11  # the budget, in tokens times parameters
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 1 << 16
-_FEWEST_SAMPLED = 200
+_FEWEST_ROWS, _FEWEST_SAMPLED = 4, 200
+_AMPLE_SAMPLED, _STRETCH = 1000, 4  # long prompts may stretch the budget to reach this many
 _SIGMAS, _SIGMAS_IF_SUSPECT = 3.5, 2.0
 # What rounding may explain, by the precision of sampling: a gap in nats, and a share of tokens that
 # float32 would not have drawn. Near a tie, rounding changes the token that greedy sampling takes.
@@ -41,7 +42,10 @@ def likelihood(
     progress: Progress,
 ) -> Check:
     budget = int(np.clip(_WORK / max(model.parameters(), 1), _FEWEST_TOKENS, _MOST_TOKENS))
-    excerpt = excerpt.thinned(max(budget, 4 * excerpt.block_size), rng)
+    if manifest and manifest.rows:
+        excerpt = _rows_within(budget, excerpt, rng)
+    else:
+        excerpt = excerpt.thinned(max(budget, _FEWEST_ROWS * excerpt.block_size), rng)
     is_sampled = excerpt.is_sampled[:, 1:]  # the first token has nothing before it
     if is_sampled.sum() < _FEWEST_SAMPLED:
         return too_few(_NAME, int(is_sampled.sum()), "sampled tokens", _FEWEST_SAMPLED)
@@ -55,7 +59,7 @@ def likelihood(
     run = manifest.run if manifest else None
     generator = Generator(model.decoder(Runtime(device=device)))
     generator.bos = run.bos_id if run else None  # as the samples were made, whatever it prefers
-    log_p, entropy, log_q, q_entropy = _measure(excerpt.ids, generator, sampling, progress)
+    log_p, entropy, log_q, q_entropy = _measure(excerpt, generator, sampling, progress)
     nats, share = _ROUNDING.get(run.precision if run else "float32", _ROUNDING["float32"])
 
     is_possible = np.isfinite(log_q[is_sampled])
@@ -99,14 +103,32 @@ def likelihood(
     )
 
 
+def _rows_within(budget: int, excerpt: Excerpt, rng: np.random.Generator) -> Excerpt:
+    """Random rows of about `budget` tokens in all, not counting their padding."""
+    order = rng.permutation(len(excerpt))
+    read, sampled = excerpt.length[order].cumsum(), (excerpt.length - excerpt.k)[order].cumsum()
+    is_wanted = (read <= budget) | ((sampled <= _AMPLE_SAMPLED) & (read <= _STRETCH * budget))
+    return excerpt.select(np.sort(order[: max(_FEWEST_ROWS, int(is_wanted.sum()))]))
+
+
 @torch.inference_mode()
-def _measure(x: Array, generator: Generator, sampling: Sampling, progress: Progress) -> Array:
-    """[4, rows, N-1]: log-probability and entropy, under the model and then under `sampling`."""
+def _measure(
+    excerpt: Excerpt, generator: Generator, sampling: Sampling, progress: Progress
+) -> Array:
+    """[4, rows, N-1]: log-probability and entropy, under the model and then under `sampling`.
+
+    The model does not read the padding, whose figures are NaN.
+    """
+    x, ends = excerpt.ids, (excerpt.length - 1).cumsum()
+    is_read = np.arange(1, excerpt.block_size) < excerpt.length[:, None]
     is_plain = sampling == Sampling(vocab_size=sampling.vocab_size)
-    following = torch.from_numpy(x[:, 1:].astype(np.int64)).to(generator.device).reshape(-1, 1)
+    following = (
+        torch.from_numpy(x[:, 1:][is_read].astype(np.int64)).to(generator.device).reshape(-1, 1)
+    )
     parts, done = [], 0
     progress("Running the model", 0, len(x), "samples")
-    for chunk in generator.read(list(x[:, :-1])):
+    inputs = [row[: length - 1] for row, length in zip(x, excerpt.length, strict=True)]
+    for chunk in generator.read(inputs):
         logits, tokens = chunk[:, : sampling.vocab_size], following[done : done + len(chunk)]
         if logits.isnan().any():
             raise ModelError("The model's logits hold NaN.", "Check its weights.")
@@ -114,8 +136,10 @@ def _measure(x: Array, generator: Generator, sampling: Sampling, progress: Progr
         drawn = own if is_plain else _scores(probabilities(logits, sampling).log(), tokens)
         parts.append(torch.stack([*own, *drawn]).cpu().numpy())
         done += len(chunk)
-        progress("Running the model", done // (x.shape[1] - 1), len(x), "samples")
-    return np.concatenate(parts, axis=1).astype(np.float64).reshape(4, len(x), -1)
+        progress("Running the model", int(np.searchsorted(ends, done, "right")), len(x), "samples")
+    figures = np.full((4, *is_read.shape), np.nan)
+    figures[:, is_read] = np.concatenate(parts, axis=1)
+    return figures
 
 
 def _scores(log_p: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
