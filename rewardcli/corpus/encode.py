@@ -40,16 +40,20 @@ def encode_corpus(
     options: TextOptions,
     progress: Progress = silent,
     indexes: Mapping[str, IO[bytes]] | None = None,
+    whole_documents: bool = False,
 ) -> Encoded:
     """Write each split's ids to its file in `outputs`.
 
     Each file in `indexes` gets, as int64, the byte of the output at which each document ends.
+    With `whole_documents`, train and val part between two documents.
     """
     sizes, warnings = _count_characters(corpus, options, progress)
     tokenizer.encode("")  # load it here, not in every thread at once
     total = sum(sizes)
     cut = sizes[0] if corpus.val else int(total * train_split)  # as nanoGPT does
-    if tokenizer.reads_whole_words and not corpus.val:
+    if whole_documents and not corpus.val:
+        cut = _edge_of_document(read_pieces(corpus.files, options), cut)
+    elif tokenizer.reads_whole_words and not corpus.val:
         cut = _end_of_word(read_pieces(corpus.files, options), cut)
     spans = {"train": (0, cut), "val": (cut, total)}
     special = re.compile("|".join(map(re.escape, tokenizer.special_tokens)))
@@ -107,6 +111,21 @@ def _count_characters(
     if not sum(sizes):
         raise InputError(f"{corpus} holds no text.")
     return sizes, warnings
+
+
+def _edge_of_document(pieces: Iterable[Piece], index: int) -> int:
+    """Where the first document from `index` on starts or, if there is none, the last before it.
+
+    The start of the text does not count. With only one document, this is the end of the text.
+    """
+    start = edge = 0
+    for piece in pieces:
+        if piece.starts_document and start:
+            edge = start
+            if edge >= index:
+                break
+        start += len(piece.text)
+    return edge or start
 
 
 def _end_of_word(pieces: Iterable[Piece], index: int) -> int:

@@ -136,7 +136,9 @@ def _lacks_text(path: Path, options: TextOptions) -> bool:
         outline = outline_of(path, options)
     except InputError:
         return False  # the fault is named when the file is read
-    return outline.container is Container.TEXT or not outline.has_text_field
+    if options.prompt_field:
+        return not all(record.key(options.prompt_field) for record in outline.first[:1])
+    return outline.container is Container.TEXT or not (outline.has_text_field or outline.chat_shape)
 
 
 def shards_of(pattern: StrPath) -> tuple[Path, ...]:
@@ -204,7 +206,8 @@ def corpora_at(
         else:
             (text if is_text_file(path, prefer_text) else tokens).append(path)
     unknown = {*entries} - {*text, *tokens, *lacking}
-    no_field = f"they have no field {options.text_field!r} (see --text-field)"
+    flag = "--prompt-field" if options.prompt_field else "--text-field"
+    no_field = f"they have no field {options.prompt_field or options.text_field!r} (see {flag})"
     found: list[Corpus] = []
     for kind, files, others, reason in (
         (TokenCorpus, tokens, text + lacking, "token files are read (--mode text reads text)"),

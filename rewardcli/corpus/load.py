@@ -53,6 +53,8 @@ class CorpusOptions:
     """The id type of token files that record none."""
     train_split: float = 0.9
     """The share for training, where the files do not name their splits."""
+    whole_documents: bool = False
+    """Whether to move the cut between the splits of text to the edge of a document."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,16 @@ def detect_tokenizer(
     return detection
 
 
+def text_tokenizer(detection: Detection) -> BaseTokenizer:
+    tokenizer = restore(detection.info)
+    if tokenizer.input_kind == "signal":
+        raise TokenizationError(
+            f"The {tokenizer.name} tokenizer reads recordings, not text.",
+            "Make token files with `rewardcli tokenize`, and give their folder with --data.",
+        )
+    return tokenizer
+
+
 def claims_beside(path: Path | None, choice: TokenizerChoice) -> list[Claim]:
     """What the metadata file says: the one that the flags give, or else the one beside `path`."""
     if choice.meta_path:
@@ -156,18 +168,20 @@ def _load_text(
 ) -> LoadedCorpus:
     # The fit is checked first, because encoding may take minutes.
     detection = detection or detect_tokenizer(corpus, options, model)
-    tokenizer = restore(detection.info)
-    if tokenizer.input_kind == "signal":
-        raise TokenizationError(
-            f"The {tokenizer.name} tokenizer reads recordings, not text.",
-            "Make token files with `rewardcli tokenize`, and give their folder with --data.",
-        )
+    tokenizer = text_tokenizer(detection)
     ids, indexes = (
         {split: tempfile.TemporaryFile() for split in ("train", "val")}  # noqa: SIM115
         for _ in range(2)
     )
     encoded = encode_corpus(
-        corpus, tokenizer, ids, options.train_split, options.text, progress, indexes
+        corpus,
+        tokenizer,
+        ids,
+        options.train_split,
+        options.text,
+        progress,
+        indexes,
+        options.whole_documents,
     )
     splits = {}
     for split, count in encoded.tokens.items():

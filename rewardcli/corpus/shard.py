@@ -137,6 +137,14 @@ class TokenSequence:
             parts.append(shard.part(max(start - first, 0), min(stop - first, shard.count)))
         return TokenSequence(parts)
 
+    def joined(self, rest: "TokenSequence") -> "TokenSequence":
+        """This sequence and then `rest`. A file that was cut between the two is whole again."""
+        first, second = list(self.shards), list(rest.shards)
+        if first and second and first[-1].path == second[0].path:
+            last = first.pop()
+            second[0] = replace(last, count=last.count + second[0].count)
+        return TokenSequence(first + second)
+
     def read(self, start: int, stop: int) -> Ids:
         parts = [shard.read(0, shard.count) for shard in self.part(start, stop).shards]
         return np.concatenate(parts) if parts else np.empty(0, np.uint16)

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from rewardcli.dataset import staging
-from rewardcli.dataset.manifest import ModelRecord, RunRecord, Settings, Split
+from rewardcli.dataset.manifest import ModelRecord, RowsRecord, RunRecord, Settings, Split
 from rewardcli.dataset.record import Record, VersionedRecord
 from rewardcli.errors import DatasetError, change_folder, shell_line
 from rewardcli.files import naming, read_small, replacing, write_atomically
@@ -32,6 +32,8 @@ class Identity(Record):
     tokenization: TokenizationInfo
     ids_sha256: dict[Split, str]
     settings: Settings
+    rows: RowsRecord | None = None
+    """None when the rows are blocks."""
 
 
 class WorkRecord(VersionedRecord):

@@ -9,6 +9,7 @@ from rewardcli import hub
 from rewardcli.corpus.formats import open_shard, read_head
 from rewardcli.corpus.layout import Corpus, TextCorpus, corpus_at, is_reward_dataset
 from rewardcli.corpus.load import claims_beside, claims_of, recorded_dtype
+from rewardcli.corpus.records.chat import conversation_of
 from rewardcli.corpus.records.outline import Outline, outline_of
 from rewardcli.corpus.records.source import refuse_pipe
 from rewardcli.corpus.scan import spread_of_first_ids, start_warning, width_fault
@@ -25,6 +26,7 @@ from rewardcli.files import WORK
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import evidence_of, open_base_model, open_model
 from rewardcli.tokenization import debug
+from rewardcli.tokenization.chat import template_for
 from rewardcli.tokenization.detection import (
     Confidence,
     Evidence,
@@ -55,6 +57,9 @@ class DetectReport:
     """For a text corpus, what its first file is: plain text, JSONL, Parquet and so on."""
     fields: list[str]
     """The fields of the first records."""
+    records: str | None
+    """What those records hold: "documents", "answers" or "chat"."""
+    chat_shape: str | None
     method: str
     vocab_size: int
     confidence: Confidence
@@ -95,6 +100,12 @@ def detect(
         except TokenizationMismatchError as error:
             fits, fit_detail = False, error.message
 
+    warnings = found.warnings
+    if found.records == "chat" and model and not template_for(info, model.name):
+        warnings += (
+            f"{model.name} has no chat template. Use its instruct version, or give `prepare` one "
+            "with --chat-template FILE.",
+        )
     words = list(found.next_words)
     if words[0] == "prepare":
         stated = [claim for claim in evidence.claims if not claim.is_fallback]
@@ -107,12 +118,18 @@ def detect(
             choice = replace(choice, path=None)
         if model and fits and "--model" not in words:
             words += ["--model", model.name]
+        elif found.records == "chat":
+            words += ["--model", "CHAT_MODEL"]  # no nanoGPT checkpoint has a template
+        if found.has_short_documents and _has_end_of_text(info):
+            words.append("--per-document")
         words += [*choice.flags(), *(["--dtype", dtype] if dtype else [])]
     return DetectReport(
         path=path,
         kind=found.kind,
         container=found.outline.container.value if found.outline else None,
         fields=found.outline.fields if found.outline else [],
+        records=found.records,
+        chat_shape=found.outline.chat_shape if found.outline and found.records == "chat" else None,
         method=info.method,
         vocab_size=info.vocab_size,
         confidence="assumed" if found.doubts else detection.confidence,
@@ -124,7 +141,7 @@ def detect(
         fit_detail=fit_detail,
         details=_details(info) if verbose else {},
         next_command=None if fits is False else command(*words),
-        warnings=found.warnings,
+        warnings=warnings,
     )
 
 
@@ -135,7 +152,14 @@ def _details(info: TokenizationInfo) -> dict[str, str]:
         return {"details": " ".join([error.message, *error.hints])}
 
 
+def _has_end_of_text(info: TokenizationInfo) -> bool:
+    with suppress(TokenizationError):
+        return restore(info).end_of_text is not None
+    return False
+
+
 _MOST_FILES = 8
+_SHORT_DOCUMENT = 8000  # characters; about two blocks of 1,024 tokens
 
 
 @dataclass(frozen=True)
@@ -146,6 +170,9 @@ class _PathFacts:
     doubts: list[str] = field(default_factory=list)
     warnings: tuple[str, ...] = ()
     outline: Outline | None = None
+    records: str | None = None
+    has_short_documents: bool = False
+    """Whether most blocks would run from one document into the next."""
 
 
 def _examine(
@@ -194,30 +221,55 @@ def _is_metadata(path: Path, text: TextOptions) -> bool:
         with suppress(InputError):
             outline = outline_of(path, text)
             is_array = read_head(path).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
-            has_text = bool(outline.first) and outline.has_text_field
+            has_text = bool(outline.first) and (outline.has_text_field or outline.is_chat)
             return not (is_array or has_text or len(outline.first) > 1)
     return True
 
 
 def _text(path: Path, corpus: Corpus, claims: list[Claim], options: TextOptions) -> _PathFacts:
     """A fault in the text is only a warning here, since the tokenizer can still be named."""
-    warnings, outline, text_field = list(corpus.warnings), None, options.text_field
-    try:
-        outline = outline_of(corpus.train[0], options)
-        warnings += outline.warnings
-        if not outline.has_text_field:
-            text_field = outline.wordiest_field or text_field
-        for record in outline.first[:1]:
-            record.text(options.text_field)
-    except InputError as error:
-        warnings.append(" ".join([error.message, *error.hints]))
     words: list[object] = ["prepare", "--data", path]
-    if text_field != _DEFAULT_TEXT.text_field:
-        words += ["--text-field", text_field]
     if options.encoding != _DEFAULT_TEXT.encoding:
         words += ["--encoding", options.encoding]
-    evidence = Evidence(claims=claims)
-    return _PathFacts("text", evidence, words, warnings=tuple(warnings), outline=outline)
+    facts = _PathFacts("text", Evidence(claims=claims), words, warnings=corpus.warnings)
+    try:
+        outline = outline_of(corpus.train[0], options)
+    except InputError as error:
+        return replace(facts, warnings=(*facts.warnings, _sentences(error)))
+    facts = replace(facts, outline=outline, warnings=(*facts.warnings, *outline.warnings))
+    return _with_records(facts, outline, options.text_field) if outline.first else facts
+
+
+def _with_records(facts: _PathFacts, outline: Outline, text_field: str) -> _PathFacts:
+    """Adds what the records hold, and the flags that read them."""
+    words, is_default = facts.next_words, text_field == _DEFAULT_TEXT.text_field
+    if is_default and not outline.has_text_field and not outline.is_chat and outline.likely_pair:
+        prompt, answer = outline.likely_pair
+        words = [*words, "--prompt-field", prompt, "--answer-field", answer]
+        return replace(facts, next_words=words, records="answers")
+    is_chat = is_default and outline.is_chat
+    try:
+        if is_chat:
+            conversation_of(outline.first[0])
+        else:
+            outline.first[0].text(text_field)
+    except InputError as error:
+        facts = replace(facts, warnings=(*facts.warnings, _sentences(error)))
+    if is_chat:
+        return replace(facts, records="chat")
+    if not outline.has_text_field:
+        text_field = outline.wordiest_field or text_field
+    if text_field != _DEFAULT_TEXT.text_field:
+        words = [*words, "--text-field", text_field]
+    texts = [record.fields.get(record.key(text_field) or "") for record in outline.first]
+    sizes = [len(text) for text in texts if isinstance(text, str)]
+    is_short = len(sizes) > 1 and sum(sizes) < _SHORT_DOCUMENT * len(sizes)
+    records = "documents" if sizes else None
+    return replace(facts, next_words=words, records=records, has_short_documents=is_short)
+
+
+def _sentences(error: InputError) -> str:
+    return " ".join([error.message, *error.hints])
 
 
 def _is_model(path: Path) -> bool:

@@ -106,6 +106,14 @@ class BaseTokenizer(ABC):
     def encode_special(self, text: str, /) -> IdsLike:
         return self.encode(text)
 
+    def encode_with_markers(self, parts: Sequence[str], /) -> IdsLike:
+        """Encodes text and special tokens in turn. Markers within the text stay text."""
+        encoded = [
+            self.encode_special(part) if i % 2 else self.encode_checked(part)
+            for i, part in enumerate(parts)
+        ]
+        return np.concatenate([np.asarray(ids, np.int64) for ids in encoded])
+
     def encode_checked(self, text: str, /, *, allow_special: bool = False) -> IdsLike:
         """Encodes users' text, and raises `UnknownCharacterError` if any of it would be lost."""
         if self.checks_own_text:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 from itertools import islice
@@ -137,6 +138,32 @@ class HfTokenizer(BaseTokenizer):
     def encode_special(self, text: str, /) -> Ids:
         ids: Ids = self._encode_with_special(text)
         return ids
+
+    def encode_with_markers(self, parts: Sequence[str], /) -> Ids:
+        # Encoded apart, a text could gain a leading space, or keep one that its marker would strip.
+        for text in parts[::2]:
+            self.encode(text)  # raises if any of it would be lost
+        tokenizer, aliases, real_ids = self._with_aliases
+        text = "".join(aliases[part] if i % 2 else part for i, part in enumerate(parts))
+        return np.array([real_ids.get(i, i) for i in _encode(tokenizer, text).tolist()], np.uint32)
+
+    @cached_property
+    def _with_aliases(self) -> tuple[Any, dict[str, str], dict[int, int]]:
+        """A tokenizer that knows each special token only by a random name, which no text holds."""
+        added_token = require("tokenizers", "hf", "A tokenizer.json").AddedToken
+        tokenizer = self._load(special_as_text=True)
+        specials = [t for t in tokenizer.get_added_tokens_decoder().values() if t.special]
+        aliases = {token.content: f"<{uuid.uuid4().hex}>" for token in specials}
+        tokenizer.add_tokens(
+            [
+                added_token(
+                    aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
+                )
+                for t in specials
+            ]
+        )
+        id_of = tokenizer.token_to_id
+        return tokenizer, aliases, {id_of(alias): id_of(name) for name, alias in aliases.items()}
 
     def decode(self, ids: IdsLike, /) -> str:
         return str(self._ordinary.decode(self.checked(ids), skip_special_tokens=False))

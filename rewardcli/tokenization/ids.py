@@ -13,17 +13,25 @@ class IdsTokenizer(BaseTokenizer):
     checks_own_text = True
     display_kind = "numbers"
 
-    def __init__(self, vocab_size: int | None = None) -> None:
+    def __init__(self, vocab_size: int | None = None, end_of_text: int | None = None) -> None:
         if vocab_size is None or not 0 < vocab_size <= 1 << 32:
             raise ConfigurationError(
                 "The ids tokenizer needs a vocabulary size from 1 to 2**32.",
                 "Give --tokenizer-option vocab_size=N.",
             )
-        self._size = vocab_size
+        if end_of_text is not None and not 0 <= end_of_text < vocab_size:
+            raise ConfigurationError(
+                f"The end-of-text id, {end_of_text}, is outside the vocabulary of {vocab_size:,}."
+            )
+        self._size, self._end_of_text = vocab_size, end_of_text
 
     @property
     def vocab_size(self) -> int:
         return self._size
+
+    @property
+    def end_of_text(self) -> int | None:
+        return self._end_of_text
 
     def encode(self, text: str, /) -> Ids:
         raise TokenizationError(
@@ -38,7 +46,8 @@ class IdsTokenizer(BaseTokenizer):
         return None
 
     def options(self) -> dict[str, Any]:
-        return {"vocab_size": self._size}
+        end = {} if self._end_of_text is None else {"end_of_text": self._end_of_text}
+        return {"vocab_size": self._size} | end
 
     def details(self) -> dict[str, str]:
         return {"tokens": "not known; ids are shown as numbers"}

@@ -8,6 +8,11 @@ from rewardcli.cli import options as o
 from rewardcli.cli.render.output import Output, facts, plain
 
 _CONFIDENCE = {"certain": "green", "inferred": "cyan", "assumed": "yellow"}
+_RECORDS = {
+    "documents": "one document each",
+    "answers": "a prompt and its answer, to judge by the fields' names",
+    "chat": "chat ({}), which is read through the model's chat template",
+}
 
 
 def detect(
@@ -33,6 +38,7 @@ def detect(
 ) -> None:
     """Say which tokenizer some data or a model uses, and why.
 
+    For a file of records, also say whether they are documents, answers or chat.
     With --model, also say whether that model fits the data, and exit with 1 if it does not.
     """
     from rewardcli.corpus.text import TextOptions
@@ -56,6 +62,8 @@ def detect(
     ]
     if verdict.fields:
         rows.insert(1, ("Records", f"{verdict.container}: {', '.join(verdict.fields[:20])}"))
+    if verdict.records:
+        rows.insert(2, ("They hold", _RECORDS[verdict.records].format(verdict.chat_shape)))
     rows += [("" if i else "Evidence", line) for i, line in enumerate(verdict.evidence)]
     rows += [("Contradiction", plain(line, "yellow")) for line in verdict.contradictions]
     if verdict.fits is not None:

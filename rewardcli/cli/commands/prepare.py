@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rewardcli.services.prepare.config import RewardDataConfig
     from rewardcli.services.prepare.report import Report
 
-_SAMPLES, _MACHINE = "Samples", "Machine"
+_ROWS, _SAMPLES, _MACHINE = "Documents, answers and chat", "Samples", "Machine"
 
 
 def _option(*flags: str, metavar: str, help: str, panel: str | None = None) -> Any:
@@ -30,7 +30,7 @@ def prepare(
             "--data",
             "--data-path",
             metavar="PATH",
-            help="The corpus. Give a text file, a token file or a folder of either.",
+            help="The corpus. Give text, records, a token file or a folder of them.",
         ),
     ] = None,
     mode: Annotated[
@@ -63,11 +63,40 @@ def prepare(
             "--dry-run", help="Show the plan and estimate how long it would take. Write nothing."
         ),
     ] = False,
+    per_document: Annotated[
+        bool,
+        typer.Option(
+            "--per-document",
+            help="Keep each sample within one document, and stop sampling at end-of-text.",
+            rich_help_panel=_ROWS,
+        ),
+    ] = False,
+    prompt_field: Annotated[
+        str | None,
+        _option(
+            metavar="NAME",
+            help="Take each record's prompt from this field. Chat records need no flag.",
+            panel=_ROWS,
+        ),
+    ] = None,
+    answer_field: Annotated[
+        str | None,
+        _option(metavar="NAME", help="Take each record's answer from this field.", panel=_ROWS),
+    ] = None,
+    chat_template: Annotated[
+        str | None,
+        _option(
+            metavar="FILE",
+            help="Write prompts and answers with this Jinja template. 'model' is the model's own,"
+            " which is the default where it has one, and 'none' joins them as plain text.",
+            panel=_ROWS,
+        ),
+    ] = None,
     samples_per_chunk: Annotated[
         int,
         _option(
             metavar="N",
-            help="Make this many samples from each block of the corpus.",
+            help="Make this many samples from each block, document or answer.",
             panel=_SAMPLES,
         ),
     ] = 10,
@@ -75,7 +104,8 @@ def prepare(
         int | None,
         _option(
             metavar="N",
-            help="Make samples this many tokens long. The default is the model's context length.",
+            help="Make samples this many tokens long. The default is the model's context length or,"
+            " for documents and answers, the length that covers 95% of them.",
             panel=_SAMPLES,
         ),
     ] = None,
@@ -83,7 +113,7 @@ def prepare(
         int | None,
         _option(
             metavar="N",
-            help="Use at most this many blocks of each split, spread evenly over it.",
+            help="Use at most this many blocks or rows of each split, spread evenly over it.",
             panel=_SAMPLES,
         ),
     ] = None,
@@ -184,6 +214,10 @@ def prepare(
         dtype=dtype,
         encoding=encoding,
         text_field=text_field,
+        per_document=per_document,
+        prompt_field=prompt_field,
+        answer_field=answer_field,
+        chat_template=chat_template,
         allow_special=allow_special,
         output_dir=output_dir,
         overwrite=overwrite,

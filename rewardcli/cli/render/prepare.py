@@ -12,24 +12,24 @@ if TYPE_CHECKING:
     from rewardcli.services.prepare.report import Report
 
 _HUGE_TOKENS = 10**9
+_ROW_KINDS = {
+    "documents": "within one document",
+    "answers": "a prompt and its answer, as plain text",
+    "chat": "a conversation up to one of the assistant's answers",
+}
 
 
 def show_plan(out: Output, config: "RewardDataConfig", plan: "Report") -> None:
-    def by_split(counts: dict[str, int]) -> str:
-        return " + ".join(f"{count:,} {split}" for split, count in counts.items())
-
     limits = {"temperature": config.temperature, "top-k": config.top_k, "top-p": config.top_p}
     sampling = [f"{name} {value:.7g}" for name, value in limits.items() if value is not None]
     sampling += [f"after BOS (id {plan.bos_id})"] * (plan.bos_id is not None)
     machine = [plan.device, plan.precision, f"{plan.kernel} kernel"]
-    unused = sum(plan.corpus_tokens.values()) - sum(plan.blocks.values()) * plan.block_size
-    left_out = f" ({unused:,} tokens left out)" if unused else ""
     rows = {
         "Model": f"{plan.model} ({plan.model_summary})",
         "Corpus": f"{plan.corpus_summary} ({plan.mode} mode)",
         "Tokenizer": f"{plan.tokenization}, {plan.vocab_size:,} ids: {plan.evidence[0]}",
-        "Blocks": f"{by_split(plan.blocks)}, of {plan.block_size:,} tokens{left_out}",
-        "Samples": f"{by_split(plan.samples)}, {size(plan.bytes)}",
+        **(_blocks(plan) if plan.rows == "blocks" else _rows(plan)),
+        "Samples": f"{_by_split(plan.samples)}, {size(plan.bytes)}",
         "Sampling": ", ".join([*sampling, f"seed {config.seed}"]),
         "Machine": ", ".join(machine + [f"{plan.ranks} ranks"] * (plan.ranks > 1)),
     }
@@ -45,6 +45,30 @@ def show_plan(out: Output, config: "RewardDataConfig", plan: "Report") -> None:
         out.note(f"Resuming: {plan.resumed_samples:,} of {total:,} samples are already done.")
 
 
+def _by_split(counts: dict[str, int]) -> str:
+    return " + ".join(f"{count:,} {split}" for split, count in counts.items())
+
+
+def _blocks(plan: "Report") -> dict[str, str]:
+    unused = sum(plan.corpus_tokens.values()) - sum(plan.blocks.values()) * plan.block_size
+    left_out = f" ({unused:,} tokens left out)" if unused else ""
+    return {"Blocks": f"{_by_split(plan.blocks)}, of {plan.block_size:,} tokens{left_out}"}
+
+
+def _rows(plan: "Report") -> dict[str, str]:
+    counts = _by_split(plan.blocks)
+    if plan.blocks != plan.available_blocks:
+        counts += f" (of {sum(plan.available_blocks.values()):,})"
+    length = f"up to {plan.block_size:,} tokens"
+    if plan.longer_than_a_row:
+        fate = (
+            "documents that take several rows" if plan.rows == "documents" else "answers cut there"
+        )
+        length += f"; {fate}: {plan.longer_than_a_row:,}"
+    template = {"Template": plan.chat_template} if plan.chat_template else {}
+    return {**template, "Rows": f"{counts}, each {_ROW_KINDS[plan.rows]}", "Length": length}
+
+
 def outcome(report: "Report") -> Text:
     total = sum(report.samples.values())
     if report.estimated_seconds is not None:
@@ -52,6 +76,9 @@ def outcome(report: "Report") -> Text:
         headline = "Dry run: nothing was written."
         time = duration(report.estimated_seconds)
         detail = f"Sampling would take about {time} ({rate:,.0f} tokens/s)."
+        if report.most_tokens > report.expected_tokens:
+            longest = duration(report.most_tokens / rate)
+            detail += f" If the model never ends a sample early, it would take about {longest}."
     elif report.up_to_date:
         headline, detail = f"{report.output_dir} is up to date:", f"{total:,} samples."
     else:

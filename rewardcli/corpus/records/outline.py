@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from rewardcli.corpus.records.chat import ChatShape, shape_of
 from rewardcli.corpus.records.reader import WORD, Container, read_records
-from rewardcli.corpus.records.record import Record, TextOptions
+from rewardcli.corpus.records.record import Record, TextOptions, folded
 
 _RECORDS_READ = 20
+_PROMPT_NAMES = ("prompt", "question", "instruction", "problem", "query", "input")
+_ANSWER_NAMES = ("completion", "response", "solution", "answer", "output", "target", "reply")
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,28 @@ class Outline:
     """The first few records that could be read. Plain text has none."""
     has_text_field: bool
     warnings: tuple[str, ...]
+
+    @property
+    def chat_shape(self) -> ChatShape | None:
+        return shape_of(self.first[0]) if self.first else None
+
+    @property
+    def is_chat(self) -> bool:
+        """Records that have the text field are text, whatever else they hold."""
+        return self.chat_shape is not None and not self.has_text_field
+
+    @property
+    def likely_pair(self) -> tuple[str, str] | None:
+        """Fields whose names suggest them for --prompt-field and --answer-field."""
+        texts = {
+            folded(key): key
+            for record in self.first[:1]
+            for key, value in record.fields.items()
+            if isinstance(value, str)
+        }
+        prompt = next((texts[name] for name in _PROMPT_NAMES if name in texts), None)
+        answer = next((texts[name] for name in _ANSWER_NAMES if name in texts), None)
+        return (prompt, answer) if prompt and answer else None
 
     @property
     def fields(self) -> list[str]:

@@ -14,6 +14,9 @@ class TextOptions:
     encoding: str = "utf-8"
     text_field: str = "text"
     allow_special: bool = False
+    prompt_field: str | None = None
+    """With `answer_field`, the records are read as prompts and answers, not as text."""
+    answer_field: str | None = None
 
     def __post_init__(self) -> None:
         try:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from rewardcli.corpus.layout import TextCorpus
 from rewardcli.dataset.manifest import CorpusRecord, FileRecord, Manifest
-from rewardcli.dataset.samples import Samples
+from rewardcli.dataset.samples import Exchange, NaturalRows
 from rewardcli.dataset.work import Unit, Work
 from rewardcli.dataset.writer import SplitWriter, publish_dataset
 from rewardcli.files import sha256
+from rewardcli.generation.plan import RowPlan, SplitPlan
 from rewardcli.services.prepare.job import Job
 from rewardcli.tokenization.base import Ids
 
@@ -25,12 +26,15 @@ class Assembly:
         """Checks all that `work` already holds. Units that fail the check count as missing."""
         self._job, self.work = job, work
         self._per_block, vocab_size = job.config.samples_per_chunk, job.detection.info.vocab_size
+        rows = work.record.identity.rows
         self._writers = {
-            split: SplitWriter(work.path, split, job.block_size, vocab_size, self._per_block)
+            split: SplitWriter(work.path, split, job.block_size, vocab_size, self._per_block, rows)
             for split in job.plans
         }
         self._unfolded: deque[Unit] = deque()
         self.damaged: list[Unit] = []
+        self.sampled_tokens: dict[Unit, int] = {}
+        """How many tokens the model wrote, for each unit that has been folded."""
         for split, writer in self._writers.items():
             staged = writer.samples
             writer.truncate(staged)  # a kill may have left some of the files longer
@@ -57,19 +61,31 @@ class Assembly:
 
     def _is_sound(self, unit: Unit, x: Ids, others: Sequence[NDArray[Any]] = ()) -> bool:
         """Compares a unit's samples, and any `others` of its arrays, with what the job implies."""
-        planned = self._planned(unit)
-        labels, natural, _ = planned
-        is_sampled = np.arange(x.shape[1]) >= Samples(x, labels).k[:, None]
+        planned = self._planned(unit, x)
+        k = self._job.plans[unit.split].crossovers(unit.start, unit.stop)
+        is_natural, natural = np.arange(x.shape[1]) < k[:, None], planned[1]
         return (
             self.work.is_intact(unit, x)
-            and bool((is_sampled | (x == natural.repeat(self._per_block, axis=0))).all())
+            and bool((~is_natural | (x == natural.repeat(self._per_block, axis=0))).all())
             and all(map(np.array_equal, others, map(np.ravel, planned)))
         )
 
-    def _planned(self, unit: Unit) -> tuple[NDArray[np.float32], Ids, Ids]:
-        """The unit's labels, natural blocks and offsets, none of which needs the model."""
+    def _planned(self, unit: Unit, x: Ids) -> list[NDArray[Any]]:
+        """What the other files hold beside the samples `x`: labels, natural rows, and so on."""
         plan, span = self._job.plans[unit.split], (unit.start, unit.stop)
-        return plan.labels(*span), self._job.blocks(unit.split, *span), plan.offsets(*span)
+        if isinstance(plan, SplitPlan):
+            return [plan.labels(*span), self._job.blocks(unit.split, *span), plan.offsets(*span)]
+        places = plan.places(*span)
+        natural = NaturalRows(
+            plan.rows.ids(places), places["length"], places["offset"], places["prompt"]
+        )
+        return self._writers[unit.split].arrays(x, plan.spans(*span, x), natural)[1:]
+
+    def _count_sampled(self, unit: Unit, x: Ids) -> int:
+        plan, span = self._job.plans[unit.split], (unit.start, unit.stop)
+        if isinstance(plan, SplitPlan):
+            return plan.generated(*span)
+        return int(np.diff(plan.spans(*span, x)[:, 1:]).sum())
 
     def missing(self) -> list[Unit]:
         return [unit for unit in self._unfolded if not self.work.is_saved(unit)]
@@ -77,8 +93,9 @@ class Assembly:
     def fold(self) -> bool:
         """Move saved units into the staged splits, in order. Returns True once all are in."""
         while self._unfolded and self.work.is_saved(unit := self._unfolded[0]):
-            start = unit.start * self._per_block
-            self._writers[unit.split].write(start, self.work.load(unit), *self._planned(unit))
+            start, x = unit.start * self._per_block, self.work.load(unit)
+            self._writers[unit.split].write(start, x, *self._planned(unit, x))
+            self.sampled_tokens[unit] = self._count_sampled(unit, x)
             self.work.unit_path(unit).unlink()
             self._unfolded.popleft()
         return not self._unfolded
@@ -86,7 +103,15 @@ class Assembly:
     def publish(self) -> None:
         job, config, record = self._job, self._job.config, self.work.record
         is_text = isinstance(job.corpus, TextCorpus)
-        flags = ("encoding", "text_field", "allow_special") if is_text else ("dtype",)
+        flags: tuple[str, ...] = (
+            ("encoding", "text_field", "allow_special") if is_text else ("dtype",)
+        )
+        rows = record.identity.rows
+        if rows and rows.kind != "documents":
+            flags = ("encoding", "prompt_field", "answer_field", "allow_special")
+        for split, plan in job.plans.items():
+            if rows and rows.kind == "chat" and isinstance(plan, RowPlan):
+                self._writers[split].write_messages(_messages_of(plan))
         corpus = CorpusRecord(
             mode="text" if is_text else "binary",
             sources=self._sources.result(),
@@ -104,8 +129,14 @@ class Assembly:
             corpus=corpus,
             settings=record.identity.settings,
             run=record.run,
+            rows=rows,
         )
         publish_dataset(Path(config.output_dir), manifest)
+
+
+def _messages_of(plan: RowPlan) -> Iterator[Exchange]:
+    for start in range(0, plan.blocks, 1024):
+        yield from plan.rows.messages_at(plan.places(start, min(start + 1024, plan.blocks)))
 
 
 def _hash_in_background(paths: tuple[Path, ...]) -> Future[list[FileRecord]]:

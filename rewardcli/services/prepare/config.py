@@ -40,6 +40,13 @@ class RewardDataConfig:
     encoding: str = "utf-8"
     text_field: str = "text"
     """The field of each record that holds its text."""
+    per_document: bool = False
+    """Keep each row within one document, in place of blocks."""
+    prompt_field: str | None = None
+    """With `answer_field`, each record is a prompt and its answer."""
+    answer_field: str | None = None
+    chat_template: StrPath | None = None
+    """A Jinja file, "model" or "none". None: the model's, for chat and for prompts and answers."""
     allow_special: bool = False
     """Encode text such as <|endoftext|> as its special id."""
     output_dir: StrPath = "data/reward_dataset"
@@ -52,7 +59,8 @@ class RewardDataConfig:
     samples_per_chunk: int = 10
     """Samples drawn from each block."""
     block_size: int | None = None
-    """None: the model's context, and at most 1024 for a hub model."""
+    """None: the model's context, and at most 1024 for a hub model. For documents and answers,
+    the length that covers 95% of them."""
     max_blocks: int | None = None
     """A cap for each split; the blocks are spread evenly over it."""
     temperature: float = 1.0
@@ -122,7 +130,11 @@ def choice_of(config: RewardDataConfig) -> TokenizerChoice:
 
 def text_options_of(config: RewardDataConfig) -> TextOptions:
     return TextOptions(
-        encoding=config.encoding, text_field=config.text_field, allow_special=config.allow_special
+        encoding=config.encoding,
+        text_field=config.text_field,
+        allow_special=config.allow_special,
+        prompt_field=config.prompt_field,
+        answer_field=config.answer_field,
     )
 
 

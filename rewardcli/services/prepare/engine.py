@@ -9,8 +9,8 @@ import torch
 from rewardcli.dataset.manifest import RunRecord
 from rewardcli.dataset.work import Unit
 from rewardcli.generation.generator import Generator
-from rewardcli.generation.plan import requests_for, samples_of
-from rewardcli.generation.request import Integers
+from rewardcli.generation.plan import RowPlan, requests_for, samples_of
+from rewardcli.generation.request import Integers, Request
 from rewardcli.models import runtime as runtimes
 from rewardcli.models.runtime import Runtime
 from rewardcli.services.prepare.config import parse_size
@@ -70,15 +70,20 @@ class Engine:
     def sample(self, unit: Unit, run: RunRecord, on_tokens: Callable[[int], None]) -> Integers:
         job = self._job
         self._generator.bos = run.bos_id  # a run that began without BOS must end without it
-        blocks = job.blocks(unit.split, unit.start, unit.stop)
-        keys = job.plans[unit.split].keys(unit.start, unit.stop)
-        written = self._generator.generate(
-            requests_for(blocks, keys), job.sampling, on_tokens, most_rows=run.rows_per_batch
-        )
-        return samples_of(blocks, written)
+        plan, span = job.plans[unit.split], (unit.start, unit.stop)
+
+        def generate(requests: list[Request]) -> list[Integers]:
+            most_rows = run.rows_per_batch
+            return self._generator.generate(requests, job.sampling, on_tokens, most_rows=most_rows)
+
+        if isinstance(plan, RowPlan):
+            requests = plan.requests(*span)
+            return plan.samples_of(requests, generate(requests))
+        blocks = job.blocks(unit.split, *span)
+        return samples_of(blocks, generate(requests_for(blocks, plan.keys(*span))))
 
     def measure(self, run: RunRecord) -> float:
-        """Time one batch, with shorter blocks if it would take long. Returns tokens a second."""
+        """Time one batch, with shorter rows if it would take long. Returns tokens a second."""
         job = self._job
         per_block = min(job.config.samples_per_chunk, run.rows_per_batch)
         limits = _CPU if self._runtime.device.type == "cpu" else _GPU
@@ -89,9 +94,11 @@ class Engine:
         return tokens / (time.perf_counter() - started)
 
     def _trial(self, count: int, length: int, rows_per_batch: int, per_block: int) -> int:
-        job = self._job
-        keys = job.plans["train"].keys(0, count).reshape(count, -1)[:, :per_block].ravel()
-        blocks = job.blocks("train", 0, count)[:, :length]
-        requests = requests_for(blocks, keys)
+        job, plan = self._job, self._job.plans["train"]
+        if isinstance(plan, RowPlan):
+            requests = plan.trial_requests(count, per_block, length / job.block_size)
+        else:
+            keys = plan.keys(0, count).reshape(count, -1)[:, :per_block].ravel()
+            requests = requests_for(job.blocks("train", 0, count)[:, :length], keys)
         written = self._generator.generate(requests, job.sampling, most_rows=rows_per_batch)
         return sum(map(len, written))

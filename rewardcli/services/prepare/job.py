@@ -1,19 +1,21 @@
 """Turns a configuration into a checked job. Bad inputs are refused here, before any sampling."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from rewardcli.corpus.layout import Corpus
-from rewardcli.corpus.load import ModelToFit, load_corpus
+from rewardcli.corpus.load import LoadedCorpus, ModelToFit, load_corpus
+from rewardcli.corpus.rows.advice import notes_on_blocks
+from rewardcli.corpus.rows.load import LoadedRows, RowOptions, load_rows
 from rewardcli.corpus.shard import TokenSequence
-from rewardcli.dataset.manifest import SPLITS, ModelRecord, Settings, Split
+from rewardcli.dataset.manifest import SPLITS, ModelRecord, RowsRecord, Settings, Split
 from rewardcli.dataset.work import Identity
 from rewardcli.errors import ConfigurationError, InputError
 from rewardcli.generation.draw import Sampling
-from rewardcli.generation.plan import SplitPlan
+from rewardcli.generation.plan import RowPlan, SplitPlan
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import evidence_of
 from rewardcli.progress import Progress
@@ -24,6 +26,7 @@ from rewardcli.tokenization.base import Ids, id_dtype
 from rewardcli.tokenization.detection import Detection
 
 _HASHED_WHOLE = 1 << 27  # ids; past that, a capped run hashes only the blocks that it uses
+_IDS_HASHED_AT_ONCE = 1 << 17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +36,9 @@ class Job:
     corpus: Corpus
     detection: Detection
     tokens: dict[str, TokenSequence]
-    plans: dict[Split, SplitPlan]
+    plans: Mapping[Split, SplitPlan | RowPlan]
+    rows: LoadedRows | None = None
+    """None when the rows are blocks."""
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
 
@@ -51,9 +56,16 @@ class Job:
         return self.plans["train"].expected_tokens(sum(self.samples.values()))
 
     @property
+    def most_tokens(self) -> int:
+        """The same, if no sample ends before N."""
+        return self.plans["train"].most_tokens(sum(self.samples.values()))
+
+    @property
     def dataset_bytes(self) -> int:
+        """The size of the .bin files."""
         row = self.block_size * id_dtype(self.detection.info.vocab_size).itemsize + 8
-        return row * sum(plan.samples + plan.blocks for plan in self.plans.values())
+        sample, natural = (row + 12, row + 8) if self.rows else (row, row)  # with their spans
+        return sum(sample * plan.samples + natural * plan.blocks for plan in self.plans.values())
 
     @property
     def sampling(self) -> Sampling:
@@ -67,8 +79,9 @@ class Job:
 
     def blocks(self, split: Split, start: int, stop: int) -> Ids:
         """The natural blocks `start` to `stop` of a split's plan."""
-        tokens, size = self.tokens[split], self.block_size
-        offsets = self.plans[split].offsets(start, stop)
+        tokens, size, plan = self.tokens[split], self.block_size, self.plans[split]
+        assert isinstance(plan, SplitPlan)
+        offsets = plan.offsets(start, stop)
         first, last = int(offsets[0]), int(offsets[-1]) + size
         if last - first > 16 * size * len(offsets):  # far apart: read each alone
             return np.stack([tokens.read(at, at + size) for at in offsets.tolist()])
@@ -94,11 +107,20 @@ class Job:
                 seed=config.seed,
                 max_blocks=config.max_blocks,
             ),
+            rows=self._rows_record(),
         )
+
+    def _rows_record(self) -> RowsRecord | None:
+        if self.rows is None:
+            return None
+        kind, stops = self.rows.kind, list(self.rows.splits["train"].stops)
+        return RowsRecord(kind=kind, end_ids=stops, pad_id=stops[0], left_out=self.rows.left_out)
 
     def _hash_ids(self, split: Split, progress: Progress) -> str:
         """Hashes the ids and not the files, so that text and its token files count as the same."""
         tokens, plan = self.tokens[split], self.plans[split]
+        if isinstance(plan, RowPlan):
+            return _hash_rows(plan, progress)
         total, chunks = len(tokens), tokens.chunks()
         if total > _HASHED_WHOLE and plan.blocks < plan.available:
             total, chunks = plan.blocks * plan.block_size, self._used_ids(split)
@@ -116,6 +138,18 @@ class Job:
             yield self.blocks(split, start, min(start + 256, count)).ravel()
 
 
+def _hash_rows(plan: RowPlan, progress: Progress) -> str:
+    """Hashes the rows that are used, with their edges, since the same ids can be cut otherwise."""
+    digest = hashlib.sha256(str(plan.available).encode())
+    step = max(1, _IDS_HASHED_AT_ONCE // plan.block_size)
+    for start in range(0, plan.blocks, step):
+        places = plan.places(start, min(start + step, plan.blocks))
+        edges = [places[name] for name in ("offset", "prompt", "length")]
+        digest.update(np.column_stack([*edges, plan.rows.ids(places)]).astype("<i8").tobytes())
+        progress(f"Hashing {plan.split}", start + len(places), plan.blocks, "rows")
+    return digest.hexdigest()
+
+
 def plan_job(config: RewardDataConfig, progress: Progress) -> Job:
     warnings = list(ConfigurationValidator().check(config))
     found = discover(config)
@@ -123,21 +157,54 @@ def plan_job(config: RewardDataConfig, progress: Progress) -> Job:
     warnings += [*model.warnings, *corpus_warnings(config, corpus)]
     if config.bos is not None:
         model.choose_bos(config.bos)
-    block_size = config.block_size or model.default_block_size
-    if model.context and block_size > model.context:
+    if model.context and config.block_size and config.block_size > model.context:
         raise ConfigurationError(
-            f"--block-size {block_size} is over the context of {model.name}, {model.context}.",
+            f"--block-size {config.block_size} is over the context of {model.name}, "
+            f"{model.context}.",
             *filter(None, [model.context_note]),
             f"Use --block-size {model.context} or less.",
         )
 
-    to_fit = ModelToFit(model.name, evidence_of(model))
-    loaded = load_corpus(corpus, corpus_options(config), to_fit, progress)
-    detection = loaded.detection
+    options, to_fit = corpus_options(config), ModelToFit(model.name, evidence_of(model))
+    row_options = RowOptions(
+        longest=model.context or model.default_block_size,
+        block_size=config.block_size,
+        per_document=config.per_document,
+        chat_template=None if config.chat_template is None else str(config.chat_template),
+    )
+    rows = load_rows(corpus, options, row_options, to_fit, progress)
+    loaded = rows or load_corpus(corpus, options, to_fit, progress)
+    plans: Mapping[Split, SplitPlan | RowPlan]
+    if isinstance(loaded, LoadedRows):
+        plans = _plan_rows(config, loaded)
+        tokens, notes = {name: split.tokens for name, split in loaded.splits.items()}, loaded.notes
+        if loaded.kind == "chat" and config.bos is None:
+            model.choose_bos(False)  # the template writes a BOS token where the model needs one
+    else:
+        block_size = config.block_size or model.default_block_size
+        plans, tokens = _plan_blocks(config, corpus, loaded, block_size), loaded.splits
+        notes = (*loaded.notes, *notes_on_blocks(corpus, loaded, block_size, options.text))
 
+    detection = loaded.detection
     warnings += [*loaded.warnings, *(f"{text}." for text in detection.contradictions)]
     if config.top_k and config.top_k >= detection.info.vocab_size:
         warnings.append(f"--top-k has no effect: there are only {detection.info.vocab_size} ids.")
+    return Job(
+        config=config,
+        model=model,
+        corpus=corpus,
+        detection=detection,
+        tokens=tokens,
+        plans=plans,
+        rows=rows,
+        warnings=tuple(dict.fromkeys(warnings)),
+        notes=notes,
+    )
+
+
+def _plan_blocks(
+    config: RewardDataConfig, corpus: Corpus, loaded: LoadedCorpus, block_size: int
+) -> dict[Split, SplitPlan]:
     plans = {
         split: SplitPlan(
             split=split,
@@ -153,16 +220,22 @@ def plan_job(config: RewardDataConfig, progress: Progress) -> Job:
     for plan in plans.values():
         if not plan.blocks:
             raise _too_short(plan, corpus)
-    return Job(
-        config=config,
-        model=model,
-        corpus=corpus,
-        detection=detection,
-        tokens=loaded.splits,
-        plans=plans,
-        warnings=tuple(dict.fromkeys(warnings)),
-        notes=loaded.notes,
-    )
+    return plans
+
+
+def _plan_rows(config: RewardDataConfig, loaded: LoadedRows) -> dict[Split, RowPlan]:
+    return {
+        split: RowPlan(
+            split=split,
+            tokens=len(loaded.splits[split].tokens),
+            block_size=loaded.splits[split].block_size,
+            per_block=config.samples_per_chunk,
+            seed=config.seed,
+            max_blocks=config.max_blocks,
+            rows=loaded.splits[split],
+        )
+        for split in SPLITS
+    }
 
 
 def _too_short(plan: SplitPlan, corpus: Corpus) -> InputError:

@@ -24,12 +24,25 @@ class Report:
     vocab_size: int
     evidence: tuple[str, ...]
     """The reasons for choosing that tokenizer."""
+    rows: str
+    """What a row is: "blocks", "documents", "answers" or "chat"."""
+    chat_template: str | None
+    """The file that the chat template came from."""
+    left_out: dict[str, int]
+    """How many documents or answers gave no row, by the reason."""
+    longer_than_a_row: int
+    """How many documents take several rows, or how many answers are cut at the block size."""
     block_size: int
     corpus_tokens: dict[str, int]
     blocks: dict[str, int]
+    """The natural rows that are used, of any kind."""
+    available_blocks: dict[str, int]
+    """How many there are without `max_blocks`."""
     samples: dict[str, int]
     expected_tokens: int
     """About how many tokens the model writes for the whole dataset."""
+    most_tokens: int
+    """The same, if no sample ends before the block size."""
     bytes: int
     bos_id: int | None
     """The id that the model sees before each sample, if any."""
@@ -54,6 +67,7 @@ class Report:
 
 
 def report_of(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
+    rows = job.rows
     return Report(
         output_dir=Path(job.config.output_dir),
         model=job.model.name,
@@ -64,10 +78,16 @@ def report_of(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
         tokenization=job.detection.info.method,
         vocab_size=job.detection.info.vocab_size,
         evidence=job.detection.evidence,
+        rows=rows.kind if rows else "blocks",
+        chat_template=rows.template.origin if rows and rows.template else None,
+        left_out=rows.left_out if rows else {},
+        longer_than_a_row=rows.too_long if rows else 0,
         block_size=job.block_size,
         corpus_tokens={split: plan.tokens for split, plan in job.plans.items()},
         blocks={split: plan.blocks for split, plan in job.plans.items()},
+        available_blocks={split: plan.available for split, plan in job.plans.items()},
         samples=job.samples,
+        most_tokens=job.most_tokens,
         expected_tokens=job.expected_tokens,
         bytes=job.dataset_bytes,
         bos_id=job.model.bos,

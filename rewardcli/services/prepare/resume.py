@@ -95,6 +95,10 @@ def differences(old: Identity, new: Identity, old_precision: str, precision: str
         changes.append(f"the model has changed (it was {old.model.name}, {old.model.sha256[:12]})")
     if difference := old.tokenization.difference(new.tokenization):
         changes.append(f"the tokenizer has changed ({difference})")
+    elif (was_kind := _kind_of(old)) != (kind := _kind_of(new)):
+        changes.append(f"the rows were {was_kind} and are now {kind}")
+    elif old.rows and new.rows and old.rows.end_ids != new.rows.end_ids:
+        changes.append(f"rows ended at ids {old.rows.end_ids}, and now at {new.rows.end_ids}")
     elif old.ids_sha256 != new.ids_sha256:
         changes.append("the corpus has changed (its ids, or where --train-split cuts it)")
     before = old.settings.model_dump()
@@ -105,6 +109,10 @@ def differences(old: Identity, new: Identity, old_precision: str, precision: str
     if precision not in ("auto", old_precision):
         changes.append(f"--precision was {old_precision} and is now {precision}")
     return changes
+
+
+def _kind_of(identity: Identity) -> str:
+    return identity.rows.kind if identity.rows else "blocks"
 
 
 def _why_not_this_dataset(folder: Path, identity: Identity, precision: str) -> str | None:
@@ -122,6 +130,7 @@ def _why_not_this_dataset(folder: Path, identity: Identity, precision: str) -> s
         tokenization=made.tokenization,
         ids_sha256=made.corpus.ids_sha256,
         settings=made.settings,
+        rows=made.rows,
     )
     if changes := differences(recorded, identity, made.run.precision, precision):
         return f"and this run differs: {'; '.join(changes)}."

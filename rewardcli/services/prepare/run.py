@@ -152,7 +152,7 @@ def _sample_and_publish(
         seconds = time.perf_counter() - started
         progress("Finishing", 0, 0)
         assembly.publish()
-    generated = sum(job.plans[unit.split].generated(unit.start, unit.stop) for unit in units)
+    generated = sum(assembly.sampled_tokens[unit] for unit in units)
     return replace(plan, generated_tokens=generated, sampling_seconds=seconds)
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from rewardcli import hub
 from rewardcli.corpus.layout import Corpus, TextCorpus, TokenCorpus, corpus_at, expand, shards_of
+from rewardcli.corpus.records.record import folded
+from rewardcli.corpus.rows.load import MODEL_TEMPLATE, NO_TEMPLATE
 from rewardcli.corpus.text import TextOptions
 from rewardcli.errors import ConfigurationError, InputError
 from rewardcli.services.prepare.config import (
@@ -129,6 +131,7 @@ def _bad_values(config: RewardDataConfig) -> Iterator[Problem]:
             f"--{given}-bin is given without --{lacking}-bin.",
             "Give both, or give one token file with --data to have it cut by --train-split.",
         )
+    yield from _conflicting_rows(config)
     try:
         TextOptions(encoding=config.encoding)
     except ConfigurationError as error:
@@ -138,6 +141,19 @@ def _bad_values(config: RewardDataConfig) -> Iterator[Problem]:
             tokenizer_class(config.tokenization)
     except ConfigurationError as error:
         yield Problem(error.message, error.hints[0])
+
+
+def _conflicting_rows(config: RewardDataConfig) -> Iterator[Problem]:
+    if bool(config.prompt_field) != bool(config.answer_field):
+        given, lacking = ("prompt", "answer") if config.prompt_field else ("answer", "prompt")
+        yield Problem(f"--{given}-field is given without --{lacking}-field.", "Give both.")
+    elif config.prompt_field and folded(config.prompt_field) == folded(config.answer_field or ""):
+        yield Problem("--prompt-field and --answer-field name the same field.", "Name two fields.")
+    elif config.per_document and (config.prompt_field or config.chat_template):
+        flag = "--prompt-field" if config.prompt_field else "--chat-template"
+        yield Problem(
+            f"--per-document and {flag} ask for different kinds of rows.", "Give only one of them."
+        )
 
 
 def _bad_paths(config: RewardDataConfig) -> Iterator[Problem]:
@@ -157,6 +173,10 @@ def _bad_paths(config: RewardDataConfig) -> Iterator[Problem]:
     if config.meta_path and not Path(config.meta_path).is_file():
         what = "is a pipe" if Path(config.meta_path).is_fifo() else "is not a file"
         yield missing("meta_path", "Give a meta.pkl or meta.json file.", what)
+    template = config.chat_template
+    if template and template not in (MODEL_TEMPLATE, NO_TEMPLATE) and not Path(template).is_file():
+        fix = f"Give a Jinja file, {MODEL_TEMPLATE} or {NO_TEMPLATE}."
+        yield missing("chat_template", fix, "is not a file")
     output = Path(config.output_dir)
     if not next(path for path in (output, *output.absolute().parents) if path.exists()).is_dir():
         yield missing("output_dir", "Give a folder, new or existing.", "is, or is under, a file")
@@ -169,6 +189,8 @@ def _flags_with_no_effect(config: RewardDataConfig) -> Iterator[str]:
             yield f"{flag_of(name)} has no effect at --temperature 0, which is greedy."
     if config.train_bin and config.val_bin and config.data_path:
         yield "--data is ignored: --train-bin and --val-bin win over it."
+    if "text_field" in given and config.prompt_field:
+        yield "--text-field has no effect on prompts and answers."
     if choice_of(config).may_ignore_meta:
         yield f"--meta-path has no effect unless it names the {config.tokenization} tokenizer."
 

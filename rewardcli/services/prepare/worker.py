@@ -25,10 +25,11 @@ def sample_units(
     """Claim units until none is left, then, with an assembly, stay until all are in it."""
     total, expected = job.expected_tokens, job.plans["train"].expected_tokens
     resumed = total - expected(sum(map(work.samples, units)))
-    unreported, weight, next_report = 0.0, 1.0, 0.0
+    unreported, weight, next_report, unwritten = 0.0, 1.0, 0.0, 0
 
     def report(tokens: int = 0) -> None:
-        nonlocal unreported, next_report
+        nonlocal unreported, next_report, unwritten
+        unwritten -= tokens
         unreported += tokens * weight
         if time.monotonic() >= next_report:
             whole, unreported = divmod(unreported, 1)
@@ -41,9 +42,10 @@ def sample_units(
     while (claimed := team.add("claimed", 1)) <= len(units):
         unit = units[claimed - 1]
         # A unit counts for its expected tokens, so the total is known without planning every unit.
-        actual = job.plans[unit.split].generated(unit.start, unit.stop)
-        weight = expected(work.samples(unit)) / actual
+        unwritten = job.plans[unit.split].generated(unit.start, unit.stop)
+        weight = expected(work.samples(unit)) / unwritten
         work.save(unit, engine.sample(unit, work.record.run, report))
+        report(max(0, unwritten))  # the tokens that samples which ended early did not need
         if assembly:
             assembly.fold()
 

@@ -1,0 +1,258 @@
+"""`load_rows`: from a corpus to each split's documents or answers, as rows of at most N ids."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from rewardcli.corpus.layout import Corpus, TextCorpus
+from rewardcli.corpus.load import (
+    COPIED_SPLIT,
+    CorpusOptions,
+    LoadedCorpus,
+    ModelToFit,
+    detect_tokenizer,
+    load_corpus,
+    text_tokenizer,
+)
+from rewardcli.corpus.records.chat import SHAPE_FIELDS, ChatShape
+from rewardcli.corpus.records.outline import outline_of
+from rewardcli.corpus.rows import answers, documents
+from rewardcli.corpus.rows.index import RowIndex, SplitRows, covering_length, without_copies
+from rewardcli.errors import InputError, TokenizationError
+from rewardcli.progress import Progress, silent
+from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.chat import ChatEncoder, ChatTemplate, template_for
+from rewardcli.tokenization.detection import Detection
+
+RowKind = Literal["documents", "answers", "chat"]
+
+MODEL_TEMPLATE, NO_TEMPLATE = "model", "none"
+_COPIES = "validation rows that the training split also has"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowOptions:
+    longest: int
+    """The longest row that the model can take."""
+    block_size: int | None = None
+    """None: the shortest that covers 95% of the documents or answers."""
+    per_document: bool = False
+    chat_template: str | None = None
+    """A file, "model" or "none". None: the model's, if the records call for one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedRows:
+    kind: RowKind
+    splits: dict[str, SplitRows]
+    detection: Detection
+    left_out: dict[str, int]
+    """How many things gave no row, by a phrase that names them."""
+    too_long: int
+    """How many documents take several rows, or how many answers are cut short."""
+    template: ChatTemplate | None = None
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def load_rows(
+    corpus: Corpus,
+    options: CorpusOptions,
+    rows: RowOptions,
+    model: ModelToFit | None = None,
+    progress: Progress = silent,
+) -> LoadedRows | None:
+    """None if neither the options nor the records ask for rows, so that the corpus gives blocks."""
+    if rows.per_document:
+        loaded = _load_documents(corpus, options, rows, model, progress)
+    elif options.text.prompt_field or _is_chat(corpus, options, rows):
+        loaded = _load_answers(corpus, options, rows, model, progress)
+    else:
+        return None
+    for name, split in loaded.splits.items():
+        if not len(split.index):
+            raise _no_rows(name, corpus, loaded)
+    train, val = loaded.splits["train"], loaded.splits["val"]
+    left_out, warnings = Counter(loaded.left_out), loaded.warnings
+    if len((distinct := without_copies(val, train, progress)).index):
+        left_out[_COPIES], val = len(val.index) - len(distinct.index), distinct
+    else:
+        warnings += (COPIED_SPLIT,)
+    if left_out := +left_out:
+        warnings += (_left_out_sentence(left_out),)
+    splits = {"train": train, "val": val}
+    return replace(loaded, splits=splits, left_out=dict(left_out), warnings=warnings)
+
+
+def _left_out_sentence(left_out: Mapping[str, int]) -> str:
+    counts = "; ".join(f"{what} ({count:,})" for what, count in left_out.items() if count)
+    return f"These are left out: {counts}." if counts else ""
+
+
+def _no_rows(split: str, corpus: Corpus, loaded: LoadedRows) -> InputError:
+    hints = ["Each split needs at least one document or answer. Give more data."]
+    if loaded.left_out.get(answers.LONG_PROMPT):
+        hints = ["Raise --block-size, if the model's context allows it."]
+    elif loaded.kind == "documents":
+        hints.append("A text file is one document, unless --allow-special reads its end markers.")
+    message = f"The {split} split of {corpus} gives no rows. {_left_out_sentence(loaded.left_out)}"
+    return InputError(message.strip(), *hints)
+
+
+def _is_chat(corpus: Corpus, options: CorpusOptions, rows: RowOptions) -> bool:
+    """Records that have the text field are text, unless a template is asked for."""
+    if rows.chat_template not in (None, NO_TEMPLATE):
+        return True
+    if not isinstance(corpus, TextCorpus):
+        return False
+    outline = outline_of(corpus.train[0], options.text)
+    return outline.is_chat and options.text.text_field == "text"
+
+
+def _load_documents(
+    corpus: Corpus,
+    options: CorpusOptions,
+    rows: RowOptions,
+    model: ModelToFit | None,
+    progress: Progress,
+) -> LoadedRows:
+    detection = None
+    if is_text := isinstance(corpus, TextCorpus):  # refuse now, because encoding may take minutes
+        detection = detect_tokenizer(corpus, options, model)
+        _end_of_text(text_tokenizer(detection))
+    options = replace(options, whole_documents=True)
+    loaded = load_corpus(corpus, options, model, progress, detection=detection)
+    end_of_text = _end_of_documents(loaded)
+
+    left_out: Counter[str] = Counter()
+    tokens = loaded.splits
+    if is_text or corpus.val:
+        found = {s: documents.documents_of(tokens[s], end_of_text, left_out) for s in tokens}
+    else:
+        cut, whole = len(tokens["train"]), tokens["train"].joined(tokens["val"])
+        train, val = documents.parted(documents.documents_of(whole, end_of_text, left_out), cut)
+        cut = int(val.read(0, 1)["offset"][0]) if len(val) else len(whole)
+        tokens = {"train": whole.part(0, cut), "val": whole.part(cut, len(whole))}
+        found = {"train": train, "val": val.shifted(-cut)}
+    if not any(map(len, found.values())):
+        raise InputError(
+            f"{corpus} has no document that ends with the end-of-text id, {end_of_text}.",
+            "Give the records that the ids were made from, or leave out --per-document.",
+        )
+
+    size = rows.block_size or covering_length(found.values(), rows.longest)
+    splits = {
+        split: SplitRows(
+            tokens[split], RowIndex(documents.rows_of(index, size, left_out)), size, (end_of_text,)
+        )
+        for split, index in found.items()
+    }
+    return LoadedRows(
+        kind="documents",
+        splits=splits,
+        detection=loaded.detection,
+        left_out=left_out,
+        too_long=_count_longer(list(found.values()), size + 1),
+        warnings=loaded.warnings,
+        notes=loaded.notes,
+    )
+
+
+def _end_of_documents(loaded: LoadedCorpus) -> int:
+    """Where the tokenizer names no end-of-text id, an index of documents may show it."""
+    shared = None
+    if loaded.tokenizer.end_of_text is None:
+        shared = documents.shared_last_id(loaded.splits["train"].joined(loaded.splits["val"]))
+    return _end_of_text(loaded.tokenizer) if shared is None else shared
+
+
+def _end_of_text(tokenizer: BaseTokenizer) -> int:
+    if tokenizer.end_of_text is not None:
+        return tokenizer.end_of_text
+    value = {"hf": "TOKEN", "ids": "ID"}.get(tokenizer.name)
+    raise TokenizationError(
+        f"The {tokenizer.name} tokenizer has no end-of-text id, so the model could not end a row.",
+        f"Name one with --tokenization {tokenizer.name} --tokenizer-option end_of_text={value}."
+        if value
+        else "Use a model whose tokenizer has one, or make blocks, which need none.",
+    )
+
+
+def _load_answers(
+    corpus: Corpus,
+    options: CorpusOptions,
+    rows: RowOptions,
+    model: ModelToFit | None,
+    progress: Progress,
+) -> LoadedRows:
+    if not isinstance(corpus, TextCorpus):
+        raise InputError(
+            f"{corpus} holds token ids, which do not say where a prompt ends.",
+            "Give the records with --data, or use --per-document.",
+        )
+    detection = detect_tokenizer(corpus, options, model)
+    tokenizer, text = text_tokenizer(detection), options.text
+    template = None
+    if (choice := rows.chat_template or MODEL_TEMPLATE) != NO_TEMPLATE:
+        file = None if choice == MODEL_TEMPLATE else Path(choice)
+        template = template_for(detection.info, model.name if model else None, file)
+    if template is None and (rows.chat_template == MODEL_TEMPLATE or not text.prompt_field):
+        raise _no_template(corpus, options, rows, model)
+    chat = ChatEncoder(template, tokenizer, text.allow_special) if template else None
+    stops = chat.stops if chat else (_end_of_text(tokenizer),)
+
+    encoder = answers.AnswerEncoder(tokenizer, chat, stops, text, rows.block_size or rows.longest)
+    whole, left_out = encoder.encode(corpus, options.train_split, progress), encoder.left_out
+    indexes = [split.index for split in whole.values()]
+    size = rows.block_size or covering_length(indexes, rows.longest)
+    splits = {
+        name: replace(
+            split, index=RowIndex(answers.rows_of(split.index, size, left_out)), block_size=size
+        )
+        for name, split in whole.items()
+    }
+    notes = []
+    if chat and chat.marker_seen:
+        notes.append(
+            f"A message holds {chat.marker_seen}, which is encoded as ordinary text. "
+            "--allow-special makes it the special id."
+        )
+    return LoadedRows(
+        kind="chat" if chat else "answers",
+        splits=splits,
+        detection=detection,
+        left_out=left_out,
+        too_long=_count_longer(indexes, size),
+        template=template,
+        warnings=tuple(filter(None, [*encoder.warnings, detection.fit_warning])),
+        notes=tuple(notes),
+    )
+
+
+def _no_template(
+    corpus: Corpus, options: CorpusOptions, rows: RowOptions, model: ModelToFit | None
+) -> InputError:
+    outline = outline_of(corpus.train[0], options.text)
+    hints = ["Use the model's instruct version, or give a template with --chat-template FILE."]
+    if outline.chat_shape in (ChatShape.COMPLETION, ChatShape.ALPACA):
+        prompt, answer = SHAPE_FIELDS[outline.chat_shape]
+        hints.append(
+            f"Or read only those two fields, as plain text: --prompt-field {prompt} "
+            f"--answer-field {answer}"
+        )
+    lack = f"{model.name if model else 'the tokenizer'} has no chat template"
+    if rows.chat_template == NO_TEMPLATE:
+        lack = f"--chat-template is {NO_TEMPLATE}"
+    return InputError(f"{corpus} is read as chat, but {lack}.", *hints)
+
+
+def _count_longer(indexes: Sequence[RowIndex], size: int) -> int:
+    batches = (places for index in indexes for places in index.batches())
+    return sum(
+        int(np.count_nonzero((places["length"] > size) & (places["prompt"] < size)))
+        for places in batches
+    )

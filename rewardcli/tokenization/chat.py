@@ -1,0 +1,221 @@
+"""A model's chat template: finds it, runs it in Jinja's sandbox, and encodes what it writes."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from rewardcli import hub
+from rewardcli.errors import TokenizationError, first_line
+from rewardcli.files import read_json_object, read_small
+from rewardcli.tokenization.base import BaseTokenizer, Ids
+from rewardcli.tokenization.info import TokenizationInfo
+
+Messages = Sequence[Mapping[str, Any]]
+
+# Some templates write today's date. A fixed one lets a run continue on another day. This is the
+# date that Llama 3's templates write when they are given none.
+_DATE = date(2024, 7, 26)
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_PROBE = "\ufdd1answer\ufdd1"
+_SHIELD = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's own use
+_SHIELDED = re.compile(f"{_SHIELD}([0-9]+){_SHIELD}")
+_OTHER_TEMPLATE = "Give another template with --chat-template FILE."
+
+
+class TemplateRefusalError(TokenizationError):
+    """The template raised an error on a conversation."""
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    origin: str
+    """The file that it came from, for messages."""
+    tokens: Mapping[str, str] = field(default_factory=dict)
+    """The variables such as `eos_token` that it may read."""
+
+
+def template_for(
+    info: TokenizationInfo, model_name: str | None, file: Path | None = None
+) -> ChatTemplate | None:
+    """The template in `file`, or else the one beside the tokenizer, or else the model's."""
+    tokens: dict[str, str] = {}
+    names = [str(name) for name in (info.options.get("path"), model_name) if name]
+    for source in (str(Path(name).parent) if Path(name).is_file() else name for name in names):
+        if not (Path(source).is_dir() or hub.is_hub_name(source)):
+            continue
+        config = _json_of(source, "tokenizer_config.json")
+        named = _json_of(source, "special_tokens_map.json") | {k: v for k, v in config.items() if v}
+        tokens = _named_tokens(named) | tokens
+        if file:
+            continue
+        if path := hub.fetch(source, "chat_template.jinja", optional=True):
+            return ChatTemplate(_read(path), f"{source}/chat_template.jinja", tokens)
+        text = config.get("chat_template")
+        if isinstance(text, list):
+            by_name = {t.get("name"): t.get("template") for t in text if isinstance(t, dict)}
+            text = by_name.get("default")
+        if isinstance(text, str):
+            return ChatTemplate(text, f"{source}/tokenizer_config.json", tokens)
+    return ChatTemplate(_read(file), str(file), tokens) if file else None
+
+
+def _json_of(source: str, name: str) -> dict[str, Any]:
+    path = hub.fetch(source, name, optional=True)
+    return read_json_object(path, TokenizationError) if path else {}
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    values = {k: v.get("content") if isinstance(v, dict) else v for k, v in config.items()}
+    return {k: v for k, v in values.items() if k.endswith("_token") and isinstance(v, str)}
+
+
+def _read(path: Path) -> str:
+    try:
+        return read_small(path).decode("utf-8-sig")
+    except UnicodeError as error:
+        raise TokenizationError(f"{path} is not UTF-8 text: {first_line(error)}") from error
+
+
+@dataclass(frozen=True)
+class Turn:
+    ids: Ids
+    """The template's ids, from the start of the conversation to this answer's end-of-turn id."""
+    prompt_length: int
+
+
+class ChatEncoder:
+    def __init__(
+        self, template: ChatTemplate, tokenizer: BaseTokenizer, allow_special: bool = False
+    ) -> None:
+        self.template, self._tokenizer = template, tokenizer
+        self._compiled = _compile(template)
+        self._variables = dict(template.tokens)
+        if tokenizer.end_of_text is not None:
+            self._variables.setdefault("eos_token", tokenizer.decode([tokenizer.end_of_text]))
+        markers = sorted(tokenizer.special_tokens, key=len, reverse=True)
+        self._marker = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
+        self._to_shield = [_SHIELD, *([] if allow_special else markers)]
+        self._needs_shield = re.compile("|".join(map(re.escape, self._to_shield)))
+        self.marker_seen: str | None = None
+        """The first special token whose text was found in a message, and kept as text."""
+        self.end_of_turn = self._find_end_of_turn()
+
+    @property
+    def stops(self) -> tuple[int, ...]:
+        """The end-of-turn id, and then the end-of-text id if that is another."""
+        ids = dict.fromkeys([self.end_of_turn, self._tokenizer.end_of_text])
+        return tuple(i for i in ids if i is not None)
+
+    def turns(
+        self, messages: Messages, answers: Sequence[int], tools: Any = None
+    ) -> Iterator[Turn]:
+        """The turn for each of the assistant's messages whose index is in `answers`."""
+        messages, tools = self._shielded(list(messages)), self._shielded(tools)
+        for i in answers:
+            whole = self._render(messages[: i + 1], tools)
+            prompt = self._render(messages[:i], tools, add_generation_prompt=True)
+            if not whole.startswith(prompt):
+                # This template writes a prompt in another way once it has been answered.
+                probe = self._render([*messages[:i], {**messages[i], "content": _PROBE}], tools)
+                prompt = whole[: common_length(whole, probe)]
+            ids = self._encode(whole)
+            # One token may span the prompt's end and the answer's start. It counts as the answer's.
+            start = common_length(ids.tolist(), self._encode(prompt).tolist())
+            ends = np.flatnonzero(np.isin(ids[start:], self.stops))
+            if not start or not len(ends):
+                lack = "no end-of-turn token after" if start else "nothing before"
+                raise TemplateRefusalError(f"it writes {lack} message {i + 1}")
+            yield Turn(ids[: start + ends[0] + 1], start)
+
+    def _render(self, messages: Messages, tools: Any, add_generation_prompt: bool = False) -> str:
+        try:
+            return self._compiled(
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=add_generation_prompt,
+                **self._variables,
+            )
+        except Exception as error:  # a template's expressions can raise anything
+            raise TemplateRefusalError(first_line(error)) from error
+
+    def _find_end_of_turn(self) -> int:
+        """The first special token that the template writes after an answer."""
+        origin = self.template.origin
+        trial = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": _PROBE}]
+        try:
+            after = self._render(trial, None).partition(_PROBE)[2]
+        except TemplateRefusalError as error:
+            raise TokenizationError(
+                f"The chat template in {origin} fails on a simple conversation: {error.message}",
+                _OTHER_TEMPLATE,
+            ) from error
+        if not (marker := self._marker.search(after)):
+            raise TokenizationError(
+                f"The chat template in {origin} ends an answer with {after[:40]!r}, which holds "
+                "none of the tokenizer's special tokens, so sampling could not tell where to stop.",
+                _OTHER_TEMPLATE,
+            )
+        return int(self._tokenizer.encode_special(marker[0])[-1])
+
+    def _shielded(self, value: Any) -> Any:
+        """Replaces each marker in `value` with a placeholder, to tell it from the template's."""
+        if isinstance(value, str):
+            return self._needs_shield.sub(self._placeholder, value)
+        if isinstance(value, dict):
+            return {self._shielded(key): self._shielded(item) for key, item in value.items()}
+        return list(map(self._shielded, value)) if isinstance(value, list) else value
+
+    def _placeholder(self, match: re.Match[str]) -> str:
+        if match[0] != _SHIELD:
+            self.marker_seen = self.marker_seen or match[0]
+        return f"{_SHIELD}{self._to_shield.index(match[0])}{_SHIELD}"
+
+    def _encode(self, text: str) -> Ids:
+        if _SHIELD not in text:
+            return np.asarray(self._tokenizer.encode_checked(text, allow_special=True))
+        parts = self._marker.split(text)
+        parts[::2] = [_SHIELDED.sub(lambda m: self._to_shield[int(m[1])], p) for p in parts[::2]]
+        return np.asarray(self._tokenizer.encode_with_markers(parts))
+
+
+def common_length(a: Sequence[object], b: Sequence[object]) -> int:
+    shorter = min(len(a), len(b))
+    if a[:shorter] == b[:shorter]:
+        return shorter
+    return next(i for i in range(shorter) if a[i] != b[i])
+
+
+def _compile(template: ChatTemplate) -> Callable[..., str]:
+    """The settings, filters and functions are those that transformers gives to templates."""
+    from jinja2 import TemplateError
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def raise_exception(message: str) -> NoReturn:
+        raise TemplateError(message)
+
+    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        allowed = {k: v for k, v in options.items() if k in ("indent", "separators", "sort_keys")}
+        return json.dumps(value, ensure_ascii=ensure_ascii, **allowed)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = tojson
+    environment.globals |= {"raise_exception": raise_exception, "strftime_now": _DATE.strftime}
+    # transformers' `generation` tag only marks the answers, so a plain block can stand in for it.
+    source = _GENERATION_TAG.sub(r"\1\2with\3", template.source)
+    try:
+        return environment.from_string(source).render
+    except (TemplateError, RecursionError, SyntaxError) as error:
+        raise TokenizationError(
+            f"The chat template in {template.origin} is not valid Jinja: {first_line(error)}",
+            _OTHER_TEMPLATE,
+        ) from error
