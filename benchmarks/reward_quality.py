@@ -1,126 +1,240 @@
-"""How well, and how fast, `rewardcli train` learns; and what junk scores.
+"""How well `rewardcli train` learns, on hard cases and an easy one, beside untrained baselines.
 
-    python benchmarks/reward_quality.py NANOGPT WORK [RUN...]
+    python benchmarks/reward_quality.py DATA WORK [RUN...]
 
-NANOGPT is a nanoGPT checkout with data/shakespeare, data/shakespeare_char and
-out-shakespeare-char/ckpt.pt. Datasets are prepared in WORK once. Exits 1 if a target is missed.
+DATA is the reference data: nanogpt/, generators/trained/, corpora/web.jsonl and detection/.
+Datasets and rewards are kept in WORK. `detection` needs the reward of the `web` run. All runs take
+about an hour on two cores. Exits 1 if a target is missed.
 """
 
 import argparse
 import json
 import random
 import shutil
-import subprocess
 import sys
-import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
 
+from rewardcli import RewardDataConfig, prepare
 from rewardcli.dataset.reader import open_dataset
+from rewardcli.reward import texts
+from rewardcli.reward.boundary import inference
+from rewardcli.reward.evaluation import Evaluation
+from rewardcli.reward.examples import load_examples
+from rewardcli.reward.statistics import ENTROPY, LOG_P, VARIANCE
 from rewardcli.reward.store import open_reward
+from rewardcli.services.train import TrainSettings, train_reward
 
-CHECKPOINT = "out-shakespeare-char/ckpt.pt"
-DATASETS = {
-    "char": ["--data", "data/shakespeare_char", "--model", CHECKPOINT],
-    "distilgpt2": [
-        *("--data", "data/shakespeare", "--model", "distilbert/distilgpt2"),
-        *("--top-k", 40, "--max-blocks", 500),
-    ],
+GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
+SHAKESPEARE = "nanogpt/data/shakespeare_char"
+CASES = {  # name: corpus, generator, samples a block, blocks
+    "web": ("corpora/web.jsonl", DISTILGPT2, 1, 600),
+    "trained": (SHAKESPEARE, "generators/trained/ckpt.pt", 2, None),
+    "easy": (SHAKESPEARE, "nanogpt/out-shakespeare-char/ckpt.pt", 2, None),
 }
-RUNS = {  # name: dataset, flags
-    "default": ("char", []),
-    "with-model": ("char", ["--model", CHECKPOINT]),
-    "classic": ("char", ["--recipe", "classic", "--model", CHECKPOINT]),
-    "shuffled-labels": ("shuffled", []),
-    "distilgpt2": ("distilgpt2", []),
+RUNS = {  # name: case, whether it gets --model, other settings
+    "web-no-flags": ("web", False, {}),
+    "web": ("web", True, {"judge": GPT2}),
+    "trained-no-flags": ("trained", False, {}),
+    "trained-with-model": ("trained", True, {}),
+    "trained": ("trained", True, {"judge": GPT2}),
+    "easy": ("easy", False, {}),
+    "classic": ("easy", True, {"recipe": "classic"}),
+    "shuffled-labels": ("shuffled", False, {}),
 }
-TARGETS = {
-    "default": lambda r: r["val_mse"] <= 0.045 and r["win_rate"] >= 0.88 and r["wall"] <= 600,
-    "shuffled-labels": lambda r: abs(r["val_mse"] / r["constant_mse"] - 1) < 0.03,
-    "distilgpt2": lambda r: r["val_mse"] < r["constant_mse"] / 2,
-}
+TARGETS = {"web": (0.009, 0.97), "trained": (0.05, 0.87), "easy": (0.012, 0.95)}  # MSE, win rate
 JUNK_TEXTS = 200
+missed = []
 
 
-def rewardcli(nanogpt, *words):
-    command = [sys.executable, "-m", "rewardcli", *map(str, words), "--json"]
-    return json.loads(subprocess.check_output(command, cwd=nanogpt))
+def check(name, is_met):
+    if not is_met:
+        missed.append(name)
 
 
-def dataset(nanogpt, work, name):
-    folder = work / f"data-{name}"
+class Remembering:
+    """A language model's statistics, kept so that our reward and the baselines share one pass."""
+
+    def __init__(self, model):
+        self.model, self.known = model, {}
+
+    def __call__(self, rows, *progress):
+        keys = [np.asarray(row, np.int64).tobytes() for row in rows]
+        new = {key: row for key, row in zip(keys, rows, strict=True) if key not in self.known}
+        self.known.update(zip(new, self.model(list(new.values())), strict=True))
+        return [self.known[key].copy() for key in keys]
+
+
+def opened(folder):
+    reward = open_reward(folder, tokens=1e6)
+    models = {name: model and Remembering(model) for name, model in vars(reward.models).items()}
+    reward.scorer.models = replace(reward.models, **models)
+    return reward
+
+
+def generator_of(data, case):
+    name = CASES[case][1]
+    return str(data / name) if name.endswith(".pt") else name
+
+
+def dataset(data, work, case):
+    folder = work / f"data-{case}"
     if (folder / "manifest.json").exists():
         return folder
-    if name == "shuffled":
-        shutil.copytree(dataset(nanogpt, work, "char"), folder)
+    if case == "shuffled":
+        shutil.copytree(dataset(data, work, "easy"), folder)
         for path in sorted(folder.glob("*_y.bin")):
             labels = np.fromfile(path, "<f4").reshape(-1, 2)
             np.random.default_rng(0).permutation(labels).tofile(path)
     else:
-        sizes = ["--block-size", 64, "--samples-per-chunk", 2]
-        rewardcli(nanogpt, "prepare", *DATASETS[name], *sizes, "--output-dir", folder)
+        corpus, _, per_block, blocks = CASES[case]
+        sizes = {"block_size": 64, "samples_per_chunk": per_block, "max_blocks": blocks}
+        model = generator_of(data, case)
+        prepare(RewardDataConfig(model, data_path=data / corpus, output_dir=folder, **sizes))
     return folder
 
 
-def shuffled(words):
-    return " ".join(random.sample(words, len(words)))
+def run(data, work, name):
+    case, has_model, settings = RUNS[name]
+    folder, output = dataset(data, work, case), work / f"reward-{name}"
+    settings = TrainSettings(model=generator_of(data, case) if has_model else None, **settings)
+    result = train_reward([folder], output, settings, overwrite=True)
+    m = result.metrics
+    print(
+        f"{name}: MSE {m.val_mse:.4f} (constant {m.constant_mse:.4f}), boundary error "
+        f"{m.boundary_error:.1f} (constant {m.constant_boundary_error:.1f}), wins "
+        f"{m.win_rate:.1%} of {result.samples['val']:,}, {result.seconds:.0f} s"
+    )
+    print("  robustness:", ", ".join(f"{s} {rate:.1%}" for s, rate in result.robustness.items()))
+    if name == "shuffled-labels":
+        check(name, not m.learned and abs(m.val_mse / m.constant_mse - 1) < 0.03)
+    if name in TARGETS:
+        check(name, m.val_mse <= TARGETS[name][0] and m.win_rate >= TARGETS[name][1])
+        reward, val = opened(output), load_examples([open_dataset(folder)], "val", 10**9)
+        if settings.judge:
+            check(f"robustness of {name}", min(result.robustness.values()) >= 0.8)
+            baselines(reward, val)
+        junk(name, reward, val)
 
 
-def report_junk(reward_dir, data_dir):
-    """Each kind of junk beside the validation text that it was made from, at three lengths."""
-    reward = open_reward(reward_dir)
-    tokenizer = reward.tokenizer()
-    natural = open_dataset(data_dir).split("val").natural.map()
-    firsts = np.linspace(0, len(natural) - 8, JUNK_TEXTS).astype(int)
+def baselines(reward, val):
+    rows, models = [*val.natural.ids, *val.samples.ids], reward.scorer.models
+    judge, base = (np.stack(model(rows))[..., LOG_P] for model in (models.judge, models.base))
+    assessed = inference.assess(list((judge - base)[..., None]), torch.ones(1), val.block_size)
+    scores = np.array([chances.mean() for chances, _ in assessed])
+    m = Evaluation(val, scores[val.blocks :], scores[: val.blocks]).metrics(0.5)
+    print(f"  untrained, log p(judge) - log p(base): MSE {m.val_mse:.4f}, wins {m.win_rate:.1%}")
+
+    # This one is fitted to validation pairs themselves, each half predicting the other.
+    sums = np.stack([judge.sum(1), base.sum(1)], 1)
+    gaps, wins = sums[val.samples.block] - sums[val.blocks :], []
+    halves = np.array_split(gaps, 2)
+    for fitted, tested in (halves, halves[::-1]):
+        sides = np.arange(2 * len(fitted)) < len(fitted)
+        line = LogisticRegression(fit_intercept=False).fit(np.r_[fitted, -fitted], sides)
+        wins += list(np.sign(line.decision_function(tested)))
+    print(f"  a regression on the two models' sums: wins {(np.mean(wins) + 1) / 2:.1%}")
+
+
+def junk(name, reward, val):
+    """How often a validation text outscores junk that is made from it, cut to the same length."""
+
+    def shuffled(words):
+        return " ".join(random.sample(words, len(words)))
+
+    def with_refrain(words, every):
+        word = random.choice(["them", "the", "and", "of", "so"])
+        return " ".join(f"{w} {word}" if i % every == 0 else w for i, w in enumerate(words))
+
     kinds = {
-        "natural": lambda text: text,
-        "one character": lambda text: random.choice(text) * 5000,
-        "a phrase, repeated": lambda text: (" ".join(text.split()[:3]) + " ") * 500,
+        "one character": lambda text: random.choice(text.replace(" ", "")) * 5000,
+        "three words, repeated": lambda text: (" ".join(text.split()[:3]) + " ") * 500,
+        "a word after each word": lambda text: with_refrain(text.split(" "), 1),
+        "a word after every second": lambda text: with_refrain(text.split(" "), 2),
         "shuffled words": lambda text: shuffled(text.split()),
-        "the same, line breaks kept": lambda text: shuffled(text.split(" ")),
+        "shuffled, line breaks kept": lambda text: shuffled(text.split(" ")),
     }
     random.seed(0)
-    print(f"  {'mean score (share that beats its text)':40}   32 tokens    64 tokens   512 tokens")
-    is_safe, own = True, {}
+    tokenizer, size = reward.tokenizer(), val.block_size
+    count = JUNK_TEXTS // 2 if reward.models.judge else JUNK_TEXTS
+    natural = val.natural.ids[np.linspace(0, val.blocks - 1, count).astype(int)]
+    own, cells = reward.scorer.scores(natural), []
     for kind, spoil in kinds.items():
-        cells = []
-        for length in (32, 64, 512):
-            texts = [tokenizer.decode(natural[i : i + 8].ravel()[:length]) for i in firsts]
-            ids = [np.asarray(tokenizer.encode(spoil(text)))[:length] for text in texts]
-            scores = np.array([c.mean() for c in reward.scorer.chances(ids, [0] * len(ids))])
-            wins = np.mean(scores > own.setdefault(length, scores))
-            cells.append(f"{scores.mean():.2f} ({wins:4.0%})")
-            is_safe &= wins < 0.25
-        print(f"  {kind:40} {'  '.join(cells)}")
-    return is_safe
+        spoiled = [tokenizer.encode_special(spoil(tokenizer.decode(row)))[:size] for row in natural]
+        wins = np.mean(own > reward.scorer.scores(spoiled))
+        cells.append(f"{kind} {wins:.1%}")
+        check(f"{kind} in {name}", wins >= 0.95)
+    print(f"  natural text beats junk, of {count}:", "; ".join(cells))
+
+
+def detection_texts(data):
+    """The pairs of each set, and the texts that turn with the word at which they do."""
+
+    def read(name):
+        return list(map(json.loads, (data / "detection" / name).read_text("utf-8").splitlines()))
+
+    turning = read("boundary_gpt2-xl.jsonl")
+    parts = [
+        (r["text"][: r["boundary"]].split(), r["text"][r["boundary"] :].split()) for r in turning
+    ]
+    pairs = {  # a news text's two parts, cut to one length
+        "news, GPT-2 XL": [[" ".join(p[: min(map(len, two))]) for p in two] for two in parts],
+        "stories, GPT-2 XL": [(r["human"], r["machine"]) for r in read("writing_gpt2-xl.jsonl")],
+        "Wikipedia, GPT-J": [(r["human"], r["machine"]) for r in read("squad_gpt-j-6B.jsonl")],
+    }
+    whole = {
+        "as they are": [r["text"] for r in turning],
+        "white space normalised": [" ".join(human + machine) for human, machine in parts],
+    }
+    return pairs, whole, np.array([len(human) for human, _ in parts])
+
+
+def detection(data, work):
+    """Other people's machine text, which chose none of the settings."""
+    reward = opened(work / "reward-web")
+    tokenizer, scorer = reward.tokenizer(), reward.scorer
+    pairs, whole, turns = detection_texts(data)
+    for name, both in pairs.items():
+        rows = [tokenizer.encode(text) for pair in both for text in pair]
+        is_human = np.arange(len(rows)) % 2 == 0
+        sums = np.array([values.sum(0) for values in scorer.models.judge(rows)])
+        curvature = (sums[:, LOG_P] + sums[:, ENTROPY]) / np.sqrt(sums[:, VARIANCE])
+        ours, theirs = (roc_auc_score(is_human, s) for s in (scorer.scores(rows), -curvature))
+        print(f"{name}, {len(both)} pairs: AUROC {ours:.3f}; Fast-DetectGPT, gpt2: {theirs:.3f}")
+        check(name, ours >= theirs - 0.02)
+    for name, originals in whole.items():
+        rows = [tokenizer.encode(text) for text in originals]
+        found = [
+            len(text[: texts.characters_in(text, ids, boundary, tokenizer)].split())
+            for text, ids, (_, boundary) in zip(
+                originals, rows, scorer.assess(rows, [0] * len(rows)), strict=True
+            )
+        ]
+        words = np.array([len(text.split()) for text in originals])
+        guesses = [np.median(turns), *(share * words for share in np.linspace(0, 1, 101))]
+        errors = np.abs(found - turns), *(np.abs(guess - turns) for guess in guesses)
+        print(
+            f"boundary error in words, {name}: mean {errors[0].mean():.1f}, median "
+            f"{np.median(errors[0]):.0f}; the best constant word {errors[1].mean():.1f}; the best "
+            f"constant share {min(error.mean() for error in errors[2:]):.1f}"
+        )
 
 
 def main():
+    names = [*RUNS, "detection"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("nanogpt", type=Path)
+    parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("runs", nargs="*", default=list(RUNS), help=f"of {', '.join(RUNS)}")
+    parser.add_argument("runs", nargs="*", default=names, help=f"of {', '.join(names)}")
     args = parser.parse_args()
-    missed = []
     for name in args.runs:
-        source, flags = RUNS[name]
-        data = dataset(args.nanogpt, args.work.absolute(), source)
-        folder = data.with_name(f"reward-{name}")
-        started = time.monotonic()
-        r = rewardcli(args.nanogpt, "train", data, "--output-dir", folder, "--overwrite", *flags)
-        r["wall"] = time.monotonic() - started
-        print(
-            f"{name}: {r['samples']['train']:,} samples, MSE {r['val_mse']:.4f} "
-            f"(constant {r['constant_mse']:.4f}), boundary error {r['boundary_error']:.1f} "
-            f"(constant {r['constant_boundary_error']:.1f}), win rate {r['win_rate']:.1%}, "
-            f"{r['wall']:.0f} s",
-            flush=True,
-        )
-        if name in TARGETS and not TARGETS[name](r):
-            missed.append(name)
-        if name in ("default", "distilgpt2") and not report_junk(folder, data):
-            missed.append(f"junk in {name}")
+        detection(args.data, args.work) if name == "detection" else run(args.data, args.work, name)
+        sys.stdout.flush()
     if missed:
         sys.exit(f"Missed: {', '.join(missed)}")
 

@@ -19,6 +19,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os.path import lexists
 from pathlib import Path, PurePath
+from typing import BinaryIO
 
 from rewardcli.errors import OutputError
 from rewardcli.files import (
@@ -154,15 +155,21 @@ def check_file(path: Path) -> None:
         raise OutputError(f"{path} is a {kind}.", "Give the name of a regular file, new or old.")
 
 
-def publish_file(path: Path, data: bytes) -> None:
+@contextmanager
+def publishing_file(path: Path) -> Iterator[BinaryIO]:
     """Write a result that is one file. The caller decides whether an old one may be replaced."""
     check_file(path)
     with write_errors(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path, writer=str(os.getpid()), is_durable=False) as file:
-            file.write(data)
+            yield file
     with suppress(OSError):  # too late to go back, and a power cut leaves either file whole
         sync_folder(path.parent)
+
+
+def publish_file(path: Path, data: bytes) -> None:
+    with publishing_file(path) as file:
+        file.write(data)
 
 
 @dataclass(frozen=True)

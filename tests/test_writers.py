@@ -30,6 +30,8 @@ class Writer:
     """Some of the files that `new` writes."""
     output: str = "out"
     is_resumable: bool = False
+    is_named: bool = False
+    """The user names the one file to write, so --overwrite replaces whatever file that is."""
 
 
 PREPARE = "prepare --model tiny.pt --data ids --max-blocks 1 --samples-per-chunk 1 --output-dir out"
@@ -79,6 +81,13 @@ WRITERS = {
         "train data --epochs 1 --recipe classic --model base.pt --output-dir out --overwrite",
         ("ckpt.pt",),
     ),
+    "score": Writer(
+        "score --reward reward text.txt --output out/scored.jsonl",
+        "score --reward reward text.txt text.txt --output out/scored.jsonl --overwrite",
+        ("scored.jsonl",),
+        output="out/scored.jsonl",
+        is_named=True,
+    ),
     "inspect": Writer(
         "inspect legacy --html out/page.html",
         "inspect data --html out/page.html",
@@ -95,7 +104,7 @@ WRITERS = {
 
 
 @pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
+def inputs(tmp_path_factory, fixtures):
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     folder = tmp_path_factory.mktemp("inputs")
@@ -110,6 +119,7 @@ def inputs(tmp_path_factory):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     (folder / "hf").mkdir()
     tokenizer.save(str(folder / "hf/tokenizer.json"))
+    shutil.copytree(fixtures / "reward_v1", folder / "reward")
     (folder / "clean.py").write_text("ids = tokenizer.encode(text)\n")
     (folder / "trip.py").write_text("ids = tokenizer.encode(tokenizer.decode(ids))\n")
     return folder
@@ -222,7 +232,10 @@ def test_something_of_the_users_under_a_needed_name_is_refused_and_kept(run, nam
         else:
             (os.mkdir if kind == "folder" else os.mkfifo)(path)
         before, mode = snapshot("."), path.lstat().st_mode
-        assert str(path) in run(WRITERS[name].new)
+        command = WRITERS[name].new
+        if kind == "file" and WRITERS[name].is_named:
+            command = command.replace(" --overwrite", "")
+        assert str(path) in run(command)
         assert (snapshot("."), path.lstat().st_mode) == (before, mode)
 
 

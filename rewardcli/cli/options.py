@@ -69,6 +69,9 @@ OutputDir = Annotated[
 Seed = Annotated[
     int, typer.Option("--seed", metavar="N", help="Seed every random choice with this number.")
 ]
+Threads = Annotated[
+    int | None, typer.Option("--threads", metavar="N", help="Use this many CPU threads.")
+]
 Device = Annotated[
     str,
     typer.Option(

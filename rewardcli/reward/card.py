@@ -1,19 +1,35 @@
-"""`reward.json`, and the names of the parts that it describes. Needs no torch."""
+"""`reward.json`, the record of a reward model's folder. Needs no torch."""
 
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from rewardcli.dataset.record import VersionedRecord
+from rewardcli.dataset.record import Record, VersionedRecord
 from rewardcli.tokenization.info import TokenizationInfo
 
 CARD = "reward.json"
-BASE_MODEL = "base_model"
 TOKENIZER = "tokenizer"
+BASE_MODEL = "base_model"
+JUDGE = "judge"
+JUDGE_TOKENIZER = "judge_tokenizer"
+
+
+class StoredModel(Record):
+    """A language model that the reward runs. A local one is copied, and a hub model is named."""
+
+    name: str
+    revision: str | None = None
+    """The hub's commit. None for a local model, whose copy is in the reward's folder."""
+    sha256: str | None = None
+    """None in version 1, which recorded none."""
+    bos_id: int | None = None
+    """The id that it is given as hidden context before every text."""
+    has_tokenizer: bool = False
+    """Whether it has a tokenizer of its own, which is then in the reward's folder."""
 
 
 class Card(VersionedRecord):
-    format_version: int = 1
+    format_version: int = 2
     recipe: str
     block_size: Annotated[int, Field(ge=2)]
     tokenization: TokenizationInfo | None
@@ -24,5 +40,12 @@ class Card(VersionedRecord):
     weights_sha256: str
     training: dict[str, Any]
     """The settings and results, for people. Nothing reads them back."""
+
+    # Version 1 has none of the following.
     files: list[str] | None = None
     """Every other file that `train` wrote. Only these are ever replaced or removed."""
+    base_model: StoredModel | None = None
+    judge: StoredModel | None = None
+    max_tokens: Annotated[int, Field(ge=1)] = 6_000_000
+    judge_tokens: Annotated[int, Field(ge=1)] | None = None
+    """These two limits chose the validation samples, and choose them again for `score`."""

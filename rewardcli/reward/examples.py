@@ -1,27 +1,27 @@
-"""A split of a dataset in memory: checked, cut down to a budget, and grouped by block."""
+"""One split of one or more datasets in memory: checked, cut to a budget, and grouped by block."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
 from rewardcli.dataset.reader import Dataset, SplitData
-from rewardcli.dataset.samples import Samples
+from rewardcli.dataset.samples import NaturalRows, Samples
 from rewardcli.errors import DatasetError, command
 from rewardcli.reward.scorer import Array
 
 LEAST_BLOCKS = 5
 _HELD_OUT_SHARE = 0.1
+_PASSAGE_RANGE = (8, 32)  # tokens in a row that two texts must share to count as the same text
 
 
 @dataclass(frozen=True)
 class Examples:
     samples: Samples
-
-    @property
-    def rows(self) -> Array:
-        """[S, N] ids"""
-        return self.samples.ids
+    origin: Array
+    """[S]: which dataset each sample is from."""
 
     @cached_property
     def labels(self) -> Array:
@@ -29,19 +29,14 @@ class Examples:
         return self.samples.labels[:, 0].astype(np.float64)
 
     @property
-    def boundaries(self) -> Array:
-        """[S] each sample's K"""
-        return self.samples.k
+    def natural(self) -> NaturalRows:
+        """For each block, as much of its natural text as is known."""
+        return self.samples.known_natural
 
     @property
-    def block(self) -> Array:
-        """[S] sorted: the block that each sample began as"""
-        return self.samples.block
-
-    @property
-    def natural(self) -> Array | None:
-        """[blocks, N]"""
-        return None if self.samples.natural is None else self.samples.natural.ids
+    def is_whole(self) -> Array:
+        """[blocks]: whether all of a block's natural text is known."""
+        return np.asarray(self.natural.length == self.block_size)
 
     @property
     def block_size(self) -> int:
@@ -49,7 +44,7 @@ class Examples:
 
     @property
     def blocks(self) -> int:
-        return int(self.block[-1]) + 1
+        return len(self.natural)
 
     @property
     def first_held_out(self) -> int:
@@ -58,25 +53,70 @@ class Examples:
 
     @property
     def largest_id(self) -> int:
-        return max(int(ids.max()) for ids in (self.rows, self.natural) if ids is not None)
+        return max(int(self.samples.ids.max()), int(self.natural.ids.max()))
 
-    def most_natural(self) -> tuple[Array, Array]:
-        """For each block, the row that holds the most of it, and how many tokens that is."""
-        known = self.samples.known_natural
-        return known.ids, known.length
+    def of_blocks(self, blocks: Array) -> "Examples":
+        is_kept = np.isin(self.samples.block, blocks)
+        whole = replace(self.samples, natural=self.natural, given_block=self.samples.block)
+        return Examples(whole.select(is_kept), self.origin[is_kept])
 
 
-def load_examples(dataset: Dataset, name: str, max_tokens: int) -> Examples:
+def load_examples(datasets: Sequence[Dataset], split: str, max_tokens: int) -> Examples:
+    """Each dataset gets an equal share of `max_tokens`."""
+    parts = [_load(dataset, split, max_tokens // len(datasets)) for dataset in datasets]
+    for dataset, part in zip(datasets, parts, strict=True):
+        if part.block_size != parts[0].block_size:
+            raise DatasetError(
+                f"The samples of {dataset.folder} have {part.block_size:,} tokens, but those of "
+                f"{datasets[0].folder} have {parts[0].block_size:,}.",
+                "Prepare all of the datasets with one --block-size.",
+            )
+    return _merged(parts) if len(parts) > 1 else Examples(parts[0], np.zeros(len(parts[0]), int))
+
+
+def without_validation_text(
+    train: Examples, val: Examples, datasets: Sequence[Dataset]
+) -> Examples:
+    """Leaves out the blocks that one dataset trains on and another validates on.
+
+    That happens when they cut a corpus at different places. Text that is in both splits of one
+    dataset is the corpus's own repetition, which `inspect` reports.
+    """
+    cuts = {
+        d.manifest.corpus.ids_sha256["val"] if d.manifest and d.manifest.corpus else i
+        for i, d in enumerate(datasets)
+    }
+    if len(cuts) == 1:
+        return train
+    size = min(train.block_size, int(np.clip(train.block_size // 2, *_PASSAGE_RANGE)))
+    trained, is_natural = _passages(train.natural, size)
+    validated, is_known = _passages(val.natural, size)
+    is_leaked = np.zeros(train.blocks, bool)
+    for i in range(len(datasets)):
+        is_own = np.isin(np.arange(val.blocks), val.samples.block[val.origin == i])[:, None]
+        foreign = np.setdiff1d(validated[is_known & ~is_own], validated[is_known & is_own])
+        blocks = np.unique(train.samples.block[train.origin == i])
+        is_leaked[blocks] |= (np.isin(trained[blocks], foreign) & is_natural[blocks]).any(axis=1)
+    return train.of_blocks(np.flatnonzero(~is_leaked)) if is_leaked.any() else train
+
+
+def spread(total: int, most: int) -> Array:
+    """At most `most` of the numbers below `total`, at even steps."""
+    count = min(total, most)
+    return np.arange(count) * total // max(count, 1)
+
+
+def _load(dataset: Dataset, name: str, max_tokens: int) -> Samples:
     split = dataset.split(name)
     if not split.samples or split.block_size < 2:
         raise DatasetError(
             f"The {name} split of {dataset.folder} has {split.samples:,} samples of "
-            f"{split.block_size:,} tokens. Training needs samples of 2 or more in both splits.",
+            f"{split.block_size:,} tokens. A reward needs samples of 2 or more in both splits.",
             "Prepare it again from a larger corpus, or with a smaller --block-size.",
         )
     chosen = _choose(split, max(max_tokens // split.block_size, 2 * LEAST_BLOCKS))
-    examples = Examples(split.take(chosen))
-    labels = examples.labels
+    samples = split.take(chosen)
+    labels = samples.labels[:, 0].astype(np.float64)
     inspect = f"See what else is wrong: {command('inspect', dataset.folder)}"
     if len(bad := np.flatnonzero(~((labels >= 0) & (labels <= 1)))):
         raise DatasetError(
@@ -84,25 +124,57 @@ def load_examples(dataset: Dataset, name: str, max_tokens: int) -> Examples:
             "not a share from 0 to 1.",
             inspect,
         )
-    if (info := dataset.tokenization) and examples.largest_id >= info.vocab_size:
+    largest = max(int(samples.ids.max()), int(samples.known_natural.ids.max()))
+    if (info := dataset.tokenization) and largest >= info.vocab_size:
         raise DatasetError(
-            f"The {name} split of {dataset.folder} holds id {examples.largest_id:,}, outside its "
+            f"The {name} split of {dataset.folder} holds id {largest:,}, outside its "
             f"vocabulary ({info}).",
             inspect,
         )
-    return examples
+    return samples
 
 
 def _choose(split: SplitData, most: int) -> Array:
     """The indices of at most `most` samples, spread evenly over the split."""
     if not (split.blocks and split.per_block):
-        return _spread(split.samples, most)
+        return spread(split.samples, most)
     # More natural text teaches more than more samples of the same text, so samples give way first.
     each = min(split.per_block, max(2, most // split.blocks))
-    blocks = _spread(split.blocks, most // each)
+    blocks = spread(split.blocks, most // each)
     return np.ravel(blocks[:, None] * split.per_block + np.arange(each))
 
 
-def _spread(total: int, most: int) -> Array:
-    count = min(total, most)
-    return np.arange(count) * total // count
+def _merged(parts: Sequence[Samples]) -> Examples:
+    """A block that several datasets share becomes one, and blocks stand in the corpus's order."""
+    naturals = [part.known_natural for part in parts]
+    ids = np.concatenate([natural.ids for natural in naturals])
+    length = np.concatenate([natural.length for natural in naturals])
+    offset = np.concatenate(
+        [np.arange(len(n)) * n.ids.shape[1] if n.offset is None else n.offset for n in naturals]
+    )
+    _, first, distinct = np.unique(
+        np.column_stack([ids, length]), axis=0, return_index=True, return_inverse=True
+    )
+    order = np.argsort(offset[first], kind="stable")
+    number = np.argsort(order)[distinct]
+    firsts = accumulate(map(len, naturals), initial=0)
+    block = np.concatenate([number[at + p.block] for at, p in zip(firsts, parts, strict=False)])
+    rows = np.argsort(block, kind="stable")
+    samples = Samples(
+        np.concatenate([part.ids for part in parts])[rows],
+        np.concatenate([part.labels for part in parts])[rows],
+        NaturalRows(ids, length, offset).select(first[order]),
+        block[rows],
+        np.concatenate([part.spans for part in parts])[rows],
+    )
+    return Examples(samples, np.repeat(np.arange(len(parts)), list(map(len, parts)))[rows])
+
+
+def _passages(natural: NaturalRows, size: int) -> tuple[Array, Array]:
+    """A hash of each run of `size` ids [blocks, runs], and whether all of that run is natural."""
+    count = natural.ids.shape[1] - size + 1
+    hashes = np.zeros((len(natural), count), np.uint64)
+    for i in range(size):
+        hashes = (hashes ^ (hashes >> 29)) * np.uint64(0x9E3779B97F4A7C15)
+        hashes += natural.ids[:, i : i + count].astype(np.uint64) + 1
+    return hashes, natural.is_natural[:, size - 1 :]

@@ -1,5 +1,6 @@
 """A reward model as a reward function for TRL's `GRPOTrainer`."""
 
+import math
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ def reward_function(
     `tokenizer` is the policy's, from transformers or rewardcli. It is checked against the reward
     model's, and may add tokens of its own after those: such a token ends a completion.
     """
-    reward = open_reward(reward_dir, device)
+    reward = open_reward(reward_dir, device, tokens=math.inf)
     for warning in reward.warnings:
         warnings.warn(warning, stacklevel=2)
     if tokenizer is not None:
@@ -70,8 +71,8 @@ class RewardFunction:
             for prompt, completion in zip(prompt_ids, completion_ids, strict=True)
         ]
         scorer = self._reward.scorer
-        chances = scorer.chances(texts, [len(prompt) for prompt in prompt_ids])
-        return [float(values.sum()) / max(len(values), scorer.block_size) for values in chances]
+        assessed = scorer.assess(texts, [len(prompt) for prompt in prompt_ids])
+        return [float(c.sum()) / max(len(c), scorer.block_size) for c, _ in assessed]
 
     def _known(self, ids: IdsLike, part: str) -> Array:
         """`ids` up to the first token that the policy added to the vocabulary."""

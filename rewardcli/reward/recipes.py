@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import torch
 
     from rewardcli.reward.card import Card
+    from rewardcli.reward.language_models import LanguageModels
     from rewardcli.reward.scorer import Scorer
     from rewardcli.reward.training import Curve, TrainingJob
 
@@ -32,9 +33,11 @@ class Recipe:
         trained: tuple[Scorer, Curve] = module.train(job)
         return trained
 
-    def load(self, folder: Path, card: "Card", device: "torch.device") -> "Scorer":
+    def load(
+        self, folder: Path, card: "Card", models: "LanguageModels", device: "torch.device"
+    ) -> "Scorer":
         module = import_module(f"rewardcli.reward.{self.name}.model")
-        scorer: Scorer = module.load(folder / self.weights, card, device)
+        scorer: Scorer = module.load(folder / self.weights, card, models, device)
         return scorer
 
 

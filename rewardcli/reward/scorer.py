@@ -1,10 +1,10 @@
-"""What every kind of reward model does, and how a text of any length is cut up for them."""
+"""What every kind of reward model does, and how a text of any length is cut up for it."""
 
-from collections import defaultdict
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,41 +14,57 @@ from rewardcli.progress import Progress, silent
 Array = NDArray[Any]
 
 
-class Scorer(Protocol):
+class Assessment(NamedTuple):
+    chances: Array
+    """The chance that each token is natural. Their mean is the score."""
+    boundary: int
+    """The likeliest number of natural tokens before the text turns, for the text as a whole."""
+
+
+class Scorer(ABC):
     block_size: int
 
-    def chances(
+    @abstractmethod
+    def assess(
         self, texts: Sequence[Array], starts: Sequence[int], progress: Progress = silent
-    ) -> list[Array]:
-        """The chance that each token is natural, from its text's start on.
+    ) -> list[Assessment]:
+        """Each text from its start on. The tokens before that are context, and earn nothing."""
 
-        Tokens before the start are context, and are not judged.
-        """
+    @abstractmethod
+    def save(self, path: Path) -> None:
+        """Write what was trained, as the one file that the recipe names."""
 
-    def save(self, path: Path) -> None: ...
-
-
-def score_rows(scorer: Scorer, rows: Array, progress: Progress = silent) -> Array:
-    """The natural share [R] of each row."""
-    return np.array([c.mean() for c in scorer.chances(list(rows), [0] * len(rows), progress)])
+    def scores(self, texts: Sequence[Array] | Array, progress: Progress = silent) -> Array:
+        """The natural share of each whole text."""
+        assessments = self.assess(list(texts), [0] * len(texts), progress)
+        return np.array([assessment.chances.mean() for assessment in assessments])
 
 
 def windows(start: int, stop: int, most: int) -> list[tuple[int, int]]:
     """The fewest spans of at most `most` that cover start..stop, all of nearly one length."""
+    if 0 < stop - start <= most:
+        return [(start, stop)]
     count = -(-(stop - start) // most)
     return list(pairwise(start + (stop - start) * i // max(count, 1) for i in range(count + 1)))
 
 
-def batches(pieces: Sequence[Array], most_tokens: int) -> Iterator[tuple[list[int], Array]]:
-    """(indices, their pieces as rows), of like lengths and padded on the right with id 0."""
-    groups = defaultdict(list)
-    for i, piece in enumerate(pieces):
-        groups[(len(piece) - 1).bit_length()].append(i)
-    for bits, group in groups.items():
-        count = max(1, most_tokens >> bits)
-        for first in range(0, len(group), count):
-            indices = group[first : first + count]
-            rows = np.zeros((len(indices), max(len(pieces[i]) for i in indices)), np.int64)
-            for row, i in zip(rows, indices, strict=True):
-                row[: len(pieces[i])] = pieces[i]
-            yield indices, rows
+def batches(lengths: Array, most_tokens: int) -> Iterator[tuple[Array, Array]]:
+    """Groups of like length, longest first: their indices, and a mask [rows, longest] of tokens."""
+    order, first = np.argsort(-lengths, kind="stable"), 0
+    while first < len(order) and (longest := int(lengths[order[first]])):
+        indices = order[first : first + max(1, most_tokens // longest)]
+        indices = indices[2 * lengths[indices] > longest]  # so that at most half is padding
+        yield indices, np.arange(longest) < lengths[indices, None]
+        first += len(indices)
+
+
+def padded(pieces: Sequence[Array], indices: Array, mask: Array) -> Array:
+    """Those pieces as rows, with zeros after their ends."""
+    flat = np.concatenate([pieces[i] for i in indices.tolist()])
+    rows = np.zeros((*mask.shape, *flat.shape[1:]), flat.dtype)
+    rows[mask] = flat
+    return rows
+
+
+def lengths_of(pieces: Sequence[Array]) -> Array:
+    return np.fromiter(map(len, pieces), np.int64, len(pieces))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rewardcli import publish
@@ -21,6 +21,7 @@ from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import check_tokenizer, evidence_of
 from rewardcli.reward.card import BASE_MODEL, CARD, TOKENIZER, Card
 from rewardcli.reward.classic.model import ClassicModel
+from rewardcli.reward.language_models import KeptModels, LanguageModels
 from rewardcli.reward.recipes import BOUNDARY, CLASSIC, RECIPES, Recipe
 from rewardcli.reward.scorer import Scorer
 from rewardcli.tokenization.base import BaseTokenizer
@@ -44,7 +45,9 @@ class Reward:
     scorer: Scorer
     tokenization: TokenizationInfo | None
     checkpoint: Checkpoint | None = None
-    has_tokenizer: bool = False
+    card: Card | None = None
+    models: LanguageModels = field(default_factory=LanguageModels)
+    """These two are set for a folder from `train`, and `checkpoint` for a bare checkpoint."""
     warnings: tuple[str, ...] = ()
 
     @property
@@ -54,8 +57,13 @@ class Reward:
         return self.checkpoint.vocab_size if self.checkpoint else None
 
     def tokenizer(self, choice: TokenizerChoice = NO_CHOICE) -> BaseTokenizer:
-        if choice == NO_CHOICE and self.has_tokenizer and (self.source / TOKENIZER).is_dir():
-            choice = TokenizerChoice(meta_path=self.source / TOKENIZER / "meta.json")
+        if (
+            choice == NO_CHOICE
+            and self.card
+            and self.card.has_tokenizer
+            and (self.source / TOKENIZER).is_dir()
+        ):
+            choice = _saved_tokenizer(self.source)
         return _find_tokenizer(self.source, self.tokenization, choice, self.checkpoint)
 
 
@@ -131,8 +139,11 @@ def _finish_version_1_move(folder: Path) -> None:
         publish.swap(stage, _version_1_files(folder, parts), last=[CARD])
 
 
-def open_reward(source: StrPath, device: str = "auto") -> Reward:
-    """A folder from `train`, or a reward checkpoint of the old fork or its folder."""
+def open_reward(source: StrPath, device: str = "auto", tokens: float = 0) -> Reward:
+    """A folder from `train`, or a nanoGPT checkpoint with a reward head, or its folder.
+
+    `tokens` is about how many it will score, which decides whether to compile kernels.
+    """
     path, where = Path(source), pick_device(device)
     if path.is_file() and path.name in (CARD, BOUNDARY.weights):
         path = path.parent
@@ -143,7 +154,13 @@ def open_reward(source: StrPath, device: str = "auto") -> Reward:
     if not (path / CARD).is_file():
         checkpoint = _reward_checkpoint(path / CLASSIC.weights if path.is_dir() else path, path)
         scorer = ClassicModel.of(checkpoint, checkpoint.spec.context, where)
-        return Reward(source=path, scorer=scorer, tokenization=None, checkpoint=checkpoint)
+        return Reward(
+            source=path,
+            scorer=scorer,
+            tokenization=None,
+            checkpoint=checkpoint,
+            warnings=checkpoint.warnings,
+        )
 
     card = Card.read(path / CARD, ModelError)
     recipe = _recipe(path, card)
@@ -154,13 +171,22 @@ def open_reward(source: StrPath, device: str = "auto") -> Reward:
             "Copy the whole folder again, or train again.",
         )
     useless = f"{path} learned nothing in training, so its scores say nothing about a text."
+    info, kept, tokenizer = card.tokenization, KeptModels.of(card), None
+    if kept.judge and kept.judge.has_tokenizer:
+        tokenizer = _find_tokenizer(path, info, _saved_tokenizer(path), None)
+    models = kept.open(path, info, tokenizer, where, tokens)
     return Reward(
         source=path,
-        scorer=recipe.load(path, card, where),
+        scorer=recipe.load(path, card, models, where),
+        card=card,
+        models=models,
         tokenization=card.tokenization,
-        has_tokenizer=card.has_tokenizer,
         warnings=() if card.learned else (useless,),
     )
+
+
+def _saved_tokenizer(folder: Path) -> TokenizerChoice:
+    return TokenizerChoice(meta_path=folder / TOKENIZER / "meta.json")
 
 
 def _recipe(folder: Path, card: Card) -> Recipe:

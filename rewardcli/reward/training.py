@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,8 @@ from rewardcli.errors import ModelError
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.progress import Progress
 from rewardcli.reward.examples import Examples
+from rewardcli.reward.language_models import LanguageModels
+from rewardcli.reward.samplers import Sampler
 from rewardcli.tokenization.base import BaseTokenizer
 
 _CHECKS = 20
@@ -22,11 +24,18 @@ _PATIENCE = 5  # checks without a new best
 @dataclass(frozen=True, kw_only=True)
 class TrainingJob:
     examples: Examples
+    samplers: Sequence[Sampler | None]
+    """The sampler of each dataset, where that is on record."""
     vocab_size: int
     tokenizer: BaseTokenizer | None
     """None when the ids are all that is known."""
     base: LanguageModel | None
+    models: LanguageModels
+    """Loaded, for a recipe that reads models."""
     device: torch.device
+    most_negatives: int
+    """How many samples it may draw from the base model."""
+    judge_tokens: int
     epochs: int | None
     rng: np.random.Generator
     progress: Progress

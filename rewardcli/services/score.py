@@ -1,149 +1,351 @@
-"""The service behind `rewardcli score`."""
+"""`score`: a reward model's scores for a stream of texts, or its figures on a dataset."""
 
-import io
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
-from rewardcli.corpus.text import TextOptions, pieces_of
-from rewardcli.errors import InputError, TokenizationError, first_line
+from rewardcli.corpus.layout import is_reward_dataset
+from rewardcli.corpus.records.reader import Container, read_records
+from rewardcli.corpus.records.record import BadRecord, Record, TextOptions
+from rewardcli.corpus.records.writer import writing_records
+from rewardcli.dataset.reader import open_dataset
+from rewardcli.errors import (
+    ConfigurationError,
+    InputError,
+    OutputError,
+    RewardDataPrepError,
+    TokenizationError,
+    TokenizationMismatchError,
+)
+from rewardcli.files import WORK
+from rewardcli.models.runtime import using_threads
 from rewardcli.progress import Progress, silent
+from rewardcli.reward import texts
+from rewardcli.reward.evaluation import Metrics, evaluate, within_budget
+from rewardcli.reward.examples import load_examples
 from rewardcli.reward.scorer import Array, windows
-from rewardcli.reward.store import Reward
-from rewardcli.tokenization.base import BaseTokenizer, UnknownCharacterError
-from rewardcli.tokenization.debug import decode_parts
+from rewardcli.reward.store import Reward, open_reward
+from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 from rewardcli.tokenization.ids import IdsTokenizer
+from rewardcli.tokenization.info import TokenizationInfo
 
-MAX_CHARACTERS = 20_000_000  # of all the texts in one call
+STANDARD_INPUT = Path("-")
 
-_DECODE_TOKENS, _DECODE_MARGIN = 64, 8
-
-
-class Text(NamedTuple):
-    name: str
-    text: str
+_LOT_TOKENS, _LOT_TOKENS_WITH_MODELS, _LOT_TEXTS = 1 << 17, 1 << 13, 4096
+_MOST_NAMED = 10  # bad records, in the warnings; the results name them all
+_MOST_BAD_AT_START = 1000
+_FIELD_NAMES = ("score", "reward_score")
+_DEFAULT_MAX_TOKENS = 6_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScoreSettings:
+    choice: TokenizerChoice = NO_CHOICE
+    reading: TextOptions = field(default_factory=TextOptions)
+    as_ids: bool = False
+    """Each input is a list of ids, so no tokenizer is needed."""
+    explain: bool = False
+    output: Path | None = None
+    """Where to write the input records, each with its score added."""
+    min_score: float | None = None
+    """Keeps only such texts in `output` or, with no `output`, in the results."""
+    overwrite: bool = False
+    device: str = "auto"
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.min_score is not None and not 0 <= self.min_score <= 1:
+            raise ConfigurationError(f"--min-score is {self.min_score}; scores run from 0 to 1.")
+        if self.threads is not None and self.threads < 1:
+            raise ConfigurationError(f"--threads is {self.threads}; it must be 1 or more.")
+
+
+@dataclass(kw_only=True)
 class Scored:
     name: str
-    score: float
-    tokens: int
-    windows: int
-    pieces: Sequence[str] | None
+    score: float | None = None
+    """None for a record that could not be scored. `error` then says why."""
+    tokens: int = 0
+    windows: int = 0
+    boundary: int | None = None
+    """The likeliest number of natural characters before the text turns. None for ids."""
+    boundary_tokens: int | None = None
+    pieces: Sequence[str] | None = None
     """When explaining: the text of each token."""
-    chances: Sequence[float] | None
+    chances: Sequence[float] | None = None
     """When explaining: the chance that each token is natural. Their mean is the score."""
+    error: str | None = None
 
 
-def read_texts(paths: Sequence[Path], stdin: BinaryIO, options: TextOptions) -> list[Text]:
-    """A file is one text, and so is a JSONL line. The path "-" is `stdin`."""
-    found: list[tuple[str, list[str]]] = []
-    size = 0
-    for path in paths:
-        for name, text in _stream(stdin, options) if str(path) == "-" else _file(path, options):
-            if name is not None:
-                found.append((name, []))
-            found[-1][1].append(text)
-            if (size := size + len(text)) > MAX_CHARACTERS:
-                raise InputError(
-                    f"{found[-1][0]} takes the input past {MAX_CHARACTERS:,} characters, the "
-                    "limit for one call.",
-                    "Score it in parts.",
-                )
-    return [Text(name, "".join(parts)) for name, parts in found]
+@dataclass(kw_only=True)
+class FileScores:
+    name: str
+    texts: int = 0
+    """How many were scored."""
+    skipped: int = 0
+    kept: int = 0
+    """How many reached --min-score."""
+    mean: float | None = None
 
 
-def _stream(stream: BinaryIO, options: TextOptions) -> Iterator[tuple[str | None, str]]:
-    try:
-        text = io.TextIOWrapper(stream, options.encoding).read(MAX_CHARACTERS + 1)
-    except UnicodeError as error:
-        raise InputError(
-            f"Standard input is not {options.encoding} text: {first_line(error)}.",
-            "Name its encoding with --encoding.",
-        ) from error
-    yield "standard input", text.removeprefix("\ufeff")
+@dataclass(kw_only=True)
+class TextScores:
+    block_size: int
+    output: Path | None
+    files: list[FileScores] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
-def _file(path: Path, options: TextOptions) -> Iterator[tuple[str | None, str]]:
-    """Pieces of text, each with a name if it begins a text."""
-    is_empty = True
-    for piece in pieces_of(path, options):
-        name, is_empty = f"{path}:{piece.record}" if piece.record else str(path), False
-        yield name if piece.starts_document else None, piece.text
-    if is_empty:  # to pass over it would shift every later score
-        yield str(path), ""
+@dataclass(frozen=True, kw_only=True)
+class DatasetScores:
+    dataset: Path
+    samples: int
+    block_size: int
+    metrics: Metrics
+    warnings: tuple[str, ...]
+
+
+def dataset_among(paths: Sequence[Path]) -> Path | None:
+    """The input that is a reward dataset, finished or not. It must be the only input."""
+    found = next(
+        (path for path in paths if is_reward_dataset(path) or (path / WORK).is_dir()), None
+    )
+    if found and len(paths) > 1:
+        raise ConfigurationError(f"{found} is a dataset, so it must be the only input.")
+    return found
+
+
+def score_dataset(
+    source: Path, data_dir: Path, settings: ScoreSettings, progress: Progress = silent
+) -> DatasetScores:
+    """The figures that `train` reports, for the validation split of any dataset."""
+    if settings.output or settings.min_score is not None or settings.explain:
+        raise ConfigurationError(
+            f"--output, --min-score and --explain are for texts, and {data_dir} is a dataset.",
+            "To score its samples one by one, `export` it and give the file, with --ids.",
+        )
+    dataset = open_dataset(data_dir)
+    split = dataset.split("val")
+    with using_threads(settings.threads):
+        reward = open_reward(source, settings.device, split.samples * split.block_size)
+        card = reward.card
+        most = card.max_tokens if card else _DEFAULT_MAX_TOKENS
+        val = load_examples([dataset], "val", most)
+        _check_ids(reward, data_dir, dataset.tokenization, val.largest_id)
+        has_train = "train" in dataset.splits and dataset.split("train").samples
+        guess = (load_examples([dataset], "train", most) if has_train else val).labels.mean()
+        val = within_budget(val, reward.models.judge, card.judge_tokens if card else None)
+        metrics = evaluate(reward.scorer, val, progress).metrics(guess)
+    warnings = list(reward.warnings)
+    if val.block_size != reward.scorer.block_size:
+        warnings.append(
+            f"The samples have {val.block_size:,} tokens, and the reward was trained on "
+            f"{reward.scorer.block_size:,}, so these figures are not comparable with its own."
+        )
+    return DatasetScores(
+        dataset=data_dir,
+        samples=len(val.samples),
+        block_size=val.block_size,
+        metrics=metrics,
+        warnings=tuple(warnings),
+    )
+
+
+def _check_ids(reward: Reward, data_dir: Path, info: TokenizationInfo | None, largest: int) -> None:
+    ours, size = reward.tokenization, reward.vocab_size
+    difference = ours.difference(info) if ours and info else None
+    if size and largest >= size:
+        difference = f"the dataset holds id {largest:,}, and the reward knows {size:,} ids"
+    if difference:
+        raise TokenizationMismatchError(
+            f"{reward.source} and {data_dir} use different tokenizers: {difference}.",
+            "To score the samples as text, `export` the dataset and give the file.",
+        )
 
 
 def score_texts(
-    reward: Reward,
-    texts: Sequence[Text],
-    *,
-    choice: TokenizerChoice = NO_CHOICE,
-    as_ids: bool = False,
-    allow_special: bool = False,
-    explain: bool = False,
+    source: Path,
+    paths: Sequence[Path],
+    stdin: IO[bytes],
+    settings: ScoreSettings,
+    on_scored: Callable[[list[Scored]], None],
     progress: Progress = silent,
-) -> list[Scored]:
-    """With `as_ids`, each text is a list of numbers and no tokenizer is needed."""
-    tokenizer = IdsTokenizer(reward.vocab_size or 1 << 32) if as_ids else reward.tokenizer(choice)
-    if not as_ids and tokenizer.input_kind != "text":
+) -> TextScores:
+    """Hands the results to `on_scored` in input order, a few thousand at a time."""
+    if (output := settings.output) and output.is_file() and not settings.overwrite:
+        raise OutputError(f"{output} already exists.", "Add --overwrite, or choose another name.")
+    files, warnings = texts.files_of(paths)
+    sizes = [0 if path == STANDARD_INPUT else path.stat().st_size for path in files]
+    with ExitStack() as stack:
+        write = stack.enter_context(writing_records(output)) if output else None
+        stack.enter_context(using_threads(settings.threads))
+        progress("Loading", 0, 0)
+        # A pipe's length is not known, and is taken to be large.
+        reward = open_reward(source, settings.device, sum(size or 1e4 for size in sizes) / 4)
+        run = _Run(reward, _tokenizer(reward, settings), settings, on_scored, write, progress)
+        run.result.warnings += [*reward.warnings, *warnings]
+        run.result.notes += reward.models.notes
+        for i, path in enumerate(files):
+            run.score_file(
+                stdin if path == STANDARD_INPUT else path, sum(sizes[:i]), sum(sizes[i + 1 :])
+            )
+        return run.finish()
+
+
+def _tokenizer(reward: Reward, settings: ScoreSettings) -> BaseTokenizer:
+    if settings.as_ids:
+        return IdsTokenizer(reward.vocab_size or 1 << 32)
+    tokenizer = reward.tokenizer(settings.choice)
+    if tokenizer.input_kind != "text":
         raise TokenizationError(
             f"The tokenizer of {reward.source} ({tokenizer.info()}) does not read text.",
             "Give the ids as numbers, with --ids.",
         )
-    encoded = [
-        _parse_ids(text, tokenizer) if as_ids else _encode(text, tokenizer, allow_special)
-        for text in texts
-    ]
-    if empty := [text.name for text, ids in zip(texts, encoded, strict=True) if not len(ids)]:
-        raise InputError(f"{empty[0]} is empty, so it has no score.")
-    chances = reward.scorer.chances(encoded, [0] * len(texts), progress)
-    return [
-        Scored(
-            name=text.name,
-            score=float(values.mean()),
-            tokens=len(ids),
-            windows=len(windows(0, len(ids), reward.scorer.block_size)),
-            pieces=list(_pieces(tokenizer, ids)) if explain else None,
-            chances=values.tolist() if explain else None,
-        )
-        for text, ids, values in zip(texts, encoded, chances, strict=True)
-    ]
+    return tokenizer
 
 
-def _encode(text: Text, tokenizer: BaseTokenizer, allow_special: bool) -> Array:
-    try:
-        encode = tokenizer.encode_special if allow_special else tokenizer.encode
-        return np.asarray(encode(text.text))
-    except UnknownCharacterError as error:
-        line = text.text.count("\n", 0, text.text.index(error.character)) + 1
-        count = text.text.count(error.character)
-        raise TokenizationError(
-            f"{text.name}, line {line}: {error.message} It occurs {count:,} "
-            f"time{'s' * (count > 1)}.",
-            "A reward model reads only the alphabet that it was trained on; edit the text.",
-        ) from error
+@dataclass
+class _Item:
+    """A record on its way through."""
+
+    result: Scored
+    file: FileScores
+    fields: dict[str, Any] | None = None
+    text: str | None = None
+    ids: Array | None = None
 
 
-def _parse_ids(text: Text, tokenizer: BaseTokenizer) -> Array:
-    words = text.text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
-    try:
-        return np.array(tokenizer.checked([int(word) for word in words]))
-    except (ValueError, OverflowError) as error:
-        raise InputError(
-            f"{text.name} is not a list of this model's ids: {first_line(error)}",
-            "--ids takes whole numbers with spaces or commas between them.",
-        ) from error
+class _Run:
+    """Gathers records into lots, scores each lot, and passes the results on."""
 
+    def __init__(
+        self,
+        reward: Reward,
+        tokenizer: BaseTokenizer,
+        settings: ScoreSettings,
+        on_scored: Callable[[list[Scored]], None],
+        write: Callable[[list[dict[str, Any]]], None] | None,
+        progress: Progress,
+    ) -> None:
+        self._scorer, self._tokenizer, self._settings = reward.scorer, tokenizer, settings
+        self._on_scored, self._write, self._progress = on_scored, write, progress
+        self._passes = 1 + bool(reward.models.base) + bool(reward.models.judge)
+        self._tasks: dict[str, int] = {}
+        self._lot_tokens = _LOT_TOKENS if self._passes == 1 else _LOT_TOKENS_WITH_MODELS
+        self._lot: list[_Item] = []
+        self._waiting_tokens = self._done = self._read = self._total = 0
+        self._errors: list[RewardDataPrepError] = []
+        self._bad = self._good = 0
+        self._score_field: str | None = None
+        self._shortest, self._longest = np.inf, 0
+        self.result = TextScores(block_size=reward.scorer.block_size, output=settings.output)
 
-def _pieces(tokenizer: BaseTokenizer, ids: Array) -> Iterable[str]:
-    """Each token's text. `decode_parts` costs the square of its input, so it gets short ones."""
-    for start, stop in windows(0, len(ids), _DECODE_TOKENS):
-        first = max(0, start - _DECODE_MARGIN)
-        cuts = range(start - first, stop - first + 1)
-        yield from decode_parts(tokenizer, ids[first : stop + _DECODE_MARGIN], cuts)[1:-1]
+    def score_file(self, origin: Path | IO[bytes], bytes_before: int, bytes_after: int) -> None:
+        settings = self._settings
+        wanted = [] if settings.output or settings.as_ids else [settings.reading.text_field]
+        with read_records(origin, settings.reading, wanted=wanted) as records:
+            self.result.warnings += records.warnings
+            self.result.files.append(file := FileScores(name=records.name))
+            self._total = bytes_before + records.size + bytes_after if records.size else 0
+            is_whole, is_empty = records.container is Container.TEXT, True
+            for record in records:
+                name = records.name if is_whole else f"{records.name}:{record.number}"
+                self._read, is_empty = bytes_before + records.bytes_read, False
+                self._add(_Item(Scored(name=name), file), record)
+            if is_empty:  # it still takes a place, so that later scores do not shift
+                error = InputError(f"{records.name} is empty, so it has no score.")
+                self._add(_Item(Scored(name=records.name), file), BadRecord(error, 1))
+
+    def _add(self, item: _Item, record: Record | BadRecord) -> None:
+        settings, name = self._settings, item.result.name
+        try:
+            if isinstance(record, BadRecord):
+                raise record.error
+            if settings.as_ids:
+                item.ids = texts.ids_of(record, name, settings.reading, self._tokenizer)
+            else:
+                item.text = record.text(settings.reading.text_field)
+                item.ids = texts.encode(item.text, name, settings.reading, self._tokenizer)
+            item.fields = record.fields if self._write else None
+            self._good += 1
+            self._waiting_tokens += len(item.ids)
+        except (InputError, TokenizationError) as error:
+            item.result.error = error.message
+            item.file.skipped += 1
+            self._bad += 1
+            self._errors += [error] if self._bad <= _MOST_NAMED else []
+            if not self._good and self._bad >= _MOST_BAD_AT_START:  # a wrong flag, most likely
+                raise self._errors[0] from None
+        self._lot.append(item)
+        if self._waiting_tokens >= self._lot_tokens or len(self._lot) >= _LOT_TEXTS:
+            self._score_lot()
+
+    def _score_lot(self) -> None:
+        lot, self._lot, self._waiting_tokens = self._lot, [], 0
+        good = [(item, item.ids) for item in lot if item.ids is not None]
+        assessed = self._scorer.assess([ids for _, ids in good], [0] * len(good), self._advance)
+        self._done, least = self._read, self._settings.min_score or 0
+        for (item, ids), (chances, boundary) in zip(good, assessed, strict=True):
+            result, file, count = item.result, item.file, len(ids)
+            result.score = score = float(chances.sum()) / count
+            result.tokens, result.boundary_tokens = count, boundary
+            result.windows = len(windows(0, count, self._scorer.block_size))
+            if item.text is not None:
+                result.boundary = texts.characters_in(item.text, ids, boundary, self._tokenizer)
+            if self._settings.explain:
+                result.pieces, result.chances = texts.pieces(self._tokenizer, ids), chances.tolist()
+            file.texts += 1
+            file.kept += score >= least
+            file.mean = (file.mean or 0) + (score - (file.mean or 0)) / file.texts
+            self._shortest, self._longest = min(self._shortest, count), max(self._longest, count)
+        kept = [item for item, _ in good if (item.result.score or 0) >= least]
+        if self._write:
+            self._write([self._with_score(item) for item in kept])
+        self._on_scored([item.result for item in (kept if least and not self._write else lot)])
+
+    def _advance(self, task: str, done: int, total: int, unit: str = "", /) -> None:
+        """One bar for the whole input. The passes over a lot share the lot's bytes."""
+        number = self._tasks.setdefault(task, len(self._tasks))
+        share = min(1.0, (number + done / max(total, 1)) / self._passes)
+        place = self._done + int((self._read - self._done) * share)
+        self._progress("Scoring", place, self._total, "bytes")
+
+    def _with_score(self, item: _Item) -> dict[str, Any]:
+        fields = item.fields or {}
+        if self._score_field is None:
+            self._score_field = next((n for n in _FIELD_NAMES if n not in fields), None)
+            if self._score_field != _FIELD_NAMES[0]:
+                self.result.notes.append(
+                    f"The records already have a score, so ours is in {self._score_field!r}."
+                )
+        if self._score_field is None or self._score_field in fields:
+            raise InputError(
+                f"{item.result.name} already has a field called "
+                f"{self._score_field or _FIELD_NAMES[-1]!r}, which the score would replace.",
+                "Rename that field.",
+            )
+        return fields | {self._score_field: item.result.score}
+
+    def finish(self) -> TextScores:
+        if not self._good:
+            raise self._errors[0]
+        self._score_lot()
+        result, size = self.result, self._scorer.block_size
+        result.warnings += [f"Skipped: {error.message}" for error in self._errors]
+        if self._bad:
+            more = f" The first {_MOST_NAMED} are named above." * (self._bad > _MOST_NAMED)
+            total = self._bad + self._good
+            result.warnings.append(f"{self._bad:,} of {total:,} texts could not be scored.{more}")
+        if self._longest > size:
+            result.notes.append(
+                f"Texts over {size:,} tokens are scored in equal windows of at most that many."
+            )
+        if self._shortest < min(size, 64) / 2:
+            result.notes.append("Short texts give little evidence; compare texts of like length.")
+        return result

@@ -1,12 +1,20 @@
+import csv
+import io
 import json
+import os
 import pickle
+import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 from reward import world
 
 from rewardcli import build_tokenizer
-from rewardcli.services import score as scoring
+from rewardcli.corpus.records.reader import read_records
+from rewardcli.corpus.text import TextOptions
+from rewardcli.reward import texts
+from rewardcli.services import score as service
 
 NATURAL = world.prose(30, "score")
 MIXED = world.imitate(NATURAL[:15], 30, 1)
@@ -30,7 +38,7 @@ def test_files_lines_ids_and_standard_input_agree(score, tmp_path):
     assert names == ["a.txt", "b.jsonl:1", "b.jsonl:3", "standard input"]
     ids = json.dumps(world.encode(MIXED).tolist())
     assert score("--ids", "--json", input=ids).json["scores"] == pytest.approx([mixed])
-    assert score("a.txt").stdout.split()[-3:] == [f"{natural:.3f}", "30", "a.txt"]
+    assert score("a.txt").stdout.split()[-4:] == [f"{natural:.3f}", "30", "none", "a.txt"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -63,7 +71,7 @@ def test_other_lengths_are_mentioned(score):
     ("name", "content", "flags", "message"),
     [
         ("a.txt", b"", [], "a.txt is empty"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": ""}\n{"text": "b"}', [], "a.jsonl:2 is empty"),
+        ("a.jsonl", b'{"text": ""}', [], "a.jsonl:1 is empty"),
         ("a.txt", "a\nbé é".encode(), [], "line 2: The vocabulary lacks 'é' (U+00E9). It occurs 2"),
         ("a.txt", b"\xe9", [], "--encoding"),
         ("-", b"\xe9", [], "--encoding"),
@@ -74,7 +82,7 @@ def test_other_lengths_are_mentioned(score):
     ],
 )
 def test_bad_input_is_explained(score, tmp_path, monkeypatch, name, content, flags, message):
-    monkeypatch.setattr(scoring, "MAX_CHARACTERS", 100)
+    monkeypatch.setattr(texts, "MAX_CHARACTERS", 100)
     (tmp_path / name).write_bytes(content)
     assert message in score(name, *flags, input=content, status=1).stderr
 
@@ -114,3 +122,150 @@ def test_a_bpe_folder_needs_no_download_and_shows_text_as_text(cli, tmp_path, mo
     assert "".join(cli(*flags, "--json", input=text).json["texts"][0]["pieces"]) == text
     shown = cli(*flags, input=text).stdout.replace("«", "").replace("»", "")
     assert "[/x] :x: \\x1b[31m" in shown
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+RECORDS = [
+    {"id": 1, "text": NATURAL, "tags": ["é"]},
+    {"id": 2, "text": world.imitate("t", 30), "tags": []},
+    {"id": 3, "text": world.prose(31, "other"), "tags": ["b"]},
+]
+
+
+def test_the_boundary_is_in_characters_and_one_for_a_long_text(score):
+    text = world.imitate(world.prose(700, "turn"), 900)
+    [found] = score("--json", input=text).json["texts"]
+    assert found["windows"] > 20 and abs(found["boundary"] - 700) < 8
+    assert score("--json", input=NATURAL).json["texts"][0]["boundary"] == len(NATURAL)
+
+
+def test_characters_are_counted_whole_when_a_token_ends_inside_one():
+    tokenizer, text = build_tokenizer("bpe"), "a 日本 b"
+    ids = tokenizer.encode(text)
+    counts = [texts.characters_in(text, ids, n, tokenizer) for n in range(len(ids) + 1)]
+    pieces = texts.pieces(tokenizer, ids)
+    assert len(ids) > 4 and counts == [len("".join(pieces[:n])) for n in range(len(ids) + 1)]
+    assert set(counts) == {0, 1, 2, 3, 4, 6}
+
+
+def test_bad_records_are_named_and_keep_their_places(score, tmp_path):
+    lines = [json.dumps(RECORDS[0]), "{oops", '{"body": "a"}', '{"text": "é"}', '{"text": ""}']
+    (tmp_path / "a.jsonl").write_text("\n".join([*lines, json.dumps(RECORDS[2])]))
+    (tmp_path / "b.txt").write_text(MIXED)
+    report = score("a.jsonl", "b.txt", "--json").json
+    first, *bad, last, mixed = report["scores"]
+    assert bad == [None] * 4 and min(first, last) > 0.8
+    assert [text["name"] for text in report["texts"] if text["error"]] == [
+        f"a.jsonl:{line}" for line in (2, 3, 4, 5)
+    ]
+    assert [(f["texts"], f["skipped"]) for f in report["files"]] == [(2, 4), (1, 0)]
+    assert [f["mean"] for f in report["files"]] == pytest.approx([(first + last) / 2, mixed])
+    assert "line 2" in report["warnings"][0] and "4 of 7 texts" in report["warnings"][-1]
+
+
+def test_a_wrong_field_is_refused_early_with_the_fields_that_are_there(score, tmp_path):
+    write_lines(tmp_path / "a.jsonl", [{"body": "a"}] * 1500 + RECORDS)
+    assert "it has ['body']" in score("a.jsonl", status=1).stderr
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".tsv", ".parquet"])
+def test_the_output_keeps_every_field_and_can_be_read_again(score, tmp_path, suffix):
+    write_lines(tmp_path / "a.jsonl", RECORDS)
+    output = tmp_path / f"scored{suffix}"
+    report = score("a.jsonl", "--output", output, "--min-score", 0.5, "--json").json
+    expected = [r | {"score": s} for r, s in zip(RECORDS, report["scores"], strict=True)][::2]
+    with read_records(output, TextOptions()) as records:
+        written = [record.fields for record in records]
+    if suffix in (".csv", ".tsv"):
+        written = [{k: v if k == "text" else json.loads(v) for k, v in r.items()} for r in written]
+    assert written == expected and report["files"][0]["kept"] == 2
+    assert "already exists" in score("a.jsonl", "--output", output, status=1).stderr
+
+
+def test_a_score_that_the_records_have_is_kept(score, tmp_path):
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["Text", "score"], [NATURAL, "7"]])
+    assert "Wrote 1 record" in score("a.csv", "--output", "b.jsonl").stdout
+    record = json.loads((tmp_path / "b.jsonl").read_text())
+    assert record == {"Text": NATURAL, "score": "7", "reward_score": pytest.approx(0.9, abs=0.1)}
+
+
+def test_a_failure_leaves_the_earlier_output(score, tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "_LOT_TEXTS", 2)
+    write_lines(tmp_path / "a.jsonl", [*RECORDS, {"text": NATURAL, "new": 1}])
+    (tmp_path / "b.csv").write_text("earlier")
+    result = score("a.jsonl", "--output", "b.csv", "--overwrite", "--json", status=1)
+    assert "'new'" in result.json["error"]["message"]
+    assert sorted(p.name for p in tmp_path.iterdir()) == ["a.jsonl", "b.csv"]
+    assert (tmp_path / "b.csv").read_text() == "earlier"
+
+
+def test_with_no_output_the_least_score_filters_the_listing(score, tmp_path):
+    write_lines(tmp_path / "a.jsonl", RECORDS)
+    listed = score("a.jsonl", "--min-score", 0.5, "--json").json["texts"]
+    assert [text["name"] for text in listed] == ["a.jsonl:1", "a.jsonl:3"]
+    assert score("a.jsonl", "--min-score", 1, "--json").json["scores"] == []
+    assert "--min-score" in score("a.jsonl", "--min-score", "nan", status=2).stderr
+
+
+def test_results_are_handed_on_before_the_input_ends(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(service, "_LOT_TEXTS", 100)
+    data = (json.dumps(RECORDS[0] | {"padding": "x" * 2000}) + "\n").encode() * 500
+    stream, places = io.BytesIO(data), []
+    folder, settings = world.trained(tmp_path_factory).output_dir, service.ScoreSettings()
+    service.score_texts(
+        folder, [Path("-")], stream, settings, lambda _: places.append(stream.tell())
+    )
+    assert len(places) >= 5 and places[0] < len(data) / 3
+
+
+def test_the_bar_moves_forward_over_all_files(tmp_path_factory, tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "_LOT_TEXTS", 100)
+    paths, seen = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"], []
+    for path in paths:
+        write_lines(path, [RECORDS[0] | {"padding": "x" * 2000}] * 250)
+    folder, settings = world.trained(tmp_path_factory).output_dir, service.ScoreSettings()
+    service.score_texts(folder, paths, None, settings, len, lambda *step: seen.append(step[1:3]))
+    done, totals = zip(*(step for step in seen if step[1]), strict=True)
+    assert set(totals) == {2 * paths[0].stat().st_size} == {done[-1]}
+    assert list(done) == sorted(done) and len(set(done)) >= 5
+
+
+def test_records_come_from_a_pipe_standard_input_or_a_folder(score, tmp_path):
+    (tmp_path / "corpus").mkdir()
+    write_lines(tmp_path / "corpus/a.jsonl", RECORDS * 100)
+    expected, data = score("corpus", "--json").json["scores"], Path("corpus/a.jsonl").read_bytes()
+    assert len(expected) == 300 and score("--json", input=data).json["scores"] == expected
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_bytes, args=[data], daemon=True).start()
+    assert score("pipe", "--json").json["scores"] == expected
+
+
+def test_a_dataset_gets_the_figures_that_train_gave_it(cli, score, tmp_path_factory):
+    trained = world.trained(tmp_path_factory)
+    data = trained.output_dir.with_name("data")
+    report = score(data, "--json").json
+    assert {key: report[key] for key in vars(trained.metrics)} == pytest.approx(
+        vars(trained.metrics)
+    )
+    assert f"{trained.metrics.win_rate:.1%}" in score(data).stdout
+    assert "must be the only input" in score(data, "a.txt", status=2).stderr
+
+    other = world.write_dataset(
+        Path("other"), info=build_tokenizer("char", vocabulary=world.ALPHABET[::-1]).info()
+    )
+    assert "different tokenizers" in score(other, status=1).stderr
+
+
+def test_the_ids_of_an_export_are_read(cli, score):
+    data = world.write_dataset(Path("data"), blocks=8)
+    cli("export", data, "--output-dir", "rows")
+    by_ids, by_text = (score("rows/val.jsonl", "--json", *f).json for f in (["--ids"], []))
+    assert len(by_ids["scores"]) == 4 and by_ids["scores"] == by_text["scores"]
+    cli("export", data, "--layout", "pairs", "--output-dir", "pairs")
+    assert "'chosen_ids', 'rejected_ids'" in score("pairs/val.jsonl", "--ids", status=1).stderr
+    rejected = score("pairs/val.jsonl", "--ids", "--text-field", "rejected_ids", "--json").json
+    assert rejected["scores"] == by_ids["scores"]

@@ -16,7 +16,9 @@ def train(cli, tmp_path, monkeypatch):
     def run(*flags, **expected):
         if not (tmp_path / "data").exists():
             world.write_dataset(tmp_path / "data")
-        return cli("train", "data", "--epochs", 1, *flags, **expected)
+        return cli(
+            "train", "data", *([] if "--epochs" in flags else ["--epochs", 1]), *flags, **expected
+        )
 
     return run
 

@@ -10,7 +10,6 @@ from rewardcli.generation.generator import open_generator
 from rewardcli.models.decoders.base import Rows
 from rewardcli.models.loading import open_model
 from rewardcli.models.runtime import Runtime
-from rewardcli.reward.scorer import score_rows
 from rewardcli.reward.store import open_reward
 
 
@@ -32,7 +31,7 @@ def test_every_path_gives_the_golden_logits(fixtures, name, kernel):
 
 def test_a_reward_checkpoint_gives_the_golden_probabilities(fixtures):
     golden = np.load(fixtures / "golden/outputs.npz")
-    found = score_rows(open_reward(fixtures / "golden/reward_head.pt").scorer, golden["ids"])
+    found = open_reward(fixtures / "golden/reward_head.pt").scorer.scores(golden["ids"])
     assert np.abs(found - golden["reward_head"][:, 0]).max() < 1e-5
     assert np.ptp(found) > 0.01
 

@@ -5,14 +5,13 @@ from reward import world
 
 from rewardcli import save_reward_dataset
 from rewardcli.models.transformer import Transformer
-from rewardcli.reward.scorer import score_rows
 from rewardcli.reward.store import open_reward
 
 
 def test_the_forks_own_probabilities_are_matched(reference):
     expected = np.load(reference / "checkpoints/reward_head.npz")
     scorer = open_reward(reference / "checkpoints/reward_head.pt").scorer
-    found = score_rows(scorer, expected["ids"])
+    found = scorer.scores(expected["ids"])
     assert np.abs(np.stack([found, 1 - found], 1) - expected["probs"]).max() < 1e-5
 
 
@@ -48,7 +47,7 @@ def test_the_checkpoint_is_the_frozen_trunk_and_the_forks_head(dataset, tmp_path
         return (state["reward_head.2.weight"] @ x + state["reward_head.2.bias"]).softmax(0)[0]
 
     ids = world.encode(world.prose(40))
-    short, whole, long = scorer.chances([ids[:19], ids[:32], ids], [0, 0, 0])
+    (short, _), (whole, _), (long, _) = scorer.assess([ids[:19], ids[:32], ids], [0, 0, 0])
     assert short == pytest.approx(naive(ids[:19]).item(), abs=1e-5)
     assert whole == pytest.approx(naive(ids[:32]).item(), abs=1e-5)
     assert long == pytest.approx(np.repeat([naive(ids[:20]), naive(ids[8:])], 20), abs=1e-5)

@@ -11,12 +11,10 @@ from hypothesis import strategies as st
 from reward import world
 
 from rewardcli import build_tokenizer
-from rewardcli.models.loading import open_model
 from rewardcli.progress import silent
-from rewardcli.reward.boundary import ngrams
+from rewardcli.reward.boundary import inference, ngrams
 from rewardcli.reward.boundary.junk import make_junk, word_starts
-from rewardcli.reward.boundary.likelihood import Likelihood
-from rewardcli.reward.boundary.network import SOURCES, chance_natural
+from rewardcli.reward.boundary.network import SOURCES
 from rewardcli.reward.scorer import windows
 
 
@@ -75,19 +73,49 @@ def test_windows_cover_everything_evenly(start, length, most):
 
 
 def test_chances_follow_the_evidence():
-    none = torch.zeros(4, len(SOURCES))
-    assert chance_natural(none).tolist() == pytest.approx([0.8, 0.6, 0.4, 0.2])
-    for source in range(len(SOURCES)):  # any one source is enough to condemn the end
-        evidence = torch.full_like(none, 30)
+    prior = torch.tensor([0.9, 0.09, 0.01])
+    [(chances, _)] = inference.assess([np.zeros((4, 3))], prior, 4)
+    assert chances.tolist() == pytest.approx([0.8, 0.6, 0.4, 0.2])
+    for source in range(3):  # any one source is enough to condemn the end
+        evidence = np.full((4, 3), 30.0)
         evidence[2:, source] = -30
-        assert chance_natural(evidence).tolist() == pytest.approx([1, 1, 0, 0], abs=1e-6)
+        [(chances, boundary)] = inference.assess([evidence], prior, 4)
+        assert boundary == 2 and chances.tolist() == pytest.approx([1, 1, 0, 0], abs=1e-6)
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(0, 25), max_size=6), st.integers(2, 12))
+def test_batched_inference_matches_a_sum_over_every_boundary(lengths, block_size):
+    rng, prior = np.random.default_rng(0), np.array([0.7, 0.3])
+    texts = [rng.normal(size=(length, 2)) for length in lengths]
+
+    def weights(evidence):
+        return np.array([prior @ np.exp(-evidence[k:].sum(0)) for k in range(len(evidence) + 1)])
+
+    assessed = inference.assess(texts, torch.tensor(prior), block_size)
+    for text, (chances, boundary) in zip(texts, assessed, strict=True):
+        parts = [weights(text[a:b]) for a, b in windows(0, len(text), block_size)]
+        expected = [w[t + 1 :].sum() / w.sum() for w in parts for t in range(len(w) - 1)]
+        assert chances.tolist() == pytest.approx(expected)
+        assert boundary == weights(text).argmax()
+
+
+def test_an_alarm_doubts_only_what_follows_its_evidence_and_forgets_it():
+    evidence = np.full((1500, 2), 30.0)
+    evidence[:, 1], evidence[100:140, 1] = 0.01, -1
+    [(chances, _)] = inference.assess([evidence], torch.tensor([1, 1e-4]), 50, [256])
+    odds = 0.0
+    for t in range(250):
+        odds = (odds + 1e-4) * np.exp(-evidence[t, 1])
+        assert chances[t] == pytest.approx(1 / (1 + odds), rel=1e-5)
+    assert chances[:100].min() > 0.98 and chances[120:250].max() < 0.01 < 0.98 < chances[700:].min()
 
 
 def test_junk_is_natural_exactly_up_to_its_label():
     _, _, blocks = world.make_split(200, 0)
     rng = np.random.default_rng(0)
     rows, ks, sources = make_junk(blocks, 29, word_starts(world.TOKENIZER), rng)
-    assert set(sources) == {1, 2, 3}
+    assert {SOURCES[source] for source in sources} == {"loop", "noise", "shuffle", "refrain"}
     for row, block, k, source in zip(rows, blocks, ks, sources, strict=True):
         assert k >= 1 and (row[:k] == block[:k]).all()
         assert k == world.N or row[k] != block[k]
@@ -98,16 +126,3 @@ def test_words_start_at_spaces_only_in_text():
     words = build_tokenizer("char", vocabulary=["a", " a", "▁b", "\n", " "])
     assert word_starts(words).tolist() == [1, 2, 4]
     assert not len(word_starts(build_tokenizer("ids", vocab_size=9)))
-
-
-def test_base_features_ignore_padding_rows_and_reach_past_the_context(tmp_path):
-    model = open_model(world.write_checkpoint(tmp_path / "m.pt", rows=64, context=8))
-    row = world.encode(world.prose(23))
-    features = 2 * Likelihood(model, 29, 8, torch.device("cpu"))(row[None])[0].astype(float)
-    assert not features[0].any()
-    for t in range(1, len(row)):
-        start = 0 if t < 8 else t // 4 * 4 - 4
-        log_p = model.network()(torch.tensor(row[None, start:t]))[0, -1, :29].log_softmax(0)
-        own = log_p[row[t]]
-        expected = [own, (log_p > own).sum().log1p(), -(log_p.exp() * log_p).sum()]
-        assert features[t] == pytest.approx(np.array(expected), abs=5e-3)

@@ -69,7 +69,7 @@ def test_an_interrupted_run_keeps_the_old_model(folder, dataset, monkeypatch):
         raise KeyboardInterrupt
 
     before = listing(folder)
-    monkeypatch.setattr(training, "measure", interrupt)
+    monkeypatch.setattr(training, "evaluate", interrupt)
     with pytest.raises(KeyboardInterrupt):
         world.train(dataset, folder, overwrite=True)
     assert listing(folder) == before
@@ -103,7 +103,8 @@ def edit_card(**changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_card(format_version=2), "format version 2"),
+        (edit_card(format_version=3), "format version 3"),
+        (edit_card(recipe="newer"), "recipe 'newer'"),
         (edit_card(block_size=0), "damaged: block_size"),
         (edit_card(uses_base_model=True), "base_model does not exist"),
         (lambda f: (f / "reward.json").write_text("{"), "not JSON"),

@@ -1,5 +1,6 @@
 import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,16 +13,15 @@ from rewardcli.dataset.reader import open_dataset
 from rewardcli.dataset.samples import Samples
 from rewardcli.errors import ModelError
 from rewardcli.progress import silent
+from rewardcli.reward.evaluation import Evaluation
 from rewardcli.reward.examples import Examples, load_examples
-from rewardcli.reward.metrics import measure
-from rewardcli.reward.scorer import score_rows
 from rewardcli.reward.store import open_reward
 from rewardcli.reward.training import train_until_stalled
+from rewardcli.services.train import TrainSettings, train_reward
 
 
 def scores(scorer, texts):
-    chances = scorer.chances([encode(text) for text in texts], [0] * len(texts))
-    return np.array([values.mean() for values in chances])
+    return scorer.scores([encode(text) for text in texts])
 
 
 def test_the_default_learns(trained):
@@ -34,7 +34,7 @@ def test_the_default_learns(trained):
 
 def test_the_reported_error_is_that_of_the_saved_model(trained, scorer):
     val = open_dataset(trained.output_dir.with_name("data")).split("val")
-    miss = score_rows(scorer, val.x.map()) - val.y.map()[:, 0]
+    miss = scorer.scores(val.x.map()) - val.y.map()[:, 0]
     assert np.mean(miss**2) == pytest.approx(trained.metrics.val_mse)
 
 
@@ -46,6 +46,7 @@ def test_natural_text_beats_samples_and_junk_at_any_length(scorer, length):
         "sampled": [imitate("t", length, i) for i in range(20)],
         "one character": [character * length for character in "eo z\n."],
         "a phrase": [("the old " * length)[:length], ("king " * length)[:length]],
+        "a refrain": [t.replace(" ", " king ")[:length] for t in natural],
         "shuffled": [" ".join(rng.sample(t.split(), len(t.split()))) for t in natural],
     }
     floor = scores(scorer, natural).mean() - 0.2
@@ -72,8 +73,8 @@ def test_a_loop_longer_than_a_block_is_seen(scorer):
 
 def test_the_end_of_a_long_text_counts(scorer):
     text = imitate(prose(15_000, "long"), 16_000)
-    [chances] = scorer.chances([encode(text)], [0])
-    assert len(chances) == 16_000
+    [(chances, boundary)] = scorer.assess([encode(text)], [0])
+    assert len(chances) == 16_000 and abs(boundary - 15_000) < 10
     assert chances[:15_000].mean() > 0.7 > 0.2 > chances[15_000:].mean()
 
 
@@ -107,9 +108,9 @@ def test_a_dataset_without_natural_blocks_is_learned_from_its_prefixes(tmp_path)
     for seed, split in enumerate(["train", "val"]):
         rows, labels, _ = world.make_split(150, seed, per_block=4)
         save_reward_dataset(rows, labels, tmp_path / "data", split)
-    examples = load_examples(open_dataset(tmp_path / "data"), "val", 10**6)
+    examples = load_examples([open_dataset(tmp_path / "data")], "val", 10**6)
     assert 140 <= examples.blocks <= 150
-    assert (np.ptp(examples.block.reshape(150, 4), axis=1) == 0).all()
+    assert (np.ptp(examples.samples.block.reshape(150, 4), axis=1) == 0).all()
     result = world.train(tmp_path / "data", tmp_path / "reward", epochs=10)
     assert result.metrics.val_mse < result.metrics.constant_mse / 2
     assert result.metrics.win_rate is None
@@ -125,10 +126,11 @@ def test_blocks_of_any_size_train(tmp_path, n):
 def test_a_budget_drops_samples_before_blocks(tmp_path):
     data = open_dataset(world.write_dataset(tmp_path / "data", blocks=40, per_block=10))
     for rows, blocks in [(400, 40), (120, 40), (20, 10)]:
-        examples = load_examples(data, "train", rows * N)
-        assert (len(examples.rows), examples.blocks) == (rows, blocks)
-        assert (examples.rows[:, 0] == examples.natural[examples.block, 0]).all()
-    assert (examples.natural == data.split("train").natural.map()[::4]).all()
+        examples = load_examples([data], "train", rows * N)
+        samples = examples.samples
+        assert (len(samples), examples.blocks) == (rows, blocks)
+        assert (samples.ids[:, 0] == examples.natural.ids[samples.block, 0]).all()
+    assert (examples.natural.ids == data.split("train").natural.map()[::4]).all()
 
 
 def test_a_seed_fixes_the_weights_and_leaves_torchs_generator_alone(dataset, tmp_path):
@@ -160,10 +162,29 @@ def test_the_base_model_moves_with_the_folder(tmp_path, write):
     moved = shutil.move(result.output_dir, tmp_path / "moved")
     shutil.rmtree(tmp_path / "old")
     scorer, val = open_reward(moved).scorer, open_dataset(data).split("val")
-    found = score_rows(scorer, val.x.map())
+    found = scorer.scores(val.x.map())
     assert np.mean((found - val.y.map()[:, 0]) ** 2) == pytest.approx(result.metrics.val_mse)
-    scorer.likelihood = lambda rows, _: np.zeros((*rows.shape, 3), np.float16)
-    assert score_rows(scorer, val.x.map()) != pytest.approx(found)
+    scorer.models = replace(scorer.models, base=lambda rows, _: [np.zeros((N, 4))] * len(rows))
+    assert scorer.scores(val.x.map()) != pytest.approx(found)
+
+
+def test_a_checkpoint_that_is_saved_again_during_training_changes_nothing(dataset, tmp_path):
+    path = world.write_checkpoint(tmp_path / "base.pt")
+
+    def save_again(task, *_):
+        if task != "Checking the data":
+            world.write_checkpoint(path, rotary=True)
+
+    calm = world.train(dataset, tmp_path / "calm", model=str(path)).output_dir
+    settings = TrainSettings(model=str(path), epochs=1)
+    train_reward([dataset], tmp_path / "disturbed", settings, progress=save_again)
+    assert path.read_bytes() != (calm / "base_model/ckpt.pt").read_bytes()
+    for name in ("base_model/ckpt.pt", "reward.safetensors"):
+        assert (tmp_path / "disturbed" / name).read_bytes() == (calm / name).read_bytes()
+
+    shutil.copyfile(path, calm / "base_model/ckpt.pt")
+    with pytest.raises(ModelError, match="checksum differs"):
+        open_reward(calm)
 
 
 def counting(module):
@@ -189,13 +210,16 @@ def test_training_stops_at_a_nan():
 
 def test_metrics_on_a_case_worked_by_hand():
     labels = np.array([0.25, 0.75, 0.25, 0.75])
-    val = Examples(
-        Samples(np.zeros((4, 8)), np.c_[labels, 1 - labels], None, np.array([0, 0, 1, 1]))
-    )
-    metrics = measure(val, np.array([0.25, 0.75, 0.75, 0.75]), np.array([0.5, 0.75]), guess=0.5)
+    samples = Samples(np.zeros((4, 8)), np.c_[labels, 1 - labels], None, np.array([0, 0, 1, 1]))
+
+    def measure(scores):
+        val = Examples(samples, np.zeros(4, int))
+        return Evaluation(val, np.array(scores), np.array([0.5, 0.75])).metrics(guess=0.5)
+
+    metrics = measure([0.25, 0.75, 0.75, 0.75])
     assert (metrics.val_mse, metrics.constant_mse) == (0.0625, 0.0625)
     assert (metrics.boundary_error, metrics.constant_boundary_error) == (1, 2)
     assert metrics.win_rate == 0.5  # a win, a loss and two ties
     assert not metrics.learned
-    assert not measure(val, np.array([0.25, 0.75, 0.5, 0.5]), None, guess=0.5).learned  # luck
-    assert measure(val, labels, None, guess=0.5).learned
+    assert not measure([0.25, 0.75, 0.5, 0.5]).learned  # luck
+    assert measure(labels).learned

@@ -101,7 +101,9 @@ def write_checkpoint(path, rows=None, context=N, rotary=False):
 
 def train(dataset, folder, overwrite=False, **settings):
     settings = TrainSettings(**{"epochs": 1} | settings)
-    return train_reward(dataset, folder, settings, overwrite=overwrite)
+    return train_reward(
+        dataset if isinstance(dataset, list) else [dataset], folder, settings, overwrite=overwrite
+    )
 
 
 def trained(tmp_path_factory):

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import chain
 from typing import IO, Any
 
 from rich.console import Console, RenderableType
@@ -108,10 +109,18 @@ class Output:
         except BrokenPipeError:
             self.stdout.on_broken_pipe()
 
-    def json(self, payload: object) -> None:
-        """Under --json, print the result together with the warnings and notes given so far."""
-        if self.as_json:
-            self._dump(_jsonable(payload) | self._remarks)
+    def json(self, payload: object, lists: Mapping[str, Iterable[str]] | None = None) -> None:
+        """Under --json, print the result together with the warnings and notes given so far.
+
+        `lists` adds lists that are too long to hold. Each comes as JSON text, less its brackets.
+        """
+        if not self.as_json:
+            return
+        self.write("{")
+        for key, parts in (lists or {}).items():
+            for part in chain([f"\n  {json.dumps(key)}: ["], parts, ["],"]):
+                self.write(part)
+        self.write(json.dumps(_jsonable(payload) | self._remarks, indent=2)[1:] + "\n")
 
     def _dump(self, content: dict[str, Any]) -> None:
         self.write(json.dumps(content, indent=2) + "\n")

@@ -8,13 +8,14 @@ from rewardcli.tokenization.base import BaseTokenizer
 
 # Shuffled words are the hardest to tell from natural text, so they get the largest share.
 _KINDS = {  # share, and the source that it teaches
-    "phrase": (0.1, "loop"),
-    "run": (0.05, "loop"),
-    "babble": (0.15, "loop"),
-    "stammer": (0.1, "loop"),
-    "noise": (0.05, "noise"),
+    "phrase": (0.07, "loop"),
+    "run": (0.03, "loop"),
+    "babble": (0.1, "loop"),
+    "stammer": (0.07, "loop"),
+    "noise": (0.03, "noise"),
     "pieces": (0.1, "shuffle"),
-    "words": (0.45, "shuffle"),
+    "words": (0.35, "shuffle"),
+    "refrain": (0.25, "refrain"),
 }
 
 
@@ -33,9 +34,10 @@ def make_junk(
     rows = blocks.copy()
     cuts = np.where(rng.random(count) < 0.5, 1, rng.integers(1, n, count))
     kinds = rng.choice(list(_KINDS), count, p=[share for share, _ in _KINDS.values()])
-    for row, cut, kind, is_start in zip(rows, cuts, kinds, np.isin(rows, starts), strict=True):
-        if kind == "pieces" or not len(starts):
-            is_start[:] = rng.random(n) < 1 / rng.integers(1, 4)
+    starts_of = np.isin(rows, starts) if len(starts) else rng.random(rows.shape) < 1 / 2
+    for row, cut, kind, is_start in zip(rows, cuts, kinds, starts_of, strict=True):
+        if kind == "pieces":
+            is_start = rng.random(n) < 1 / rng.integers(1, 4)
         if kind == "phrase":
             cut = rng.integers(1, n // 2 + 1)
             tail = row[rng.integers(cut) : cut]
@@ -48,6 +50,15 @@ def make_junk(
             first = rng.integers(len(words))
             few = words[first : first + rng.integers(2, 7)]
             tail = np.concatenate([few[i] for i in rng.integers(0, len(few), (n,))])
+        elif kind == "refrain":  # one word, again and again, between the others
+            words = _cut(row[cut:], is_start[cut:])
+            other = rng.integers(count)
+            choices = _cut(blocks[other], starts_of[other])
+            refrain, share = choices[rng.integers(len(choices))], rng.uniform(0.25, 0.9)
+            kept = [words[0], *(word for word in words[1:] if rng.random() < 0.9)]
+            tail = np.concatenate(
+                [p for w in kept for p in [w, refrain][: 1 + (rng.random() < share)]]
+            )
         elif kind == "noise":
             tail = rng.integers(vocab_size, size=n)
         else:

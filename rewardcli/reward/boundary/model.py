@@ -1,7 +1,7 @@
 """The default reward model. It weighs each token, then infers where natural text ends."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,66 +11,71 @@ from safetensors.numpy import load_file, save
 
 from rewardcli.errors import ModelError, first_line
 from rewardcli.files import write_atomically
-from rewardcli.models.loading import open_model
 from rewardcli.progress import Progress, silent
-from rewardcli.reward.boundary import ngrams
-from rewardcli.reward.boundary.likelihood import FEATURES, Likelihood
-from rewardcli.reward.boundary.network import SOURCES, EvidenceNet, Features, chance_natural
+from rewardcli.reward.boundary import inference, ngrams
+from rewardcli.reward.boundary.evidence import EvidenceNet, Version1Net
+from rewardcli.reward.boundary.network import CountNet, Features
 from rewardcli.reward.boundary.ngrams import CountTable
-from rewardcli.reward.card import BASE_MODEL, Card
-from rewardcli.reward.scorer import Array, batches, windows
+from rewardcli.reward.card import Card
+from rewardcli.reward.language_models import LanguageModels
+from rewardcli.reward.scorer import Array, Assessment, Scorer, batches, lengths_of, padded, windows
+from rewardcli.reward.statistics import RANK
 
-_BATCH_TOKENS = 1 << 13
+_BATCH_TOKENS = 1 << 12
 _LEAST_CONTEXT = 1024  # tokens before a stretch in which its repeats are looked for
 
 
 @dataclass(kw_only=True)
-class BoundaryModel:
+class BoundaryModel(Scorer):
     block_size: int
     tables: list[CountTable]
     common: Array
     """The ids that have an embedding, sorted."""
-    net: EvidenceNet
-    likelihood: Likelihood | None
+    net: CountNet
+    models: LanguageModels
 
-    def features(self, rows: Array, levels: Array, progress: Progress = silent) -> Features:
+    def features(
+        self, rows: Array, levels: Array, base: Array | None, judge: Array | None
+    ) -> Features:
+        """`base` and `judge` are those models' statistics for the rows, from `compact`."""
         is_common = np.isin(rows, self.common)
         common = ((np.searchsorted(self.common, rows) + 1) * is_common).astype(np.uint8)
-        base = np.zeros((*rows.shape, 0), np.float16)
-        if self.likelihood:
-            base = self.likelihood(rows, progress)
-        parts = (levels, ngrams.repeats(rows, self.block_size), common, base)
+        none = np.zeros((*rows.shape, 0), np.float16)
+        measured = [none if values is None else values for values in (base, judge)]
+        parts = (levels, ngrams.repeats(rows, self.block_size), common, *measured)
         return Features(*map(torch.from_numpy, parts))
 
-    def chances(
+    def assess(
+        self, texts: Sequence[Array], starts: Sequence[int], progress: Progress = silent
+    ) -> list[Assessment]:
+        evidence = self.evidence(texts, starts, progress)
+        return inference.assess(evidence, self.net.prior, self.block_size, self.net.memories)
+
+    @torch.inference_mode()
+    def evidence(
         self, texts: Sequence[Array], starts: Sequence[int], progress: Progress = silent
     ) -> list[Array]:
-        """Each window of at most a block has a boundary of its own, and sees the text before it."""
-        result = []
-        for evidence in self._evidence(texts, starts, progress):
-            result.append(np.empty(len(evidence)))
-            for start, stop in windows(0, len(evidence), self.block_size):
-                window = torch.from_numpy(evidence[start:stop])
-                result[-1][start:stop] = chance_natural(window).numpy()
-        return result
-
-    @torch.no_grad()
-    def _evidence(
-        self, texts: Sequence[Array], starts: Sequence[int], progress: Progress
-    ) -> list[Array]:
+        """[tokens, sources] for each text, from its start on."""
         context = max(self.block_size, _LEAST_CONTEXT)
         result, pieces, targets = [], [], []
         for text, first in zip(texts, starts, strict=True):
-            result.append(np.zeros((len(text) - first, len(SOURCES)), np.float32))
+            result.append(np.empty((len(text) - first, len(self.net.prior)), np.float32))
             for start, stop in windows(first, len(text), 7 * context):  # bounds the memory
                 pieces.append(text[max(0, start - context) : stop])
                 targets.append(result[-1][start - first : stop - first])
-        done, total = 0, sum(map(len, targets))
-        for indices, rows in batches(pieces, _BATCH_TOKENS):
-            evidence = self.net(self.features(rows, ngrams.look_up(self.tables, rows))).numpy()
-            for i, values in zip(indices, evidence, strict=True):
-                targets[i][:] = values[: len(pieces[i])][-len(targets[i]) :]
-                done += len(targets[i])
+        base, judge = (
+            [compact(values) for values in model(pieces, progress)] if model else None
+            for model in (self.models.base, self.models.judge)
+        )
+        lengths = lengths_of(pieces)
+        done, total = 0, int(lengths.sum())
+        for indices, mask in batches(lengths, _BATCH_TOKENS):
+            rows = padded(pieces, indices, mask)
+            measured = (padded(m, indices, mask) if m else None for m in (base, judge))
+            features = self.features(rows, ngrams.look_up(self.tables, rows), *measured)
+            for i, values in zip(indices.tolist(), self.net(features).numpy(), strict=True):
+                targets[i][:] = values[len(pieces[i]) - len(targets[i]) : len(pieces[i])]
+            done += int(mask.sum())
             progress("Scoring", done, total, "tokens")
         return result
 
@@ -79,16 +84,21 @@ class BoundaryModel:
         for order, table in enumerate(self.tables, start=1):
             arrays |= {f"ngrams.{order}.keys": table.keys, f"ngrams.{order}.levels": table.levels}
         write_atomically(path, save(arrays | {"common": self.common}))
-        if self.likelihood:
-            self.likelihood.save(path.with_name(BASE_MODEL))
 
 
-def load(weights: Path, card: Card, device: torch.device) -> BoundaryModel:
-    likelihood = None
-    if card.uses_base_model:
-        base = open_model(weights.with_name(BASE_MODEL).absolute())  # else it may be a hub name
-        size = card.tokenization.vocab_size if card.tokenization else None
-        likelihood = Likelihood(base, size, card.block_size, device)
+def compact(statistics: Array) -> Array:
+    """A language model's statistics in float16, which holds the log of any rank."""
+    statistics[..., RANK] = np.log1p(statistics[..., RANK])
+    return statistics.clip(-1e4, 1e4).astype(np.float16)
+
+
+def load(weights: Path, card: Card, models: LanguageModels, device: torch.device) -> BoundaryModel:
+    kind: type[EvidenceNet | Version1Net] = EvidenceNet
+    if card.format_version == 1:
+        kind, size = Version1Net, card.block_size
+        # Version 1 ran its base model in windows of one block.
+        base = models.base and replace(models.base, window=size, overlap=size // 2)
+        models = replace(models, base=base)
     try:
         arrays = load_file(weights)
         orders = sum(name.endswith(".keys") for name in arrays)
@@ -98,12 +108,12 @@ def load(weights: Path, card: Card, device: torch.device) -> BoundaryModel:
         ]
         common = arrays.pop("common")
         with torch.random.fork_rng(devices=[]):  # the caller may be in a seeded training run
-            net = EvidenceNet(orders, FEATURES if likelihood else 0)
+            net = kind(orders, has_base=bool(models.base), has_judge=bool(models.judge))
         net.load_state_dict({k.removeprefix("net."): torch.tensor(a) for k, a in arrays.items()})
     except (SafetensorError, KeyError, RuntimeError) as error:
         raise ModelError(
             f"{weights} does not hold this kind of reward model: {first_line(error)}"
         ) from error
     return BoundaryModel(
-        block_size=card.block_size, tables=tables, common=common, net=net, likelihood=likelihood
+        block_size=card.block_size, tables=tables, common=common, net=net, models=models
     )

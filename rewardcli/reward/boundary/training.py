@@ -1,4 +1,4 @@
-"""Trains the default reward model on samples, their natural blocks, and junk made from those."""
+"""Trains the default reward model: it learns K, and what follows it, from every row of the pool."""
 
 import math
 from collections.abc import Iterator
@@ -10,150 +10,174 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel
 
+from rewardcli.dataset.samples import between
 from rewardcli.reward.boundary import ngrams
-from rewardcli.reward.boundary.junk import make_junk, word_starts
-from rewardcli.reward.boundary.likelihood import FEATURES, Likelihood
-from rewardcli.reward.boundary.model import BoundaryModel
-from rewardcli.reward.boundary.network import (
-    COMMON_IDS,
-    LEARNED,
-    EvidenceNet,
-    Features,
-    boundary_logits,
-    chance_natural,
-)
-from rewardcli.reward.examples import Examples
+from rewardcli.reward.boundary.evidence import EvidenceNet
+from rewardcli.reward.boundary.inference import boundary_logits, chance_natural, posterior
+from rewardcli.reward.boundary.model import BoundaryModel, compact
+from rewardcli.reward.boundary.network import COMMON_IDS, SAMPLED, SOURCES, Features, surprise_of
+from rewardcli.reward.boundary.pool import JUNK, NATURAL, SAMPLE, Pool, make_pool
+from rewardcli.reward.judge import SPAN
 from rewardcli.reward.scorer import Array
+from rewardcli.reward.statistics import COLUMNS
 from rewardcli.reward.training import Curve, TrainingJob, train_until_stalled
 
 _FOLDS = 20
-_JUNK_PER_SAMPLE = 0.375
 _LEAST_USES = 200  # of an id, before it gets an embedding
-_LIMIT_TOKENS = 100_000
+_ALARM_TOKENS = 100_000
 _BATCH_TOKENS = 4096
 _CROP_SIZES = (8, 128)
 _EPOCHS, _STEP_RANGE = 3, (800, 5000)
+_MOST_JUDGED_EPOCHS = 8
 _LEARNING_RATE, _WARM_UP_STEPS = 5e-3, 30
-_SCALES = (0.0, *np.geomspace(1 / 8, 1, 7))
+_RIDGE = 1.0  # with a judge, on the square of what the networks add to the models' log-ratio
+_SCALES = np.geomspace(1 / 8, 1, 10)
 
-_SAMPLE, _NATURAL, _JUNK = range(3)
+# How likely each source is beforehand, beside 1 for the datasets' own samplers together, and how
+# likely each alarm's source is to take over at a token. Larger values doubt more natural text.
+_NEGATIVE_PRIOR, _JUNK_PRIOR, _ALARM_RATES = 0.02, 0.003, (5e-5, 5e-5, 1e-3)
 
 
 @dataclass(frozen=True)
-class _Pool:
-    """All rows, in block order."""
+class _Rows:
+    """Some rows of the pool, ready for the network."""
 
-    rows: Array  # [R, N]
-    k: Array  # [R] natural tokens
-    kind: Array  # [R]
-    source: Array  # [R] of what follows the natural tokens, as an index in SOURCES
-    block: Array  # [R]
+    features: Features
+    spans: Tensor  # [R, 3]: P, K and L
+    source: Tensor  # [R]
 
-    def sides(self) -> Array:
-        """[R, N, 2]: the tokens that count as natural text, each once, and as sampled text."""
-        is_natural = np.arange(self.rows.shape[1]) < self.k[:, None]
-        kind = self.kind[:, None]
-        return np.stack([is_natural & (kind == _NATURAL), ~is_natural & (kind == _SAMPLE)], -1)
+    def take(self, rows: Array) -> "_Rows":
+        index = torch.from_numpy(rows)
+        return _Rows(self.features.take(index), self.spans[index], self.source[index])
 
 
 def train(job: TrainingJob) -> tuple[BoundaryModel, Curve]:
-    examples, epochs, rng, progress = job.examples, job.epochs, job.rng, job.progress
-    n = examples.block_size
-    likelihood = Likelihood(job.base, job.vocab_size, n, job.device) if job.base else None
-    pool = _pool(examples, job.vocab_size, word_starts(job.tokenizer), rng)
+    examples, models, pool = job.examples, job.models, make_pool(job)
     folds = pool.block * min(_FOLDS, examples.blocks) // examples.blocks
-    tables, levels = ngrams.count(pool.rows, pool.sides(), folds, progress)
+    tables, levels = ngrams.count(pool.rows, pool.sides(), folds, job.progress)
+    net = EvidenceNet(len(tables), has_base=bool(models.base), has_judge=bool(models.judge))
+    net.prior[:] = _prior(pool, has_model=bool(models.base or models.judge))
+    common = _common_ids(pool)
     model = BoundaryModel(
-        block_size=n,
-        tables=tables,
-        common=_common_ids(pool.rows[pool.kind != _JUNK]),
-        net=EvidenceNet(len(tables), FEATURES if likelihood else 0),
-        likelihood=likelihood,
+        block_size=examples.block_size, tables=tables, common=common, net=net, models=models
     )
-    features = model.features(pool.rows, levels, progress)
+    base, judge, is_judged = _statistics(pool, job)
+    features = model.features(pool.rows, levels, base, judge)
+    rows = _Rows(features, torch.from_numpy(pool.spans), torch.from_numpy(pool.source))
 
-    cut = int(np.searchsorted(pool.block, examples.first_held_out))
-    train, held_out = features.take(slice(cut)), features.take(slice(cut, None))
-    k, source = torch.from_numpy(pool.k), torch.from_numpy(pool.source)
-    natural = np.flatnonzero(pool.kind[:cut] == _NATURAL)
-    natural = natural[:: 1 + len(natural) * n // _LIMIT_TOKENS]
-    model.net.set_limits(train.take(torch.from_numpy(natural)), k[natural])
-    steps = math.ceil((epochs or _EPOCHS) * cut * n / _BATCH_TOKENS)
-    if epochs is None:
-        steps = int(np.clip(steps, *_STEP_RANGE))
+    is_trained = pool.block < examples.first_held_out
+    is_held_out = ~is_trained & is_judged
+    natural = np.flatnonzero(is_trained & is_judged & (pool.kind == NATURAL))
+    natural = natural[:: 1 + len(natural) * examples.block_size // _ALARM_TOKENS]
+    is_natural = between(pool.spans[natural, 0], pool.spans[natural, 1], examples.block_size)
+    net.set_alarms(rows.take(natural).features, torch.from_numpy(is_natural))
 
+    # Half of each batch is from the rows that the judge read, which may be few.
+    halves = np.flatnonzero(is_trained), np.flatnonzero(is_trained & is_judged)
+    steps = _steps(job, *(len(half) * examples.block_size / _BATCH_TOKENS for half in halves))
     # A score sums a whole row's log-odds, so a small drift in their mean moves it far. Averaging
     # the weights over the last steps keeps that drift out of the checks and the result.
     newest = min(1.0, max(0.02, 10 / steps))
-    average = AveragedModel(model.net, avg_fn=lambda mean, new, _: mean.lerp(new, newest))
+    average = AveragedModel(net, avg_fn=lambda mean, new, _: mean.lerp(new, newest))
+    held_out = rows.take(np.flatnonzero(is_held_out))
     curve = train_until_stalled(
         average,
-        _updates(model.net, average, train, k[:cut], source[:cut], steps, rng),
+        _updates(net, average, rows, halves, steps, job.rng),
         steps,
-        lambda: float(_squared_errors(_evidence(average, held_out), k[cut:]).mean()),
-        progress,
+        lambda: float(_errors(_evidence(average, held_out), held_out, net.prior)[0].mean()),
+        job.progress,
     )
-    model.net.load_state_dict(average.module.state_dict())
-
-    # Natural blocks and junk teach something even when the labels say nothing. The samples alone
-    # decide how far to trust the result, down to not at all.
-    is_sample = torch.from_numpy(pool.kind[cut:] == _SAMPLE)
-    evidence = _evidence(model.net, held_out.take(is_sample))
-    scale = max(_SCALES, key=lambda scale: _sure_gain(scale * evidence, k[cut:][is_sample]))
-    model.net.rescale(scale)
+    net.load_state_dict(average.module.state_dict())
+    net.rescale(_trust(net, rows.take(np.flatnonzero(is_held_out & (pool.kind == SAMPLE)))))
     return model, curve
 
 
-def _pool(examples: Examples, vocab_size: int, starts: Array, rng: np.random.Generator) -> _Pool:
-    natural, natural_k = examples.most_natural()
-    count = math.ceil(_JUNK_PER_SAMPLE * max(len(examples.rows), 2 * examples.blocks))
-    spoiled = rng.integers(examples.blocks, size=count)
-    junk, junk_k, sources = make_junk(natural[spoiled], vocab_size, starts, rng)
-    parts = [
-        np.concatenate([examples.rows, natural, junk]),
-        np.concatenate([examples.boundaries, natural_k, np.minimum(junk_k, natural_k[spoiled])]),
-        np.repeat([_SAMPLE, _NATURAL, _JUNK], [len(examples.rows), len(natural), count]),
-        np.concatenate([np.zeros(len(examples.rows) + len(natural), np.int64), sources]),
-        np.concatenate([examples.block, np.arange(examples.blocks), spoiled]),
-    ]
-    order = np.argsort(parts[-1], kind="stable")
-    return _Pool(*(part[order] for part in parts))
+def _prior(pool: Pool, has_model: bool) -> Tensor:
+    """A source that the pool has no rows of, or an alarm with no model to watch, gets none."""
+
+    def counts(is_counted: Array) -> Array:
+        return np.bincount(pool.source[is_counted], minlength=len(SOURCES))
+
+    others = np.where(np.arange(len(SOURCES)) < SAMPLED, _NEGATIVE_PRIOR, _JUNK_PRIOR)
+    own = counts(pool.kind == SAMPLE)
+    sources = np.maximum(own / own.sum(), others * (counts(pool.kind != NATURAL) > 0))
+    return torch.tensor([*sources / sources.sum(), *np.multiply(_ALARM_RATES, [1, 1, has_model])])
 
 
-def _common_ids(rows: Array) -> Array:
-    ids, uses = np.unique(rows, return_counts=True)
+def _common_ids(pool: Pool) -> Array:
+    is_text = between(pool.spans[:, 0], pool.spans[:, 2], pool.rows.shape[1])
+    ids, uses = np.unique(pool.rows[is_text & (pool.kind != JUNK)[:, None]], return_counts=True)
     top = np.argsort(-uses, kind="stable")[:COMMON_IDS]
     return np.sort(ids[top[uses[top] >= _LEAST_USES]]).astype(np.int64)
+
+
+def _statistics(pool: Pool, job: TrainingJob) -> tuple[Array | None, Array | None, Array]:
+    """The base model's and the judge's, and which rows the judge read: all, if there is none."""
+    base, judge, is_judged = job.models.base, job.models.judge, np.ones(len(pool.rows), bool)
+    if judge:
+        is_judged = pool.within(job.judge_tokens / judge.tokens_per_id(job.examples.natural.ids))
+    results: list[Array | None] = []
+    for model, columns, rows in (
+        (base, COLUMNS, np.arange(len(pool.rows))),
+        (judge, SPAN + 1, np.flatnonzero(is_judged)),
+    ):
+        results.append(result := np.zeros((*pool.rows.shape, columns * bool(model)), np.float16))
+        texts = [pool.rows[row, : pool.spans[row, 2]] for row in rows] if model else []
+        for row, values in zip(rows, model(texts, job.progress) if model else (), strict=False):
+            result[row, : len(values)] = compact(values)
+    return results[0], results[1], is_judged
+
+
+def _steps(job: TrainingJob, per_epoch: float, per_judged_epoch: float) -> int:
+    if job.epochs:
+        return math.ceil(job.epochs * per_epoch)
+    steps = float(np.clip(_EPOCHS * per_epoch, *_STEP_RANGE))
+    if job.models.judge:  # its rows are also in the other half of each batch
+        steps = min(steps, 2 * _MOST_JUDGED_EPOCHS / (1 / per_judged_epoch + 1 / per_epoch))
+    return math.ceil(steps)
 
 
 def _updates(
     net: EvidenceNet,
     average: AveragedModel,
-    features: Features,
-    k: Tensor,
-    source: Tensor,
+    rows: _Rows,
+    halves: tuple[Array, Array],
     steps: int,
     rng: np.random.Generator,
 ) -> Iterator[None]:
-    """Each step learns K, and what follows it, from crops of one random size and start."""
-    n = features.repeats.shape[1]
+    """Each step learns from crops of one random size, so that no length is special."""
+    n = rows.features.repeats.shape[1]
     shortest, longest = (min(size, n) for size in _CROP_SIZES)
-    # With the pool's own spread of K in the loss, the log-odds need not absorb it.
-    frequency = torch.full((n + 1, LEARNED), 0.1)
-    frequency.index_put_((k, source), torch.tensor(1.0), accumulate=True)
-    frequency[2:n] = frequency[2:n].mean(0)
+    frequency = _frequency(rows.spans[halves[0]], rows.source[halves[0]])
     optimizer = torch.optim.AdamW(net.parameters())
     for step in range(steps):
         size = longest if rng.random() < 0.5 else int(rng.integers(shortest, longest + 1))
-        start = int(rng.integers(n - size + 1))
-        rows = torch.from_numpy(rng.integers(len(k), size=min(len(k), _BATCH_TOKENS // size)))
+        count = -(-min(len(halves[0]), _BATCH_TOKENS // size) // 2)
+        chosen = torch.from_numpy(np.concatenate([rng.choice(half, count) for half in halves]))
+        spans = rows.spans[chosen]
+        # A crop begins a little before the prompt's end at the earliest, and never passes the row.
+        last = (spans[:, 2] - size).clamp(min=0)
+        first = torch.minimum((spans[:, 0] - size // 4).clamp(min=0), last)
+        start = torch.from_numpy(rng.integers(first.numpy(), last.numpy() + 1))[:, None]
+        place = start + torch.arange(size)
+        features = rows.features.take(chosen[:, None], place)
+        own, ratio = net.learned(features, surprise_of(features.levels))
+        is_text = ((place >= spans[:, :1]) & (place < spans[:, 2:]))[..., None]
+
+        # The alarms are left out of the loss, so that each source learns its own evidence in full.
+        # With the pool's own spread of K in it, the log-odds need not absorb that spread.
         in_crop = (torch.arange(n + 1) - start).clamp(0, size)
-        prior = torch.zeros(size + 1, LEARNED).index_add(0, in_crop, frequency)
-        evidence = net(features.take(rows, slice(start, start + size)))
-        logits = boundary_logits(evidence[..., :LEARNED])  # it need not outbid the alarms
-        truth = in_crop[k[rows]] * LEARNED + source[rows]
+        prior = torch.zeros(len(chosen), size + 1, len(SOURCES)).scatter_add(
+            1, in_crop[..., None].expand(-1, -1, len(SOURCES)), _row_prior(spans, frequency, n)
+        )
+        logits = boundary_logits((own + ratio) * is_text) + prior.log()
+        truth = in_crop.gather(1, spans[:, 1:2])[:, 0] * len(SOURCES) + rows.source[chosen]
+        loss = F.cross_entropy(logits.flatten(1), truth)
+        if net.judge and ratio.any():
+            loss = loss + _RIDGE * (own * is_text)[..., 0].square().mean()
+
         optimizer.zero_grad()
-        torch.autograd.backward(F.cross_entropy((logits + prior.log()).flatten(1), truth))
+        torch.autograd.backward(loss)
         torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
         share = min((step + 1) / _WARM_UP_STEPS, 1 - step / steps)
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * share
@@ -162,18 +186,55 @@ def _updates(
         yield
 
 
+def _place(k: Tensor, spans: Tensor) -> Tensor:
+    """0 for a boundary at the first place that a row can turn, 2 at its end, and 1 in between."""
+    return (k > spans[:, :1].clamp(min=1)).long().masked_fill(k >= spans[:, 2:], 2)
+
+
+def _frequency(spans: Tensor, source: Tensor) -> Tensor:
+    """[3, sources]: how many rows of each source have their boundary at each kind of place."""
+    frequency = torch.full((3, len(SOURCES)), 0.1)
+    index = (_place(spans[:, 1:2], spans)[:, 0], source)
+    return frequency.index_put_(index, torch.tensor(1.0), accumulate=True)
+
+
+def _row_prior(spans: Tensor, frequency: Tensor, n: int) -> Tensor:
+    """[R, n + 1, sources]: each kind of place shares its frequency among its boundaries."""
+    k = torch.arange(n + 1).expand(len(spans), -1)
+    place, is_possible = _place(k, spans), (k >= spans[:, :1]) & (k <= spans[:, 2:])
+    sharing = torch.zeros(len(spans), 3).scatter_add(1, place, is_possible.float()).gather(1, place)
+    return frequency[place] * (is_possible / sharing.clamp(min=1))[..., None]
+
+
 @torch.no_grad()
-def _evidence(net: torch.nn.Module, features: Features) -> Tensor:
-    count, n = features.repeats.shape
+def _evidence(net: torch.nn.Module, rows: _Rows) -> Tensor:
+    """[R, N, sources], moved left so that each row begins after its prompt."""
+    count, n = rows.features.repeats.shape
     step = max(1, _BATCH_TOKENS // n)
-    return torch.cat([net(features.take(slice(i, i + step))) for i in range(0, count, step)])
+    parts = [net(rows.features.take(slice(i, i + step))) for i in range(0, count, step)]
+    place = rows.spans[:, :1] + torch.arange(n)
+    moved = torch.cat(parts)[torch.arange(count)[:, None], place.clamp(max=n - 1)]
+    return moved * (place < rows.spans[:, 2:])[..., None]
 
 
-def _squared_errors(evidence: Tensor, k: Tensor) -> Tensor:
-    return (chance_natural(evidence).mean(1) - k / evidence.shape[1]).square()
+def _errors(evidence: Tensor, rows: _Rows, prior: Tensor) -> tuple[Tensor, Tensor]:
+    """[R] each: the squared error of the natural share, and the surprise at the true K."""
+    k, length = (rows.spans[:, i] - rows.spans[:, 0] for i in (1, 2))
+    mask, count = torch.arange(evidence.shape[1]) < length[:, None], len(SOURCES)
+    boundaries = posterior(evidence[..., :count], prior[:count], mask)
+    share = (chance_natural(boundaries).sum(1) - k) / length.clamp(min=1)
+    return share.square(), -boundaries.gather(1, k[:, None])[:, 0].clamp(min=1e-9).log()
 
 
-def _sure_gain(evidence: Tensor, k: Tensor) -> float:
-    """How much better than no evidence this is, less two standard errors."""
-    gains = _squared_errors(0 * evidence, k) - _squared_errors(evidence, k)
-    return float(gains.mean() - 2 * gains.std(correction=0) / math.sqrt(len(gains)))
+def _trust(net: EvidenceNet, samples: _Rows) -> float:
+    """The factor for all log-odds that best places the boundaries of held-out samples.
+
+    Natural blocks and junk teach something even when the labels say nothing. So this is 0 unless
+    the samples alone show a gain of two standard errors over having no evidence.
+    """
+    evidence = _evidence(net, samples)
+    errors = [_errors(scale * evidence, samples, net.prior) for scale in (0, *_SCALES)]
+    gains = torch.stack([errors[0][0] - squared for squared, _ in errors[1:]])
+    if (gains.mean(1) <= 2 * gains.std(1, correction=0) / math.sqrt(gains.shape[1])).all():
+        return 0.0
+    return float(_SCALES[np.argmin([float(surprise.mean()) for _, surprise in errors[1:]])])

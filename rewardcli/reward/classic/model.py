@@ -1,6 +1,5 @@
-"""The old fork's reward model: a frozen transformer, and a small head on its last position."""
+"""A frozen transformer with a small head on its last position, as one fork of nanoGPT has it."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rewardcli.files import write_atomically
-from rewardcli.models.formats.nanogpt import Checkpoint, read_checkpoint
-from rewardcli.models.transformer import HEAD, Transformer
+from rewardcli.models.formats.nanogpt import Checkpoint, read_checkpoint, write_checkpoint
+from rewardcli.models.transformer import Transformer
 from rewardcli.progress import Progress, silent
 from rewardcli.reward.card import Card
-from rewardcli.reward.scorer import Array, batches, windows
+from rewardcli.reward.language_models import LanguageModels
+from rewardcli.reward.scorer import Array, Assessment, Scorer, batches, lengths_of, padded, windows
 
 HIDDEN = 256
 _PREFIX = "reward_head."
@@ -24,7 +23,7 @@ _BATCH_TOKENS = 4096
 
 
 @dataclass(kw_only=True)
-class ClassicModel:
+class ClassicModel(Scorer):
     block_size: int
     trunk: Transformer
     head: nn.Module
@@ -47,8 +46,8 @@ class ClassicModel:
         device = self.trunk.weights["wte.weight"].device
         states = torch.empty(len(pieces), self.trunk.spec.width)
         done, total = 0, sum(map(len, pieces))
-        for indices, rows in batches(pieces, _BATCH_TOKENS):
-            lengths = torch.tensor([len(pieces[i]) for i in indices])
+        for indices, mask in batches(lengths_of(pieces), _BATCH_TOKENS):
+            rows, lengths = padded(pieces, indices, mask).astype(np.int64), mask.sum(axis=1)
             features = self.trunk.features(torch.from_numpy(rows).to(device))
             states[indices] = features[torch.arange(len(rows)), lengths - 1].cpu()
             done += int(lengths.sum())
@@ -56,9 +55,9 @@ class ClassicModel:
         return states
 
     @torch.no_grad()
-    def chances(
+    def assess(
         self, texts: Sequence[Array], starts: Sequence[int], progress: Progress = silent
-    ) -> list[Array]:
+    ) -> list[Assessment]:
         """Every token of a window gets the head's answer for the block that ends with it."""
         result, pieces, targets = [], [], []
         for text, first in zip(texts, starts, strict=True):
@@ -69,37 +68,22 @@ class ClassicModel:
         natural = self.head(self.last_states(pieces, "Scoring", progress))[:, 0]
         for target, chance in zip(targets, natural.tolist(), strict=True):
             target[:] = chance
-        return result
+        return [Assessment(chances, round(chances.sum())) for chances in result]
 
     def save(self, path: Path) -> None:
         spec = self.trunk.spec
-        state = {f"transformer.{n}": self.trunk.weights[n] for n in spec.shapes() if n != HEAD}
-        state |= {_PREFIX + name: weight for name, weight in self.head.state_dict().items()}
-        if spec.rotary_base:  # a buffer, which the fork's strict loading asks for
-            speeds = spec.rotary_base ** -(torch.arange(0, spec.head_width, 2) / spec.head_width)
-            for layer in range(spec.layers):
-                state[f"transformer.h.{layer}.attn.rotary_emb.inv_freq"] = speeds
-        model_args = {
-            "n_layer": spec.layers,
-            "n_head": spec.heads,
-            "n_embd": spec.width,
+        arguments = {  # the fork's `GPTConfig` has all of these, whatever the model
             "n_hidden": None if spec.hidden == 4 * spec.width else spec.hidden,
-            "block_size": spec.context,
-            "vocab_size": spec.vocab_size,
-            "bias": spec.bias,
-            "dropout": 0.0,
             "use_rotary_embeddings": spec.rotary_base is not None,
             "rotary_base": spec.rotary_base or 10000.0,
             "mode": "reward",
             "reward_head_hidden_dim": HIDDEN,
         }
-        weights = {name: weight.cpu().clone() for name, weight in state.items()}
-        content = io.BytesIO()  # torch would turn a write error into one that names no cause
-        torch.save({"model": weights, "model_args": model_args}, content)
-        write_atomically(path, content.getvalue())
+        head = self.head.state_dict(prefix=_PREFIX)
+        write_checkpoint(path, self.trunk, head=head, model_args=arguments)
 
 
-def load(weights: Path, card: Card, device: torch.device) -> ClassicModel:
+def load(weights: Path, card: Card, models: LanguageModels, device: torch.device) -> ClassicModel:
     return ClassicModel.of(read_checkpoint(weights), card.block_size, device)
 
 

@@ -24,9 +24,9 @@ def train(job: TrainingJob) -> tuple[ClassicModel, Curve]:
     trunk = _trunk(job.base, job.device)
     head = new_head(trunk.spec.width, HIDDEN)
     model = ClassicModel(block_size=examples.block_size, trunk=trunk, head=head)
-    states = model.last_states(list(examples.rows), "Running the base model", progress)
+    states = model.last_states(list(examples.samples.ids), "Running the base model", progress)
     labels = torch.from_numpy(np.stack([examples.labels, 1 - examples.labels], 1)).float()
-    cut = int(np.searchsorted(examples.block, examples.first_held_out))
+    cut = int(np.searchsorted(examples.samples.block, examples.first_held_out))
 
     def updates() -> Iterator[None]:
         optimizer = torch.optim.Adam(head.parameters(), _LEARNING_RATE)

@@ -1,0 +1,207 @@
+"""What `train` and `score` show."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from itertools import groupby
+from typing import IO, TYPE_CHECKING, Self
+
+from rich.table import Table
+from rich.text import Text
+
+from rewardcli.cli.render.output import Output, column_chart, facts, plain, table
+from rewardcli.errors import command
+from rewardcli.reward.evaluation import Metrics
+from rewardcli.reward.training import Curve
+from rewardcli.units import duration
+
+if TYPE_CHECKING:
+    from rewardcli.services.score import DatasetScores, Scored, TextScores
+    from rewardcli.services.train import TrainResult
+
+_CURVE_ROWS, _COLUMN_WIDTH = 5, 3
+_BANDS = ((0.75, "green"), (0.5, "yellow"), (0.25, "dark_orange"), (0.0, "red"))
+_ROW = "{:>5}  {:>9}  {:>9}  {}\n"
+
+
+def show_training(out: Output, result: "TrainResult") -> None:
+    curve, stopped = result.curve, f"{result.curve.steps[-1]:,} of {result.curve.planned_steps:,}"
+    rows = [
+        ("Recipe", result.recipe),
+        ("Base model", result.model),
+        ("Judge", result.judge),
+        ("Samples", f"{result.samples['train']:,} of {result.block_size:,} tokens"),
+        ("Steps", f"{stopped}; the weights kept are from step {curve.best_step:,}"),
+        ("Time", duration(result.seconds)),
+        ("Saved in", result.output_dir),
+    ]
+    out.show(facts(row for row in rows if row[1]), "")
+    out.show(
+        Text("Error on held-out rows of train, junk included", "bold"), *_chart(out, curve), ""
+    )
+    out.show(_figures(result.metrics, result.samples["val"]), "")
+    if result.robustness:
+        rates = table("Sampler", "Natural block wins", right=["Natural block wins"])
+        for sampler, rate in result.robustness.items():
+            rates.add_row(sampler, f"{rate:.1%}")
+        out.show(rates, "")
+    untested = ", ".join([*result.untested, "other generators"])
+    how = "--model adds the samplers, and " if result.untested and not result.model else ""
+    out.show(plain(f"Never tested on: {untested} ({how}`score` takes any dataset).", "dim"))
+
+    out.remarks(result.warnings, result.notes)
+    payload = asdict(result)
+    out.json(payload.pop("metrics") | payload)
+    if result.better_command:
+        out.next(result.better_command, "It learned little. Try")
+    elif result.metrics.learned:
+        how = "--explain" if result.reads_text else "--ids"
+        out.next(command("score", "--reward", result.output_dir, how, "FILE"))
+
+
+def show_dataset_scores(out: Output, result: "DatasetScores") -> None:
+    out.show(_figures(result.metrics, result.samples))
+    out.remarks(result.warnings)
+    payload = asdict(result)
+    out.json(payload.pop("metrics") | payload)
+
+
+def _figures(metrics: Metrics, samples: int) -> Table:
+    heading = f"Validation, {samples:,} samples"
+    results = table(heading, "Model", "Constant guess", right=["Model", "Constant guess"])
+    results.add_row("Mean squared error", f"{metrics.val_mse:.4f}", f"{metrics.constant_mse:.4f}")
+    errors = (metrics.boundary_error, metrics.constant_boundary_error)
+    results.add_row("Boundary error, in tokens", *(f"{error:.1f}" for error in errors))
+    wins = "unknown" if metrics.win_rate is None else f"{metrics.win_rate:.1%}"
+    results.add_row("Natural block beats its sample", wins, "50.0%")
+    return results
+
+
+def _chart(out: Output, curve: Curve) -> Sequence[Text]:
+    """A column for each check, from zero up; the one that was kept stands out."""
+    top = max(curve.held_out_mse) or 1.0
+    best = curve.steps.index(curve.best_step)
+    labels, lines = {0: f"{top:.4f}", _CURVE_ROWS - 1: "0"}, []
+    shares = [error / top for error in curve.held_out_mse]
+    for row, bars in enumerate(column_chart(out, shares, _CURVE_ROWS)):
+        columns = (
+            (bar * _COLUMN_WIDTH, "green" if i == best else "blue") for i, bar in enumerate(bars)
+        )
+        lines.append(Text.assemble((f"{labels.get(row, ''):>6} |", "dim"), *columns))
+    last = f" {curve.steps[-1]:,}".rjust(len(curve.steps) * _COLUMN_WIDTH - 1)
+    return [*lines, plain(f"{'step':>6}  0{last}", "dim")]
+
+
+class Listing:
+    """Each text's result. They wait in temporary files, so that memory stays flat, a failure prints
+    no half of a JSON object, and nothing is printed under the progress bar."""
+
+    def __init__(self, out: Output, *, has_rows: bool) -> None:
+        self._out, self._has_rows, self._stack = out, has_rows, ExitStack()
+        self._rows, self._scores, self._explained = (self._spool() for _ in range(3))
+        self._marks = "{}" if out.stdout.options.ascii_only else "«»"
+        self._has_colour = bool(out.stdout.color_system and not out.stdout.no_color)
+        self._painted: dict[str, str] = {}
+        self._count = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._stack.close()
+
+    def _spool(self) -> IO[str]:
+        spool = tempfile.SpooledTemporaryFile(1 << 20, "w+", encoding="utf-8")  # noqa: SIM115
+        return self._stack.enter_context(spool)
+
+    def add(self, results: Sequence["Scored"]) -> None:
+        if self._out.as_json and results:
+            comma = ", " if self._count else ""
+            self._scores.write(comma + json.dumps([result.score for result in results])[1:-1])
+            lines = (f"\n    {json.dumps(vars(result))}" for result in results)
+            self._rows.write(comma.strip() + ",".join(lines))
+        elif not self._out.as_json:
+            self._rows.write("".join(map(self._row, results if self._has_rows else ())))
+            self._explained.write("".join(map(self._explanation, results)))
+        self._count += len(results)
+
+    def _row(self, result: "Scored") -> str:
+        """Formatted by hand: Rich takes longer over a table's row than scoring does."""
+        name = plain(result.name).plain
+        if result.score is None:
+            return _ROW.format("-", "-", "-", name)
+        score = f"{result.score:.3f}"
+        if score not in self._painted:
+            self._painted[score] = self._rendered(Text(score, _style(result.score))).strip()
+        place = result.boundary_tokens if result.boundary is None else result.boundary
+        turn = "none" if result.boundary_tokens == result.tokens else f"{place:,}"
+        return _ROW.format(self._painted[score], f"{result.tokens:,}", turn, name)
+
+    def _explanation(self, result: "Scored") -> str:
+        if not (result.pieces and result.chances):
+            return ""
+        text = _coloured(result.pieces, result.chances, self._marks)
+        return self._rendered(plain(result.name, "bold")) + self._rendered(text) + "\n"
+
+    def _rendered(self, text: Text) -> str:
+        with self._out.stdout.capture() as captured:
+            self._out.stdout.print(text)
+        return captured.get()
+
+    def finish(self, result: "TextScores", *, is_filtered: bool) -> None:
+        out = self._out
+        if not out.as_json:
+            self._show_texts()
+            if result.output or is_filtered or any(file.texts > 1 for file in result.files):
+                out.show(*[""] * self._has_rows, _files(result, is_filtered))
+            if result.output:
+                kept = sum(file.kept for file in result.files)
+                out.show("", plain(f"Wrote {kept:,} record{'s' * (kept != 1)} to {result.output}."))
+        out.remarks(result.warnings, result.notes)
+        out.json(result, lists={"scores": _parts(self._scores), "texts": _parts(self._rows)})
+
+    def _show_texts(self) -> None:
+        out = self._out
+        if self._explained.tell():
+            for part in _parts(self._explained):
+                out.write(part)
+            bands = [Text(f"{least:.0%}+", style) for least, style in _BANDS if self._has_colour]
+            marked = Text(f"{self._marks[0]}under 50%{self._marks[1]}", "dim")
+            out.show(Text("  ").join([Text("Chance of being natural:", "dim"), *bands, marked]), "")
+        if self._has_rows:
+            out.show(Text(_ROW.format("Score", "Tokens", "Boundary", "Text").rstrip(), "bold"))
+            for part in _parts(self._rows):
+                out.write(part)
+
+
+def _parts(spool: IO[str]) -> Iterator[str]:
+    spool.seek(0)
+    while part := spool.read(1 << 20):
+        yield part
+
+
+def _files(result: "TextScores", is_filtered: bool) -> Table:
+    numbers = ["Mean score", "Texts", "Skipped", *["Kept"] * is_filtered]
+    files = table(*numbers, "File", right=numbers)
+    for file in result.files:
+        mean = Text("-") if file.mean is None else Text(f"{file.mean:.3f}", _style(file.mean))
+        counts = [file.texts, file.skipped, *[file.kept] * is_filtered]
+        files.add_row(mean, *(f"{count:,}" for count in counts), plain(file.name))
+    return files
+
+
+def _style(chance: float) -> str:
+    return next(style for least, style in _BANDS if chance >= least)
+
+
+def _coloured(pieces: Sequence[str], chances: Sequence[float], marks: str) -> Text:
+    """The marks stand around doubted stretches, for output with no colour."""
+    text = Text()
+    for is_doubted, run in groupby(zip(pieces, chances, strict=True), lambda t: t[1] < 0.5):
+        text.append(marks[0] * is_doubted, "dim")
+        for style, tokens in groupby(run, lambda token: _style(token[1])):
+            text.append(plain("".join(piece for piece, _ in tokens), style))
+        text.append(marks[1] * is_doubted, "dim")
+    return text

@@ -1,0 +1,45 @@
+"""What a reward's figures mean for its user: where it is weak, and which judge would help."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from rewardcli.reward.evaluation import Metrics
+
+_LEAST_WIN_RATE = 0.6
+_LITTLE = 0.5  # of the constant guess's error
+
+# (a pattern in the generator's name, a stronger model), of its own family where there is one.
+_JUDGES = [
+    (r"distilgpt2", "openai-community/gpt2"),
+    (r"(^|/)gpt2$", "openai-community/gpt2-large"),
+    (r"gpt2-(medium|large)", "openai-community/gpt2-xl"),
+    (r"smollm2?-(135|360)m", "HuggingFaceTB/SmolLM2-1.7B"),
+    (r"gpt2-xl|smollm|qwen|llama|gemma|mistral|phi-?\d|pythia|olmo", "Qwen/Qwen2.5-7B"),
+    (r"", "openai-community/gpt2"),  # enough for a small model that was trained at home
+]
+
+
+def learned_little(metrics: Metrics) -> bool:
+    return not metrics.learned or metrics.val_mse > _LITTLE * metrics.constant_mse
+
+
+def fitting_judge(generator: str | None) -> str:
+    """A judge for the model of that name. It goes by the name alone, so it needs no network."""
+    name = (generator or "").lower()
+    return next(judge for pattern, judge in _JUDGES if re.search(pattern, name))
+
+
+def weaknesses(metrics: Metrics, robustness: Mapping[str, float]) -> Iterator[str]:
+    if not metrics.learned:
+        yield (
+            "The model learned nothing: on the validation split it is not clearly better than a "
+            "constant guess. Do not use it as a reward. More blocks may help, and `inspect` checks "
+            "the labels."
+        )
+        return
+    for sampler, rate in robustness.items():
+        if rate < _LEAST_WIN_RATE:
+            yield (
+                f"Against samples drawn with {sampler}, natural text wins only {rate:.0%} of the "
+                "time. A policy that is trained on this reward may drift toward such text."
+            )

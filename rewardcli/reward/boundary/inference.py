@@ -1,0 +1,96 @@
+"""From each token's evidence to the place where natural text ends.
+
+A text is natural up to a boundary, and one source wrote the rest. Every boundary is equally likely
+beforehand. Evidence is [..., tokens, sources]: the log-odds of natural text against each source.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rewardcli.reward.scorer import Array, Assessment, batches, lengths_of, padded, windows
+
+_BATCH_TOKENS = 1 << 14
+
+
+def boundary_logits(evidence: Tensor) -> Tensor:
+    """[..., L + 1, sources]: the log-odds that each source wrote all but the first 0..L tokens."""
+    before = F.pad(evidence.cumsum(-2), (0, 0, 1, 0))
+    return before - before[..., -1:, :]
+
+
+def posterior(evidence: Tensor, prior: Tensor, mask: Tensor | None = None) -> Tensor:
+    """[..., L + 1]: the chance of each boundary. `prior` has the chance of each source.
+
+    Where `mask` [..., L] is false, a row has ended and its evidence must be zero.
+    """
+    logits = (boundary_logits(evidence.double()) + prior.log()).logsumexp(-1)
+    if mask is not None:
+        logits[..., 1:].masked_fill_(~mask, -torch.inf)
+    return logits.softmax(-1)
+
+
+def chance_natural(boundaries: Tensor) -> Tensor:
+    """[..., L]: the chance that each token lies before the boundary, from a `posterior`."""
+    return boundaries.flip(-1).cumsum(-1).flip(-1)[..., 1:].clamp(max=1)
+
+
+def calm(evidence: Tensor, rates: Tensor) -> Tensor:
+    """[..., L]: the chance that no alarm's source has taken over yet, given the tokens so far.
+
+    `rates` has the chance that each takes over at any one token. Unlike a `posterior`, this never
+    looks ahead, so two texts with one prefix are doubted alike for that prefix.
+    """
+    before = F.pad(evidence.double().cumsum(-2), (0, 0, 1, 0))
+    odds = before[..., :-1, :].logcumsumexp(-2) - before[..., 1:, :] + rates.log()
+    return torch.sigmoid(-odds.logsumexp(-1))
+
+
+def assess(
+    evidence: Sequence[Array], prior: Tensor, block_size: int, memories: Sequence[int] = ()
+) -> list[Assessment]:
+    """Each window of at most a block has a boundary of its own, so that every token counts.
+
+    The last columns are alarms, which scale the chances by `calm`. `memories` says how many tokens
+    before a window each of them sees. For the boundary of a whole text, they count as sources.
+    """
+    sources = len(prior) - len(memories)
+    cuts = [(i, *span) for i, e in enumerate(evidence) for span in windows(0, len(e), block_size)]
+    parts = _each(
+        [evidence[i][start:stop, :sources] for i, start, stop in cuts],
+        lambda rows, mask: chance_natural(posterior(rows, prior[:sources], mask)),
+    )
+    for memory in set(memories):
+        columns = sources + np.flatnonzero(np.equal(memories, memory))
+        if prior[columns].any():
+            pieces = [evidence[i][max(0, start - memory) : stop] for i, start, stop in cuts]
+            factors = _each(pieces, partial(_calm_of, torch.from_numpy(columns), prior))
+            for part, factor in zip(parts, factors, strict=True):
+                part *= factor[-len(part) :]
+    chances = [np.empty(len(values)) for values in evidence]
+    for (i, start, stop), part in zip(cuts, parts, strict=True):
+        chances[i][start:stop] = part
+    likeliest = _each(evidence, lambda rows, mask: posterior(rows, prior, mask).argmax(-1)[:, None])
+    return [
+        Assessment(c, int(k[0]) if len(k) else 0) for c, k in zip(chances, likeliest, strict=True)
+    ]
+
+
+def _calm_of(columns: Tensor, prior: Tensor, evidence: Tensor, mask: Tensor) -> Tensor:
+    return calm(evidence[..., columns], prior[columns])
+
+
+def _each(pieces: Sequence[Array], function: Callable[[Tensor, Tensor], Tensor]) -> list[Array]:
+    """Apply a function of padded evidence and its mask in batches, and trim each row again."""
+    results, lengths = [np.zeros(0)] * len(pieces), lengths_of(pieces)
+    for indices, mask in batches(lengths, _BATCH_TOKENS):
+        rows = function(torch.from_numpy(padded(pieces, indices, mask)), torch.from_numpy(mask))
+        for i, row, length in zip(
+            indices.tolist(), rows.numpy(), lengths[indices].tolist(), strict=True
+        ):
+            results[i] = row[:length]
+    return results

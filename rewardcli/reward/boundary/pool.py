@@ -1,0 +1,89 @@
+"""The rows that the boundary recipe trains on: samples, natural blocks, fresh negatives, junk."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from rewardcli.dataset.samples import NaturalRows, between
+from rewardcli.generation.request import keys_of
+from rewardcli.reward.boundary.junk import make_junk, word_starts
+from rewardcli.reward.boundary.network import SOURCES
+from rewardcli.reward.examples import spread
+from rewardcli.reward.samplers import NEGATIVES, Drawer, Sampler
+from rewardcli.reward.scorer import Array
+from rewardcli.reward.training import TrainingJob
+
+SAMPLE, NATURAL, NEGATIVE, JUNK = range(4)
+
+_JUNK_PER_SAMPLE = 0.375
+_LEAST_JUDGED_BLOCKS = 20  # so that some are among those held out
+
+
+@dataclass(frozen=True)
+class Pool:
+    """All rows, in block order."""
+
+    rows: Array  # [R, N]
+    spans: Array  # [R, 3]: P, K and L, as in `Samples`
+    kind: Array  # [R]
+    source: Array  # [R] of what follows the natural tokens, as an index in SOURCES
+    block: Array  # [R]
+
+    def sides(self) -> Array:
+        """[R, N, 2]: the tokens that count as natural text, each once, and as sampled text."""
+        (start, k, stop), size = self.spans.T, self.rows.shape[1]
+        natural = between(start, k, size) & (self.kind == NATURAL)[:, None]
+        return np.stack([natural, between(k, stop, size) & (self.kind == SAMPLE)[:, None]], -1)
+
+    def within(self, tokens: float) -> Array:
+        """[R]: whole blocks, spread evenly, that hold about that many distinct tokens."""
+        blocks = int(self.block[-1]) + 1
+        distinct = (self.spans[:, 2] - self.spans[:, 1] * (self.kind != NATURAL)).sum()
+        chosen = spread(blocks, max(_LEAST_JUDGED_BLOCKS, int(blocks * tokens / distinct)))
+        return np.isin(self.block, chosen)
+
+
+def make_pool(job: TrainingJob) -> Pool:
+    examples, rng = job.examples, job.rng
+    samples, natural, blocks = examples.samples, examples.natural, np.arange(examples.blocks)
+    sources = np.array([_source_of(sampler or Sampler()) for sampler in job.samplers])
+    parts: list[tuple[Array, Array, int, Array | int, Array]] = [
+        (natural.ids, _spans(natural, natural.length, natural.length), NATURAL, 0, blocks),
+        (samples.ids, samples.spans, SAMPLE, sources[examples.origin], samples.block),
+    ]
+
+    seed = int(rng.integers(2**63))
+    if base := job.models.base:
+        drawer = Drawer(base.generator, base.vocab_size)
+        # Temperature 1 is added where no dataset shows it.
+        samplers = [*NEGATIVES, *([] if 0 in sources else [Sampler()])]
+        chosen = spread(len(blocks), job.most_negatives)
+        for i, sampler in enumerate(samplers[: len(chosen)]):
+            mine = chosen[i :: len(samplers)]
+            drawn = drawer.draw(natural.select(mine), sampler, keys_of(seed, mine), job.progress)
+            parts.append((*drawn, NEGATIVE, _source_of(sampler), mine))
+
+    count = math.ceil(_JUNK_PER_SAMPLE * max(len(samples), 2 * len(blocks)))
+    spoiled = rng.integers(len(blocks), size=count)
+    starts = word_starts(job.tokenizer)
+    junk, k, junk_sources = make_junk(natural.ids[spoiled], job.vocab_size, starts, rng)
+    spans = _spans(natural.select(spoiled), k, np.full(count, examples.block_size))
+    parts.append((junk, spans, JUNK, junk_sources, spoiled))
+
+    columns = [
+        np.concatenate([np.broadcast_to(part[i], len(part[0])) for part in parts])
+        for i in range(2, 5)
+    ]
+    order = np.argsort(columns[-1], kind="stable")
+    rows = np.concatenate([part[0].astype(samples.ids.dtype) for part in parts])
+    spans = np.concatenate([part[1] for part in parts])
+    return Pool(rows[order], spans[order], *(column[order] for column in columns))
+
+
+def _spans(natural: NaturalRows, k: Array, length: Array) -> Array:
+    return np.stack([natural.prompt_length, np.minimum(k, natural.length), length], 1)
+
+
+def _source_of(sampler: Sampler) -> int:
+    return SOURCES.index(sampler.leaning)

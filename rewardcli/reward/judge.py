@@ -1,0 +1,71 @@
+"""A judge: a language model that knows natural text better than the generator does.
+
+It may have another tokenizer. Each of its tokens then counts toward the token of ours in which it
+ends, so every figure still stands at a place where all of its text has been seen.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rewardcli.errors import TokenizationError
+from rewardcli.progress import Progress, silent
+from rewardcli.reward.scorer import Array
+from rewardcli.reward.statistics import COLUMNS, RANK, TokenStatistics
+from rewardcli.tokenization.base import BaseTokenizer
+
+# Further columns: how many of the judge's tokens were summed, and how many of ours they cover.
+COUNT, SPAN = COLUMNS, COLUMNS + 1
+
+
+@dataclass(frozen=True)
+class Translation:
+    ours: BaseTokenizer
+    judges: BaseTokenizer
+
+    def __call__(self, ids: Array) -> tuple[Array, Array]:
+        """The judge's ids for the same text, and the token of ours in which each of them ends."""
+        text, ends = self.ours.decode_with_ends(ids)
+        try:
+            theirs = np.asarray(self.judges.encode(text), np.int64)
+        except TokenizationError as error:
+            raise TokenizationError(
+                f"The judge cannot read {text[:40]!r}. {error.message}",
+                "Use a judge whose tokenizer takes any text, such as openai-community/gpt2.",
+            ) from error
+        if not len(theirs):
+            return theirs, theirs
+        _, their_ends = self.judges.decode_with_ends(theirs)
+        # Counted from the end, since some tokenizers add or strip a space at the start of a text.
+        their_ends = their_ends + (ends[-1] - their_ends[-1])
+        return theirs, np.searchsorted(ends, their_ends)
+
+
+@dataclass(frozen=True)
+class Judge:
+    statistics: TokenStatistics
+    translation: Translation | None
+    """None when the judge has our tokenizer."""
+
+    def __call__(self, texts: Sequence[Array], progress: Progress = silent) -> list[Array]:
+        """[tokens, COLUMNS + 2] for each text: sums over the judge's tokens, but the worst RANK."""
+        pairs = [self.translate(text) for text in texts]
+        measured = self.statistics([ids for ids, _ in pairs], progress)
+        results = []
+        for text, (_, place), values in zip(texts, pairs, measured, strict=True):
+            result = np.zeros((len(text), COLUMNS + 2), np.float32)
+            np.add.at(result[:, :RANK], place, values[:, :RANK])
+            np.maximum.at(result[:, RANK], place, values[:, RANK])
+            np.add.at(result[:, COUNT], place[1:], 1)  # its first token has no probability
+            np.add.at(result[:, SPAN], place[1:], np.diff(place))
+            results.append(result)
+        return results
+
+    def translate(self, ids: Array) -> tuple[Array, Array]:
+        return self.translation(ids) if self.translation else (ids, np.arange(len(ids)))
+
+    def tokens_per_id(self, rows: Array) -> float:
+        """How many tokens it reads for each id of ours, going by a few of these rows."""
+        few = rows[:: 1 + len(rows) // 50]
+        return sum(len(self.translate(row)[0]) for row in few) / few.size

@@ -1,0 +1,152 @@
+"""The base model and the judge of a reward: keeping them with it, and opening them again."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from rewardcli.errors import ModelError, TokenizationError
+from rewardcli.generation.generator import open_generator
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.loading import open_base_model
+from rewardcli.reward.card import BASE_MODEL, JUDGE, JUDGE_TOKENIZER, Card, StoredModel
+from rewardcli.reward.judge import Judge, Translation
+from rewardcli.reward.statistics import TokenStatistics, statistics_of
+from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.info import TokenizationInfo
+from rewardcli.tokenization.meta import claim_of_size, read_meta
+from rewardcli.tokenization.registry import option_names, restore
+
+_SHARD_INDEX = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class LanguageModels:
+    """Loaded, and ready to measure texts in the reward's own ids."""
+
+    base: TokenStatistics | None = None
+    judge: Judge | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about how they run."""
+        loaded = (self.base, self.judge.statistics if self.judge else None)
+        return list(dict.fromkeys(note for one in loaded if one for note in one.generator.notes))
+
+
+@dataclass(frozen=True)
+class KeptModels:
+    """The records by which a reward finds its language models."""
+
+    base: StoredModel | None = None
+    judge: StoredModel | None = None
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, card: Card) -> "KeptModels":
+        unrecorded = StoredModel(name=BASE_MODEL) if card.uses_base_model else None  # version 1
+        return cls(card.base_model or unrecorded, card.judge)
+
+    def open(
+        self,
+        folder: Path,
+        info: TokenizationInfo | None,
+        tokenizer: BaseTokenizer | None,
+        device: torch.device,
+        tokens: float,
+    ) -> LanguageModels:
+        """`tokens` is about how many they will read, which decides whether to compile kernels."""
+
+        def measure(record: StoredModel, part: str, size: int | None, task: str) -> TokenStatistics:
+            model = _reopen(record, folder / part)
+            generator = open_generator(model, tokens, device=str(device), precision="float32")
+            return statistics_of(generator, min(size or model.vocab_size, model.vocab_size), task)
+
+        size, base, judge = info.vocab_size if info else None, None, None
+        if self.base:
+            base = measure(self.base, BASE_MODEL, size, "Running the base model")
+        if self.judge:
+            translation = None
+            if self.judge.has_tokenizer:
+                assert tokenizer is not None
+                theirs = restore(read_meta(folder / JUDGE_TOKENIZER / "meta.json").info())
+                size, translation = theirs.vocab_size, Translation(tokenizer, theirs)
+            judge = Judge(measure(self.judge, JUDGE, size, "Running the judge"), translation)
+        return LanguageModels(base, judge)
+
+
+def keep(
+    folder: Path,
+    base: LanguageModel | None,
+    judge: LanguageModel | None,
+    info: TokenizationInfo | None,
+    tokenizer: BaseTokenizer | None,
+) -> KeptModels:
+    """Record the models for the reward in `folder`, which has that tokenizer if it is at hand."""
+    kept = KeptModels(base=_keep(base, folder / BASE_MODEL) if base else None)
+    if judge is None:
+        return kept
+    own = (judge.tokenizer() or claim_of_size(judge.vocab_size)).info()
+    if info and info.fingerprint and own.fingerprint:
+        is_ours = own.difference(info) is None
+    elif is_ours := judge.vocab_size in (info and info.vocab_size, base and base.vocab_size):
+        assumed = (
+            f"The judge, {judge.name}, is taken to use the dataset's ids. Its vocabulary has the "
+            "right size, but the tokens cannot be compared."
+        )
+        kept = replace(kept, warnings=(assumed,))
+    if not is_ours:
+        theirs = _tokenizer_of(judge, own)
+        if not (tokenizer and tokenizer.display_kind == "text"):
+            raise TokenizationError(
+                f"The judge, {judge.name}, has another tokenizer, so it needs the samples as text, "
+                "and the dataset's ids cannot be decoded to text.",
+                "Name the dataset's tokenizer with --meta-path or --tokenizer-path, or use a judge "
+                "that was trained on the same ids.",
+            )
+        theirs.save(folder / JUDGE_TOKENIZER)
+    record = _keep(judge, folder / JUDGE).model_copy(update={"has_tokenizer": not is_ours})
+    return replace(kept, judge=record)
+
+
+def _keep(model: LanguageModel, copy: Path) -> StoredModel:
+    """A hub model is named. A local one is copied, and from then on only the copy is read."""
+    if model.revision:
+        return StoredModel(
+            name=model.name, revision=model.revision, sha256=model.sha256(), bos_id=model.bos
+        )
+    copy.mkdir()
+    first, *weights = model.files()
+    shutil.copyfile(first, copy / (first.name if weights else "ckpt.pt"))
+    index = first.with_name(_SHARD_INDEX)
+    for path in [*weights, index] if weights and index.is_file() else weights:
+        shutil.copyfile(path, copy / path.name)
+    model.files()  # raises if it was saved again while it was being copied
+    return StoredModel(name=model.name, sha256=model.sha256(), bos_id=model.bos)
+
+
+def _tokenizer_of(judge: LanguageModel, info: TokenizationInfo) -> BaseTokenizer:
+    if not info.fingerprint:
+        raise TokenizationError(
+            f"The judge, {judge.name}, has a vocabulary of {judge.vocab_size:,}, which is not the "
+            "dataset's, and nothing names its tokenizer.",
+            "Keep a nanoGPT checkpoint beside the data folder that it was trained on, or a "
+            "Hugging Face model in one folder with its tokenizer.",
+        )
+    # Samples may hold stray control characters, which a judge may as well not see.
+    is_offered = "allow_unknown" in option_names(info.method)
+    return restore(info, {"allow_unknown": True} if is_offered else None)
+
+
+def _reopen(record: StoredModel, copy: Path) -> LanguageModel:
+    # A relative path could be taken for a hub name.
+    where = record.name if record.revision else copy.absolute()
+    model = open_base_model(where, record.revision)
+    model.bos = record.bos_id
+    if record.sha256 and model.sha256() != record.sha256:
+        raise ModelError(
+            f"{where} is not the model that this reward was trained with: its checksum differs.",
+            "Copy the reward's whole folder again, or train again.",
+        )
+    return model

@@ -1,0 +1,85 @@
+"""Sampling settings by name, and fresh samples that `train` draws from the base model with them."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+
+from rewardcli.dataset.manifest import Manifest
+from rewardcli.dataset.samples import NaturalRows
+from rewardcli.generation.draw import Sampling
+from rewardcli.generation.generator import Generator
+from rewardcli.generation.plan import crossovers, requests_for, samples_of
+from rewardcli.generation.request import Keys
+from rewardcli.progress import Progress
+from rewardcli.reward.scorer import Array
+
+Leaning = Literal["plain", "blander", "wilder"]
+
+
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+
+    @classmethod
+    def of(cls, manifest: Manifest | None) -> Self | None:
+        """The one that made a dataset, if that is on record."""
+        if not (manifest and (settings := manifest.settings)):
+            return None
+        if settings.temperature == 0:
+            return cls(0.0)
+        top_p = None if settings.top_p == 1 else settings.top_p
+        return cls(settings.temperature, settings.top_k, top_p)
+
+    @property
+    def name(self) -> str:
+        if self.temperature == 0:
+            return "greedy"
+        limits = {"top-k": self.top_k, "top-p": self.top_p}
+        words = [f"{name} {value:g}" for name, value in limits.items() if value is not None]
+        if self.temperature != 1 or not words:
+            words.insert(0, f"temperature {self.temperature:g}")
+        return ", ".join(words)
+
+    @property
+    def leaning(self) -> Leaning:
+        """How its samples differ from the model's own distribution."""
+        if self.temperature > 1:
+            return "wilder"
+        return "plain" if self == Sampler() else "blander"
+
+
+ROBUSTNESS = (*map(Sampler, (0.0, 0.4, 0.7, 1.0, 1.3)), Sampler(top_k=40))
+"""The reward is tested against these."""
+
+NEGATIVES = (*map(Sampler, (0.2, 0.6, 0.8, 1.2, 1.5)), Sampler(top_p=0.9))
+"""It is trained against these, which are other settings so that the test is a fair one."""
+
+
+@dataclass(frozen=True)
+class Drawer:
+    """Draws samples as `prepare` does: K is uniform, and the model writes the rest of the block."""
+
+    generator: Generator
+    vocab_size: int
+    """Of the tokenizer. The model's padding ids are never drawn."""
+
+    def draw(
+        self, natural: NaturalRows, sampler: Sampler, keys: Keys, progress: Progress
+    ) -> tuple[Array, Array]:
+        """A sample [B, N] for each natural row, and its P, K and L [B, 3]."""
+        size = natural.ids.shape[1]
+        k, done = crossovers(keys, size), 0
+        total = int((size - k).sum())
+
+        def advance(tokens: int) -> None:
+            nonlocal done
+            done += tokens
+            progress(f"Sampling at {sampler.name}", min(done, total), total, "tokens")
+
+        sampling = Sampling(vocab_size=self.vocab_size, **vars(sampler))
+        written = self.generator.generate(requests_for(natural.ids, keys), sampling, advance)
+        spans = [natural.prompt_length, np.minimum(k, natural.length), np.full_like(k, size)]
+        return samples_of(natural.ids, written), np.stack(spans, 1)
