@@ -23,6 +23,7 @@ from rewardcli.errors import (
     command,
 )
 from rewardcli.files import WORK
+from rewardcli.models.formats.foreign import ADAPTER_CONFIG
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import evidence_of, open_base_model, open_model
 from rewardcli.tokenization import debug
@@ -192,7 +193,7 @@ def _examine(
     if _is_model(path):
         model = open_model(path)
         words = ["prepare", "--model", path] if model.writes_text else _scoring(path)
-        return _PathFacts("model", _model_evidence(model), words)
+        return _PathFacts("model", _model_evidence(model), words, warnings=model.warnings)
     if _is_tokenizer(path):
         return _tokenizer_files(path)
 
@@ -274,11 +275,11 @@ def _sentences(error: InputError) -> str:
 
 def _is_model(path: Path) -> bool:
     if path.is_dir():
-        return (path / "ckpt.pt").is_file() or (
+        return any((path / name).is_file() for name in ("ckpt.pt", ADAPTER_CONFIG)) or (
             (path / "config.json").is_file() and any(path.glob("*.safetensors"))
         )
     if path.is_file():
-        is_named = path.suffix.lower() in (".pt", ".pth", ".ckpt", ".safetensors")
+        is_named = path.suffix.lower() in (".pt", ".pth", ".ckpt", ".safetensors", ".gguf")
         return is_named or read_head(path).startswith(b"PK\x03\x04")
     return len(path.parts) == 2 and hub.is_hub_name(str(path))
 

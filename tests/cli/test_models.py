@@ -25,12 +25,19 @@ def test_every_command_that_opens_a_model_names_its_unknown_settings(cli, worksp
         ["prepare", *SMALL, "--dry-run"],
         ["prepare", *SMALL],
         ["prepare", *SMALL],  # up to date
+        ["detect", MODEL],
+        ["detect", DATA, "--model", MODEL],
         ["validate-bins", DATA, "--model", MODEL],
         ["inspect", "data/reward_dataset", "--model", MODEL],
     ):
         result = cli(*words, "--json")
         assert result.stderr.count("wobble") == 1, words
         assert sum("wobble" in warning for warning in result.json["warnings"]) == 1, words
+
+
+def test_detect_names_an_adapter(cli, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert "PEFT adapter" in cli("detect", tmp_path, status=1).stderr
 
 
 def test_prepare_says_and_records_that_it_fell_back_to_torch(cli, workspace, monkeypatch):

@@ -121,12 +121,16 @@ def test_a_run_that_began_without_bos_goes_on_without_it(gemma, tmp_path, monkey
     with monkeypatch.context() as patch:
         patch.setattr(Work, "save", interrupt)
         assert "--no-bos" in gemma("out", "--no-bos", status=130).stderr
+    assert "--bos was off and is now on" in gemma("out", "--bos", status=1).stderr
     resumed, again = gemma("out").json, gemma("out").json
     assert (resumed["resumed_samples"], again["up_to_date"]) == (60, True)
     assert bins(tmp_path / "out") == bins(tmp_path / "whole")
     for report in (resumed, again):
         assert report["bos_id"] is None
         assert any("begun without a BOS token" in warning for warning in report["warnings"])
+    assert "--bos was off and is now on" in gemma("out", "--bos", status=1).stderr
+    assert gemma("out", "--bos", "--overwrite").json["bos_id"] == 1
+    assert bins(tmp_path / "out") != bins(tmp_path / "whole")
 
 
 def test_bos_is_refused_for_a_model_that_names_none(cli, workspace):

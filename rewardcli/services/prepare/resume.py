@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rewardcli.dataset import staging
-from rewardcli.dataset.manifest import Manifest, read_manifest
+from rewardcli.dataset.manifest import Manifest, RunRecord, read_manifest
 from rewardcli.dataset.reader import Dataset, open_dataset
 from rewardcli.dataset.work import Identity, Work
 from rewardcli.dataset.writer import descriptions, update_descriptions
@@ -32,7 +32,7 @@ def examine(config: RewardDataConfig, identity: Identity) -> Found:
     if not staging.is_publishing(folder):  # only a dry run leaves a stopped move unfinished
         reason = None
         if staging.owned_files(folder):
-            reason = _why_not_this_dataset(folder, identity, config.precision)
+            reason = _why_not_this_dataset(folder, identity, config)
             if reason is None:
                 return Found(finished=read_manifest(folder))
         staging.check_names(folder, staging.DATASET_FILES)
@@ -53,6 +53,7 @@ def examine(config: RewardDataConfig, identity: Identity) -> Found:
         return Found()
     record = work.record
     changes = differences(record.identity, identity, record.run.precision, config.precision)
+    changes += _bos_differences(record.run, config)
     if changes and not config.overwrite:
         raise OutputError(
             f"{folder} holds an unfinished run, and this one differs: {'; '.join(changes)}.",
@@ -115,7 +116,14 @@ def _kind_of(identity: Identity) -> str:
     return identity.rows.kind if identity.rows else "blocks"
 
 
-def _why_not_this_dataset(folder: Path, identity: Identity, precision: str) -> str | None:
+def _bos_differences(old: RunRecord, config: RewardDataConfig) -> list[str]:
+    """Without --bos or --no-bos, a run goes on as it began."""
+    if config.bos is None or config.bos == (old.bos_id is not None):
+        return []
+    return [f"--bos was {'off and is now on' if config.bos else 'on and is now off'}"]
+
+
+def _why_not_this_dataset(folder: Path, identity: Identity, config: RewardDataConfig) -> str | None:
     try:
         dataset = open_dataset(folder)
     except RewardDataPrepError as error:
@@ -132,7 +140,8 @@ def _why_not_this_dataset(folder: Path, identity: Identity, precision: str) -> s
         settings=made.settings,
         rows=made.rows,
     )
-    if changes := differences(recorded, identity, made.run.precision, precision):
+    changes = differences(recorded, identity, made.run.precision, config.precision)
+    if changes := changes + _bos_differences(made.run, config):
         return f"and this run differs: {'; '.join(changes)}."
     damaged = _first_damaged(dataset)
     return f"but {damaged} is missing or has changed since." if damaged else None
