@@ -142,7 +142,7 @@ def detect(
         fit_detail=fit_detail,
         details=_details(info) if verbose else {},
         next_command=None if fits is False else command(*words),
-        warnings=warnings,
+        warnings=tuple(dict.fromkeys([*warnings, *(model.warnings if model else ())])),
     )
 
 
