@@ -32,7 +32,7 @@ def provenance(dataset: Dataset, info: TokenizationInfo | None) -> dict[str, str
     if rows := dataset.rows:
         ends = " or ".join(map(str, rows.end_ids))
         facts["rows"] = rows.kind + (f", ended by id {ends}" if ends else "")
-        if left_out := [f"{count:,} {what}" for what, count in rows.left_out.items() if count]:
+        if left_out := [f"{what} ({count:,})" for what, count in rows.left_out.items() if count]:
             facts["left out"] = "; ".join(left_out)
     if manifest and (model := manifest.model):
         facts["model"] = f"{model.name}, SHA-256 {model.sha256[:12]}"

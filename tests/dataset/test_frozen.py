@@ -1,5 +1,6 @@
-"""fixtures/dataset_v2 came from `prepare` in release 0.1.0. Change neither it nor these figures."""
+"""fixtures/dataset_v2 and dataset_v3 came from `prepare`. Change neither them nor these figures."""
 
+import json
 import shutil
 
 import numpy as np
@@ -54,3 +55,41 @@ def test_migration_never_rewrites_its_data(frozen):
     migrate(frozen)
     assert before.items() <= snapshot(frozen).items()
     assert checks(frozen)["checksums"].status == "pass"
+
+
+@pytest.fixture
+def chat(fixtures, tmp_path):
+    return shutil.copytree(fixtures / "dataset_v3", tmp_path / "chat")
+
+
+def test_the_chat_dataset_is_the_one_that_was_frozen(chat):
+    assert (
+        sha256(chat / "manifest.json")
+        == "c577c1481efce3771ff011fadaf7b6ab45dd50e7abd3140d17f33f4512eb2688"
+    )
+    found = checks(chat)
+    assert not tripped(found)
+    assert {found[name].status for name in ("checksums", "spans", "stops", "messages")} == {"pass"}
+
+
+def test_the_chat_dataset_opens_whole_and_needs_no_migration(chat):
+    dataset, train = open_dataset(chat), RewardDataset(chat)
+    assert (dataset.version, dataset.rows.kind, dataset.rows.end_ids) == (3, "chat", [2])
+    assert dataset.rows.left_out == {"answers whose prompt fills the row": 1}
+    assert (len(train), train.spans(1).tolist(), train.spans(2).tolist()) == (
+        16,
+        [26, 36, 37],
+        [52, 52, 63],
+    )
+    assert train[1][1].tolist() == pytest.approx([10 / 11, 1 / 11])
+    before = snapshot(chat)
+    assert migrate(chat).changes == () and snapshot(chat) == before
+
+
+def test_the_chat_dataset_exports_its_conversations(chat, tmp_path):
+    export(chat, tmp_path / "out", layout="pairs")
+    pairs = map(json.loads, (tmp_path / "out/train.jsonl").read_text().splitlines())
+    pair = next(pair for pair in pairs if pair["k"] == 52)
+    assert [m["role"] for m in pair["prompt"]] == ["system", "user", "assistant", "user"]
+    assert pair["chosen"] == [{"role": "assistant", "content": "Half of 48 is 24."}]
+    assert pair["rejected"] == [{"role": "assistant", "content": "Half of 48 is 20."}]

@@ -87,6 +87,6 @@ def test_the_loader_keeps_its_pair_and_offers_the_spans(tmp_path):
 def test_the_summaries_name_the_rows_and_what_was_left_out(cli, tmp_path, capsys):
     print_dataset_info(write_rows(tmp_path, left_out={"long prompts": 1200, "others": 0}))
     shown = capsys.readouterr().out
-    for words in ("answers, ended by id 27", "1,200 long prompts\n", "48 samples of up to 64"):
+    for words in ("answers, ended by id 27", "long prompts (1,200)\n", "48 samples of up to 64"):
         assert words in shown
     assert "reward dataset, format 3" in cli("detect", tmp_path, columns=300).stdout

@@ -129,3 +129,25 @@ def test_every_check_passes_on_a_dataset_from_the_real_checkpoint(reference, tmp
     monkeypatch.setattr(likelihood, "_MOST_TOKENS", 8192)
     found = checks(folder, model=str(model))
     assert {check.status for check in found.values()} == {"pass"}
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 3}], ids=str)
+def test_short_rows_are_judged_without_their_padding(tmp_path, settings):
+    rng, end = np.random.default_rng(0), 7
+    documents = [[*rng.integers(end, size=rng.integers(2, 12)), end] for _ in range(220)]
+    write_bins(
+        tmp_path / "corpus", np.concatenate(documents[:200]), np.concatenate(documents[200:])
+    )
+    right, wrong = (
+        save_checkpoint(tmp_path / f"{seed}.pt", rows=8, context=32, seed=seed) for seed in (0, 1)
+    )
+    ids = {"tokenization": "ids", "tokenizer_options": {"vocab_size": 8, "end_of_text": end}}
+    paths = {"data_path": tmp_path / "corpus", "output_dir": tmp_path / "data"}
+    rows = {"per_document": True, "block_size": 32, "samples_per_chunk": 2}
+    prepare(RewardDataConfig(right, **paths, **ids, **rows, **settings))
+    found = checks(tmp_path / "data", model=str(right))["model"]
+    _, k, length = np.fromfile(tmp_path / "data/train_spans.bin", "<u4").reshape(-1, 3).T
+    assert (length < 32).any()
+    assert (found.status, found.figures["tokens"]) == ("pass", (length - k).sum())
+    assert np.isfinite(found.figures["profile"]["log_p"]).all()
+    assert checks(tmp_path / "data", model=str(wrong))["model"].status == "warn"
