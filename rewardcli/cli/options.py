@@ -60,6 +60,7 @@ def tokenizer_choice(
 
 _TOKENIZER = "Tokenizer"
 _TEXT = "Reading text"
+SAMPLES, MACHINE = "Samples", "Machine"
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing result.")]
@@ -88,6 +89,62 @@ Model = Annotated[
         "--model-path",
         metavar="MODEL",
         help="The base model. Give a checkpoint, a model folder or a Hugging Face Hub name.",
+    ),
+]
+Temperature = Annotated[
+    float,
+    typer.Option(
+        "--temperature",
+        metavar="T",
+        help="Sample at this temperature. 0 always takes the likeliest token.",
+        rich_help_panel=SAMPLES,
+    ),
+]
+TopK = Annotated[
+    int | None,
+    typer.Option(
+        "--top-k",
+        metavar="K",
+        help="Sample only from the K likeliest tokens.",
+        rich_help_panel=SAMPLES,
+    ),
+]
+TopP = Annotated[
+    float | None,
+    typer.Option(
+        "--top-p",
+        metavar="P",
+        help="Sample only from the likeliest tokens whose probabilities add up to P.",
+        rich_help_panel=SAMPLES,
+    ),
+]
+Bos = Annotated[
+    bool | None,
+    typer.Option(
+        "--bos/--no-bos",
+        help="Let the model see its BOS token before each sample. The token is not stored."
+        " By default, it does if its tokenizer adds one, as Llama's and Gemma's do.",
+        rich_help_panel=SAMPLES,
+    ),
+]
+Precision = Annotated[
+    str,
+    choice(
+        "--precision",
+        among=["auto", "float32", "bfloat16", "float16"],
+        help="Run the model in this precision."
+        " auto is bfloat16 on a CUDA device that supports it, and float32 elsewhere.",
+        rich_help_panel=MACHINE,
+    ),
+]
+Kernel = Annotated[
+    str,
+    choice(
+        "--kernel",
+        among=["auto", "compiled", "torch"],
+        help="Sample with our compiled CPU kernels or with torch."
+        " auto uses the compiled ones on the CPU, except for small jobs.",
+        rich_help_panel=MACHINE,
     ),
 ]
 TrainSplit = Annotated[

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rewardcli.services.prepare.config import RewardDataConfig
     from rewardcli.services.prepare.report import Report
 
-_ROWS, _SAMPLES, _MACHINE = "Documents, answers and chat", "Samples", "Machine"
+_ROWS = "Documents, answers and chat"
 
 
 def _option(*flags: str, metavar: str, help: str, panel: str | None = None) -> Any:
@@ -97,7 +97,7 @@ def prepare(
         _option(
             metavar="N",
             help="Make this many samples from each block, document or answer.",
-            panel=_SAMPLES,
+            panel=o.SAMPLES,
         ),
     ] = 10,
     block_size: Annotated[
@@ -106,7 +106,7 @@ def prepare(
             metavar="N",
             help="Make samples this many tokens long. The default is the model's context length or,"
             " for documents and answers, the length that covers 95% of them.",
-            panel=_SAMPLES,
+            panel=o.SAMPLES,
         ),
     ] = None,
     max_blocks: Annotated[
@@ -114,39 +114,14 @@ def prepare(
         _option(
             metavar="N",
             help="Use at most this many blocks or rows of each split, spread evenly over it.",
-            panel=_SAMPLES,
+            panel=o.SAMPLES,
         ),
     ] = None,
-    temperature: Annotated[
-        float,
-        _option(
-            metavar="T",
-            help="Sample at this temperature. 0 always takes the likeliest token.",
-            panel=_SAMPLES,
-        ),
-    ] = 1.0,
-    top_k: Annotated[
-        int | None,
-        _option(metavar="K", help="Sample only from the K likeliest tokens.", panel=_SAMPLES),
-    ] = None,
-    top_p: Annotated[
-        float | None,
-        _option(
-            metavar="P",
-            help="Sample only from the likeliest tokens whose probabilities add up to P.",
-            panel=_SAMPLES,
-        ),
-    ] = None,
+    temperature: o.Temperature = 1.0,
+    top_k: o.TopK = None,
+    top_p: o.TopP = None,
     seed: o.Seed = 42,
-    bos: Annotated[
-        bool | None,
-        typer.Option(
-            "--bos/--no-bos",
-            help="Let the model see its BOS token before each sample. The token is not stored."
-            " By default, it does if its tokenizer adds one, as Llama's and Gemma's do.",
-            rich_help_panel=_SAMPLES,
-        ),
-    ] = None,
+    bos: o.Bos = None,
     tokenization: o.Tokenization = "auto",
     meta_path: o.MetaPath = None,
     tokenizer_path: o.TokenizerPath = None,
@@ -155,33 +130,15 @@ def prepare(
     text_field: o.TextField = "text",
     allow_special: o.AllowSpecial = False,
     device: o.Device = "auto",
-    precision: Annotated[
-        str,
-        o.choice(
-            "--precision",
-            among=["auto", "float32", "bfloat16", "float16"],
-            help="Run the model in this precision."
-            " auto is bfloat16 on a CUDA device that supports it, and float32 elsewhere.",
-            rich_help_panel=_MACHINE,
-        ),
-    ] = "auto",
-    kernel: Annotated[
-        str,
-        o.choice(
-            "--kernel",
-            among=["auto", "compiled", "torch"],
-            help="Sample with our compiled CPU kernels or with torch."
-            " auto uses the compiled ones on the CPU, except for small jobs.",
-            rich_help_panel=_MACHINE,
-        ),
-    ] = "auto",
+    precision: o.Precision = "auto",
+    kernel: o.Kernel = "auto",
     memory: Annotated[
         str | None,
         _option(
             metavar="SIZE",
             help="Size each batch to fit its KV cache in this much memory."
             " The default is 4GB, or 70% of a GPU's free memory.",
-            panel=_MACHINE,
+            panel=o.MACHINE,
         ),
     ] = None,
     threads: Annotated[
@@ -189,7 +146,7 @@ def prepare(
         _option(
             metavar="N",
             help="Use this many CPU threads. By default, the ranks share all the cores.",
-            panel=_MACHINE,
+            panel=o.MACHINE,
         ),
     ] = None,
     as_json: o.Json = False,
