@@ -74,6 +74,15 @@ def test_two_ranks(alone):
     assert bins("shared") == alone
 
 
+def test_two_ranks_write_the_same_documents(cli, workspace):
+    save_checkpoint("tiny.pt")
+    flags = "--per-document --tokenization ids --tokenizer-option end_of_text=0"  # a line each
+    cli("prepare", *FLAGS.split(), *flags.split(), "--output-dir", "alone")
+    [(output, status)] = finish(torchrun("--nproc-per-node 2 -m rewardcli", free_port(), flags))
+    assert (status, json.loads(output)["ranks"]) == (0, 2)
+    assert "train_spans.bin" in bins("shared") and bins("shared") == bins("alone")
+
+
 def test_two_nodes_share_the_units(alone, workspace):
     port = free_port()
     nodes = [torchrun(f"--nnodes 2 --node-rank {rank} watched.py", port) for rank in (0, 1)]

@@ -109,7 +109,8 @@ def test_spans_labels_and_prefixes_hold_for_any_lengths(
     pieces = [d[at : at + size] for d in documents for at in range(0, len(d), size)]
     rows = [piece for piece in pieces if len(piece) > 1]
     assert natural_rows(folder / "out", "train") == rows
-    assert sum(report.left_out.values()) == len(pieces) - len(rows)
+    begins_with_end = lengths[:1] == [0]  # which marks an edge, and is no empty document
+    assert sum(report.left_out.values()) == len(pieces) - len(rows) - begins_with_end
     samples = samples_in(folder / "out", "train")
     assert len(samples) == per_row * len(rows)
     for i, (p, k, length) in enumerate(samples.spans.tolist()):
@@ -168,6 +169,14 @@ def test_a_document_that_the_files_cut_in_two_is_not_in_both_splits(config):
     write_bins(config.data_path, first + cut[:6], cut[6:] + last)
     assert prepare(config).left_out == {"documents that a split's end cuts short": 1}
     assert natural_rows(config.output_dir, "train") == [first]
+
+
+def test_a_tail_that_no_other_split_continues_gives_its_full_rows(config):
+    first, long, other = documents_of([5, 40, 16])
+    write_bins(config.data_path, [END, *first, *long[:-1]], [END, *other[:-1]])
+    assert list(prepare(config).left_out.values()) == [1]
+    assert natural_rows(config.output_dir, "train") == [first, long[:16], long[16:32]]
+    assert natural_rows(config.output_dir, "val") == [other[:16]]
 
 
 def test_a_copy_of_a_training_document_is_left_out_of_validation(config):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rewardcli import TokenizationError, build_tokenizer
@@ -13,7 +13,7 @@ transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXTS = st.text("ab \n.<|é", min_size=1, max_size=8)
+TEXTS = st.text("a2 \n.<|é", min_size=1, max_size=8)
 # It trims, marks the answers, writes tools as JSON, and moves the system's text to the last turn.
 ELABORATE = """{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}
 {% for m in messages[1:] %}
@@ -34,7 +34,8 @@ def encoder(smol):
 
 @pytest.fixture(scope="module")
 def theirs():
-    return transformers.AutoTokenizer.from_pretrained(SMOL)
+    """Unlike AutoTokenizer, this class keeps tokenizer.json's rule for digits."""
+    return transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)
 
 
 def talk(*texts):
@@ -42,6 +43,7 @@ def talk(*texts):
 
 
 @settings(max_examples=40)
+@example(texts=["a  2", "\n\nb", " ¾", "c"])
 @given(texts=st.lists(TEXTS, min_size=4, max_size=4))
 def test_ids_are_those_of_transformers(encoder, theirs, smol, texts):
     messages = talk(*texts)

@@ -1,7 +1,7 @@
 """Finds the documents among a corpus's ids, and cuts them into rows."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from rewardcli.corpus.shard import Offsets, Shard, TokenSequence
 
 EMPTY = "empty documents"
 UNFINISHED = "documents that a split's end cuts short"
+OPEN_END = "last rows of a split that have no end-of-text id"
 LONE_END = "ends of documents that would be alone in a row"
 
 _IDS_READ = 1 << 17
@@ -28,19 +29,27 @@ def shared_last_id(tokens: TokenSequence) -> int | None:
     return last.pop() if len(last) == 1 and len(ends) >= 4 else None
 
 
-def documents_of(tokens: TokenSequence, end_of_text: int, left_out: Counter[str]) -> RowIndex:
-    """A document ends after an end-of-text id, and wherever an index says so."""
+def documents_of(
+    tokens: TokenSequence, end_of_text: int, left_out: Counter[str], keep_tail: bool = False
+) -> RowIndex:
+    """A document ends after an end-of-text id, and wherever an index says so.
+
+    The ids after the last such end are the tail, which counts as a document under `keep_tail`.
+    """
     documents, start, position = RowIndex(), 0, 0
     for shard in tokens.shards:
         for ends, is_marked in _ends_in(shard, end_of_text):
             edges = np.concatenate([[start], ends + position])
             stored = np.diff(edges)
             places = places_of(edges[:-1], stored, stored + ~is_marked)
-            left_out[EMPTY] += int(np.count_nonzero(places["length"] < 2))
+            is_inner = places["offset"] > 0  # some programs begin with an end-of-text id
+            left_out[EMPTY] += int(np.count_nonzero((places["length"] < 2) & is_inner))
             documents.append(places[places["length"] >= 2])
             start = int(edges[-1])
         position += shard.count
-    if start < len(tokens):  # its rest may well be the start of the other split
+    if (tail := len(tokens) - start) and keep_tail:
+        documents.append(places_of(np.array([start]), np.array([tail]), np.array([tail])))
+    elif tail:
         left_out[UNFINISHED] += 1
     return documents
 
@@ -59,6 +68,27 @@ def _ends_in(shard: Shard, end_of_text: int) -> Iterator[tuple[Offsets, NDArray[
                 break
             waiting = batch
         yield np.flatnonzero(is_end) + start + 1, is_end_of_text[is_end]
+
+
+def without_open_end(
+    rows: Iterable[Places],
+    tokens: TokenSequence,
+    block_size: int,
+    end_of_text: int,
+    left_out: Counter[str],
+) -> Iterator[Places]:
+    """Drops a tail's last row if it is short, since nothing says that its document ends there."""
+    is_open = len(tokens) > 0 and tokens.read(len(tokens) - 1, len(tokens))[0] != end_of_text
+    for places in rows:
+        is_last = places["offset"] + places["length"] == len(tokens)
+        is_cut = (
+            is_open
+            & is_last
+            & (places["length"] == places["stored"])
+            & (places["length"] < block_size)
+        )
+        left_out[OPEN_END] += int(np.count_nonzero(is_cut))
+        yield places[~is_cut]
 
 
 def parted(documents: RowIndex, cut: int) -> tuple[RowIndex, RowIndex]:

@@ -97,7 +97,7 @@ def _no_rows(split: str, corpus: Corpus, loaded: LoadedRows) -> InputError:
     hints = ["Each split needs at least one document or answer. Give more data."]
     if loaded.left_out.get(answers.LONG_PROMPT):
         hints = ["Raise --block-size, if the model's context allows it."]
-    elif loaded.kind == "documents":
+    elif loaded.kind == "documents" and isinstance(corpus, TextCorpus):
         hints.append("A text file is one document, unless --allow-special reads its end markers.")
     message = f"The {split} split of {corpus} gives no rows. {_left_out_sentence(loaded.left_out)}"
     return InputError(message.strip(), *hints)
@@ -131,7 +131,11 @@ def _load_documents(
     left_out: Counter[str] = Counter()
     tokens = loaded.splits
     if is_text or corpus.val:
-        found = {s: documents.documents_of(tokens[s], end_of_text, left_out) for s in tokens}
+        found = {}
+        for split, other in (("train", "val"), ("val", "train")):
+            # Unless the other split begins at an edge, it may hold the rest of this one's tail.
+            keep_tail = end_of_text in tokens[other].read(0, 1)
+            found[split] = documents.documents_of(tokens[split], end_of_text, left_out, keep_tail)
     else:
         cut, whole = len(tokens["train"]), tokens["train"].joined(tokens["val"])
         train, val = documents.parted(documents.documents_of(whole, end_of_text, left_out), cut)
@@ -145,12 +149,11 @@ def _load_documents(
         )
 
     size = rows.block_size or covering_length(found.values(), rows.longest)
-    splits = {
-        split: SplitRows(
-            tokens[split], RowIndex(documents.rows_of(index, size, left_out)), size, (end_of_text,)
-        )
-        for split, index in found.items()
-    }
+    splits = {}
+    for split, index in found.items():
+        places = documents.rows_of(index, size, left_out)
+        places = documents.without_open_end(places, tokens[split], size, end_of_text, left_out)
+        splits[split] = SplitRows(tokens[split], RowIndex(places), size, (end_of_text,))
     return LoadedRows(
         kind="documents",
         splits=splits,
