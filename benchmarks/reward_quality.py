@@ -20,7 +20,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from rewardcli import RewardDataConfig, prepare
+from rewardcli import RewardDataConfig, prepare, reward_function
 from rewardcli.dataset.reader import open_dataset
 from rewardcli.reward import texts
 from rewardcli.reward.boundary import inference
@@ -34,12 +34,14 @@ GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
 SHAKESPEARE = "nanogpt/data/shakespeare_char"
 CASES = {  # name: corpus, generator, samples a block, blocks
     "web": ("corpora/web.jsonl", DISTILGPT2, 1, 600),
+    "documents": ("corpora/web.jsonl", DISTILGPT2, 1, 600),
     "trained": (SHAKESPEARE, "generators/trained/ckpt.pt", 2, None),
     "easy": (SHAKESPEARE, "nanogpt/out-shakespeare-char/ckpt.pt", 2, None),
 }
 RUNS = {  # name: case, whether it gets --model, other settings
     "web-no-flags": ("web", False, {}),
     "web": ("web", True, {"judge": GPT2}),
+    "documents": ("documents", False, {}),
     "trained-no-flags": ("trained", False, {}),
     "trained-with-model": ("trained", True, {}),
     "trained": ("trained", True, {"judge": GPT2}),
@@ -94,6 +96,8 @@ def dataset(data, work, case):
     else:
         corpus, _, per_block, blocks = CASES[case]
         sizes = {"block_size": 64, "samples_per_chunk": per_block, "max_blocks": blocks}
+        if case == "documents":
+            sizes |= {"block_size": None, "per_document": True}
         model = generator_of(data, case)
         prepare(RewardDataConfig(model, data_path=data / corpus, output_dir=folder, **sizes))
     return folder
@@ -113,6 +117,8 @@ def run(data, work, name):
     print("  robustness:", ", ".join(f"{s} {rate:.1%}" for s, rate in result.robustness.items()))
     if name == "shuffled-labels":
         check(name, not m.learned and abs(m.val_mse / m.constant_mse - 1) < 0.03)
+    if name == "documents":
+        endings(output, load_examples([open_dataset(folder)], "val", 10**9))
     if name in TARGETS:
         check(name, m.val_mse <= TARGETS[name][0] and m.win_rate >= TARGETS[name][1])
         reward, val = opened(output), load_examples([open_dataset(folder)], "val", 10**9)
@@ -170,6 +176,36 @@ def junk(name, reward, val):
         cells.append(f"{kind} {wins:.1%}")
         check(f"{kind} in {name}", wins >= 0.95)
     print(f"  natural text beats junk, of {count}:", "; ".join(cells))
+
+
+def endings(folder, val):
+    """How often `reward_function` pays a document's own ending more than each other completion."""
+    rng, natural, size, [end] = np.random.default_rng(0), val.natural, val.block_size, val.end_ids
+    rows = [row[:length].tolist() for row, length in zip(natural.ids, natural.length, strict=True)]
+    rows = [row for row in rows if row[-1] == end and len(row) > 8]
+    cuts = [int(rng.integers(1, len(row) - 1)) for row in rows]
+    others = [row[:-1] for row in np.roll(np.array(rows, object), len(rows) // 2)]
+    cases = list(zip(rows, cuts, others, strict=True))
+    completions = {
+        "its own": [row[k:] for row, k, _ in cases],
+        "stopping at once": [[end] for _ in cases],
+        "another text, up to N": [(other * size)[: size - k] for _, k, other in cases],
+        "another whole text": [[*other, end] for _, _, other in cases],
+        "its own, then another": [[*row[k:-1], *other, end] for row, k, other in cases],
+        "another text of the right length": [
+            [*other[k + 1 - len(row) :], end] for row, k, other in cases
+        ],
+    }
+    reward, prompts = reward_function(folder), [row[:k] for row, k, _ in cases]
+    own, *rest = (
+        np.array(reward(prompt_ids=prompts, completion_ids=c)) for c in completions.values()
+    )
+    rates = dict(zip(list(completions)[1:], (np.mean(own > paid) for paid in rest), strict=True))
+    print(
+        f"  of {len(rows)}, the true ending beats:",
+        "; ".join(f"{k} {v:.1%}" for k, v in rates.items()),
+    )
+    check("endings", min(list(rates.values())[:-1]) >= 0.8)  # the last needs meaning, not endings
 
 
 def detection_texts(data):

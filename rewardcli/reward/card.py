@@ -4,7 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from rewardcli.dataset.manifest import RowsRecord
 from rewardcli.dataset.record import Record, VersionedRecord
+from rewardcli.tokenization.chat import ChatTemplate
 from rewardcli.tokenization.info import TokenizationInfo
 
 CARD = "reward.json"
@@ -46,6 +48,10 @@ class Card(VersionedRecord):
     """Every other file that `train` wrote. Only these are ever replaced or removed."""
     base_model: StoredModel | None = None
     judge: StoredModel | None = None
+    rows: RowsRecord | None = None
+    """What the datasets' rows were. None for blocks."""
+    chat_template: ChatTemplate | None = None
+    """The template that wrote them, for chat, if it could be found."""
     max_tokens: Annotated[int, Field(ge=1)] = 6_000_000
     judge_tokens: Annotated[int, Field(ge=1)] | None = None
     """These two limits chose the validation samples, and choose them again for `score`."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rewardcli.dataset.samples import NaturalRows
 from rewardcli.generation.request import keys_of
 from rewardcli.progress import Progress
 from rewardcli.reward.examples import Examples, spread
@@ -50,11 +51,12 @@ class Evaluation:
         # The samples of a block share a prefix, so blocks are the independent draws.
         error = np.linalg.norm(np.bincount(val.samples.block, gain - gain.mean())) / len(gain)
         needed = max(_STANDARD_ERRORS * error, _LEAST_GAIN * np.mean(constant_miss**2))
+        lengths = val.samples.length - val.samples.prompt_length
         return Metrics(
             val_mse=float(np.mean(miss**2)),
             constant_mse=float(np.mean(constant_miss**2)),
-            boundary_error=float(np.mean(np.abs(miss))) * val.block_size,
-            constant_boundary_error=float(np.mean(np.abs(constant_miss))) * val.block_size,
+            boundary_error=float(np.mean(np.abs(miss) * lengths)),
+            constant_boundary_error=float(np.mean(np.abs(constant_miss) * lengths)),
             win_rate=self.win_rate(),
             learned=bool(val.blocks > 1 and gain.mean() > needed),
         )
@@ -70,9 +72,8 @@ class Evaluation:
 
 
 def evaluate(scorer: Scorer, val: Examples, progress: Progress) -> Evaluation:
-    # In one call, so that language models read a block's prefix once for all of its samples.
-    whole = val.natural.ids[val.is_whole]
-    scores = scorer.scores([*whole, *val.samples.ids], progress)
+    whole = val.natural.select(np.flatnonzero(val.is_whole))
+    scores = _scores(scorer, whole, [(val.samples.ids, val.samples.spans)], progress)
     natural_scores = np.full(val.blocks, np.nan)
     natural_scores[val.is_whole] = scores[: len(whole)]
     return Evaluation(val, scores[len(whole) :], natural_scores)
@@ -82,7 +83,7 @@ def within_budget(val: Examples, judge: Judge | None, judge_tokens: int | None) 
     """Whole blocks, spread evenly, in which the judge reads about `judge_tokens` tokens."""
     if not (judge and judge_tokens):
         return val
-    distinct = val.natural.ids.size + val.samples.is_sampled.sum()
+    distinct = val.natural.length.sum() + val.samples.is_sampled.sum()
     share = judge_tokens / (distinct * judge.tokens_per_id(val.natural.ids))
     return val.of_blocks(spread(val.blocks, max(2, int(val.blocks * share)))) if share < 1 else val
 
@@ -103,12 +104,25 @@ def fresh_win_rates(
         return {}
     blocks = blocks[spread(len(blocks), pairs)]
     natural = val.natural.select(blocks)
-    rows = [natural.ids]
-    for sampler in samplers:
-        keys = keys_of(seed, ROBUSTNESS.index(sampler), blocks)
-        rows.append(drawer.draw(natural, sampler, keys, progress)[0])
-    own, *others = scorer.scores(np.concatenate(rows), progress).reshape(len(rows), -1)
+    drawn = [
+        drawer.draw(natural, sampler, keys_of(seed, ROBUSTNESS.index(sampler), blocks), progress)
+        for sampler in samplers
+    ]
+    own, *others = _scores(scorer, natural, drawn, progress).reshape(-1, len(natural))
     return {s: _win_rate(own - scores) or 0.0 for s, scores in zip(samplers, others, strict=True)}
+
+
+def _scores(
+    scorer: Scorer, natural: NaturalRows, samples: Sequence[tuple[Array, Array]], progress: Progress
+) -> Array:
+    """Of the natural rows, then of each lot of ids and spans, without prompts or padding.
+
+    They go in one call, so that language models read a row's prefix once for all of its samples.
+    """
+    lots = [(natural.ids, natural.prompt_length, natural.length)]
+    lots += [(ids, spans[:, 0], spans[:, 2]) for ids, spans in samples]
+    texts = [row[:stop] for ids, _, stops in lots for row, stop in zip(ids, stops, strict=True)]
+    return scorer.scores(texts, progress, np.concatenate([starts for _, starts, _ in lots]))
 
 
 def _win_rate(margins: Array) -> float | None:

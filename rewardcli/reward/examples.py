@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from rewardcli.dataset.manifest import RowsRecord
 from rewardcli.dataset.reader import Dataset, SplitData
 from rewardcli.dataset.samples import NaturalRows, Samples
 from rewardcli.errors import DatasetError, command
@@ -22,6 +23,14 @@ class Examples:
     samples: Samples
     origin: Array
     """[S]: which dataset each sample is from."""
+    is_whole: Array
+    """[blocks]: whether all of a block's natural row is known."""
+    rows: RowsRecord | None = None
+    """None when the rows are blocks."""
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        return tuple(self.rows.end_ids) if self.rows else ()
 
     @cached_property
     def labels(self) -> Array:
@@ -32,11 +41,6 @@ class Examples:
     def natural(self) -> NaturalRows:
         """For each block, as much of its natural text as is known."""
         return self.samples.known_natural
-
-    @property
-    def is_whole(self) -> Array:
-        """[blocks]: whether all of a block's natural text is known."""
-        return np.asarray(self.natural.length == self.block_size)
 
     @property
     def block_size(self) -> int:
@@ -58,20 +62,35 @@ class Examples:
     def of_blocks(self, blocks: Array) -> "Examples":
         is_kept = np.isin(self.samples.block, blocks)
         whole = replace(self.samples, natural=self.natural, given_block=self.samples.block)
-        return Examples(whole.select(is_kept), self.origin[is_kept])
+        return Examples(
+            whole.select(is_kept), self.origin[is_kept], self.is_whole[blocks], self.rows
+        )
 
 
 def load_examples(datasets: Sequence[Dataset], split: str, max_tokens: int) -> Examples:
     """Each dataset gets an equal share of `max_tokens`."""
     parts = [_load(dataset, split, max_tokens // len(datasets)) for dataset in datasets]
-    for dataset, part in zip(datasets, parts, strict=True):
+    records = [dataset.rows for dataset in datasets]
+    kinds = [record.kind if record else "blocks" for record in records]
+    for dataset, part, kind in zip(datasets, parts, kinds, strict=True):
+        if kind != kinds[0]:
+            raise DatasetError(
+                f"The rows of {dataset.folder} are {kind}, but those of {datasets[0].folder} are "
+                f"{kinds[0]}.",
+                "One reward learns from one kind of row.",
+            )
         if part.block_size != parts[0].block_size:
             raise DatasetError(
                 f"The samples of {dataset.folder} have {part.block_size:,} tokens, but those of "
                 f"{datasets[0].folder} have {parts[0].block_size:,}.",
                 "Prepare all of the datasets with one --block-size.",
             )
-    return _merged(parts) if len(parts) > 1 else Examples(parts[0], np.zeros(len(parts[0]), int))
+    if len(parts) == 1:
+        is_whole = np.full(len(parts[0].known_natural), parts[0].natural is not None)
+        return Examples(parts[0], np.zeros(len(parts[0]), int), is_whole, records[0])
+    end_ids = list(dict.fromkeys(i for record in filter(None, records) for i in record.end_ids))
+    rows = records[0] and records[0].model_copy(update={"end_ids": end_ids})
+    return replace(_merged(parts), rows=rows)
 
 
 def without_validation_text(
@@ -149,11 +168,13 @@ def _merged(parts: Sequence[Samples]) -> Examples:
     naturals = [part.known_natural for part in parts]
     ids = np.concatenate([natural.ids for natural in naturals])
     length = np.concatenate([natural.length for natural in naturals])
+    prompt = np.concatenate([natural.prompt_length for natural in naturals])
+    is_whole = np.repeat([part.natural is not None for part in parts], list(map(len, naturals)))
     offset = np.concatenate(
         [np.arange(len(n)) * n.ids.shape[1] if n.offset is None else n.offset for n in naturals]
     )
     _, first, distinct = np.unique(
-        np.column_stack([ids, length]), axis=0, return_index=True, return_inverse=True
+        np.column_stack([ids, length, prompt]), axis=0, return_index=True, return_inverse=True
     )
     order = np.argsort(offset[first], kind="stable")
     number = np.argsort(order)[distinct]
@@ -163,11 +184,12 @@ def _merged(parts: Sequence[Samples]) -> Examples:
     samples = Samples(
         np.concatenate([part.ids for part in parts])[rows],
         np.concatenate([part.labels for part in parts])[rows],
-        NaturalRows(ids, length, offset).select(first[order]),
+        NaturalRows(ids, length, offset, prompt).select(first[order]),
         block[rows],
         np.concatenate([part.spans for part in parts])[rows],
     )
-    return Examples(samples, np.repeat(np.arange(len(parts)), list(map(len, parts)))[rows])
+    origin = np.repeat(np.arange(len(parts)), list(map(len, parts)))
+    return Examples(samples, origin[rows], is_whole[first[order]])
 
 
 def _passages(natural: NaturalRows, size: int) -> tuple[Array, Array]:

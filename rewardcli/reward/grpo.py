@@ -35,11 +35,7 @@ def reward_function(
 
 
 class RewardFunction:
-    """Rewards a completion with its expected natural tokens, divided by the block size N.
-
-    Dividing by its own length would pay a poor policy for stopping at once, since a token or two
-    give nothing away. A completion longer than N is divided by its length.
-    """
+    """Gives each completion what `Scorer.earned` says. The prompt is context only."""
 
     def __init__(self, reward: Reward, *, is_checked: bool) -> None:
         self.__name__ = "naturalness"  # TRL's logs go by it
@@ -70,15 +66,19 @@ class RewardFunction:
             np.concatenate([self._known(prompt, "prompt"), self._known(completion, "completion")])
             for prompt, completion in zip(prompt_ids, completion_ids, strict=True)
         ]
-        scorer = self._reward.scorer
-        assessed = scorer.assess(texts, [len(prompt) for prompt in prompt_ids])
-        return [float(c.sum()) / max(len(c), scorer.block_size) for c, _ in assessed]
+        scorer, starts = self._reward.scorer, [len(prompt) for prompt in prompt_ids]
+        assessed = zip(texts, starts, scorer.assess(texts, starts), strict=True)
+        return [scorer.earned(ids, start, chances) for ids, start, (chances, _) in assessed]
 
     def _known(self, ids: IdsLike, part: str) -> Array:
-        """`ids` up to the first token that the policy added to the vocabulary."""
+        """A completion stops after an end id, or before a token that the policy added."""
         array = np.asarray(ids, np.int64)
         if array.ndim != 1:
             raise ConfigurationError(f"{part}_ids takes a list of ids for each {part}.")
+        if part == "completion" and len(
+            ends := np.flatnonzero(np.isin(array, self._reward.scorer.end_ids))
+        ):
+            array = array[: ends[0] + 1]
         size = self._reward.vocab_size or 1 << 32
         outside = np.flatnonzero((array < 0) | (array >= size))
         if not len(outside):

@@ -25,6 +25,8 @@ class Recipe:
     """The name of the file that holds what was trained."""
     needs_model: bool
     """Whether it can only be trained with --model."""
+    takes_rows: bool
+    """Whether it can learn from documents, answers and chat, as well as from blocks."""
     reads_models: bool
     """Whether it runs the language models that it was given on every text that it scores."""
 
@@ -46,6 +48,7 @@ BOUNDARY = Recipe(
     summary="boundary weighs every token and infers where natural text ends.",
     weights="reward.safetensors",
     needs_model=False,
+    takes_rows=True,
     reads_models=True,
 )
 CLASSIC = Recipe(
@@ -53,6 +56,7 @@ CLASSIC = Recipe(
     summary="classic trains a small head on the last position of a frozen --model.",
     weights="ckpt.pt",
     needs_model=True,
+    takes_rows=False,
     reads_models=False,
 )
 RECIPES = {recipe.name: recipe for recipe in (BOUNDARY, CLASSIC)}

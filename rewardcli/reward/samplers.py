@@ -9,10 +9,10 @@ from rewardcli.dataset.manifest import Manifest
 from rewardcli.dataset.samples import NaturalRows
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import Generator
-from rewardcli.generation.plan import crossovers, requests_for, samples_of
-from rewardcli.generation.request import Keys
+from rewardcli.generation.plan import crossovers
+from rewardcli.generation.request import Keys, Request
 from rewardcli.progress import Progress
-from rewardcli.reward.scorer import Array
+from rewardcli.reward.scorer import Array, lengths_of
 
 Leaning = Literal["plain", "blander", "wilder"]
 
@@ -60,26 +60,33 @@ NEGATIVES = (*map(Sampler, (0.2, 0.6, 0.8, 1.2, 1.5)), Sampler(top_p=0.9))
 
 @dataclass(frozen=True)
 class Drawer:
-    """Draws samples as `prepare` does: K is uniform, and the model writes the rest of the block."""
+    """Draws samples as `prepare` does: K is uniform, and the model writes the rest of the row."""
 
     generator: Generator
     vocab_size: int
     """Of the tokenizer. The model's padding ids are never drawn."""
+    end_ids: tuple[int, ...] = ()
 
     def draw(
         self, natural: NaturalRows, sampler: Sampler, keys: Keys, progress: Progress
     ) -> tuple[Array, Array]:
         """A sample [B, N] for each natural row, and its P, K and L [B, 3]."""
-        size = natural.ids.shape[1]
-        k, done = crossovers(keys, size), 0
-        total = int((size - k).sum())
+        size, done = natural.ids.shape[1], 0
+        k = crossovers(keys, natural.length, natural.prompt_length.clip(min=1)).clip(min=1)
+        total = int(((natural.length if self.end_ids else size) - k).sum())
 
         def advance(tokens: int) -> None:
             nonlocal done
             done += tokens
-            progress(f"Sampling at {sampler.name}", min(done, total), total, "tokens")
+            progress(f"Sampling ({sampler.name})", min(done, total), total, "tokens")
 
+        rows = natural.ids.astype(np.int64)
+        requests = [
+            Request(row[:cut].copy(), size - cut, key, self.end_ids)
+            for row, cut, key in zip(rows, k.tolist(), keys.tolist(), strict=True)
+        ]
         sampling = Sampling(vocab_size=self.vocab_size, **vars(sampler))
-        written = self.generator.generate(requests_for(natural.ids, keys), sampling, advance)
-        spans = [natural.prompt_length, np.minimum(k, natural.length), np.full_like(k, size)]
-        return samples_of(natural.ids, written), np.stack(spans, 1)
+        written = self.generator.generate(requests, sampling, advance)
+        for row, cut, new in zip(rows, k, written, strict=True):
+            row[cut : cut + len(new)] = new
+        return rows, np.stack([natural.prompt_length, k, k + lengths_of(written)], 1)

@@ -23,6 +23,8 @@ class Assessment(NamedTuple):
 
 class Scorer(ABC):
     block_size: int
+    end_ids: tuple[int, ...] = ()
+    """The ids that end a document or an answer. A reward for blocks has none."""
 
     @abstractmethod
     def assess(
@@ -34,9 +36,23 @@ class Scorer(ABC):
     def save(self, path: Path) -> None:
         """Write what was trained, as the one file that the recipe names."""
 
-    def scores(self, texts: Sequence[Array] | Array, progress: Progress = silent) -> Array:
-        """The natural share of each whole text."""
-        assessments = self.assess(list(texts), [0] * len(texts), progress)
+    def earned(self, ids: Array, start: int, chances: Array) -> float:
+        """A policy's reward for the completion `ids[start:]`, from its `assess`ed chances.
+
+        It is the expected natural tokens over the block size. Dividing by its own length would pay
+        a poor policy for stopping at once, since a token or two give nothing away.
+        """
+        return float(chances.sum()) / max(len(chances), self.block_size)
+
+    def scores(
+        self,
+        texts: Sequence[Array] | Array,
+        progress: Progress = silent,
+        starts: Array | None = None,
+    ) -> Array:
+        """The natural share of each text, after any prompt."""
+        firsts = [0] * len(texts) if starts is None else starts.tolist()
+        assessments = self.assess(list(texts), firsts, progress)
         return np.array([assessment.chances.mean() for assessment in assessments])
 
 

@@ -3,14 +3,21 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from rewardcli.corpus.layout import TextCorpus, corpus_at
+from rewardcli.corpus.records.chat import shape_of
 from rewardcli.corpus.records.record import Record, TextOptions
+from rewardcli.corpus.rows.answers import AnswerEncoder
 from rewardcli.errors import InputError, TokenizationError, first_line
 from rewardcli.reward.scorer import Array
+from rewardcli.reward.store import Reward
 from rewardcli.tokenization.base import BaseTokenizer, UnknownCharacterError
+from rewardcli.tokenization.chat import ChatEncoder, template_for
+from rewardcli.tokenization.detection import TokenizerChoice
+from rewardcli.tokenization.ids import IdsTokenizer
 
 MAX_CHARACTERS = 20_000_000  # in one text, which is held in memory whole
 
@@ -32,7 +39,88 @@ def files_of(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
     return files, warnings
 
 
-def encode(text: str, name: str, options: TextOptions, tokenizer: BaseTokenizer) -> Array:
+class Passage(NamedTuple):
+    ids: Array
+    start: int = 0
+    """The ids before this are a prompt, which is context only."""
+
+
+class Text(NamedTuple):
+    """What gets one score: a text, an answer, or all the answers of a conversation."""
+
+    passages: list[Passage]
+    text: str | None = None
+    """The characters that the judged ids stand for. None if only ids were given."""
+
+    @property
+    def ids(self) -> Array:
+        """Those that are judged."""
+        if len(self.passages) == 1:
+            return self.passages[0].ids[self.passages[0].start :]
+        return np.concatenate([ids[start:] for ids, start in self.passages])
+
+
+class TextReader:
+    """Reads a record as ids, as a prompt and its answer, as chat, or else as plain text."""
+
+    def __init__(
+        self,
+        reward: Reward,
+        options: TextOptions,
+        choice: TokenizerChoice,
+        *,
+        as_ids: bool,
+        template_file: Path | None,
+    ) -> None:
+        self._options, self._as_ids, self._source = options, as_ids, reward.source
+        self.tokenizer = (
+            IdsTokenizer(reward.vocab_size or 1 << 32) if as_ids else reward.tokenizer(choice)
+        )
+        if not as_ids and self.tokenizer.input_kind != "text":
+            raise TokenizationError(
+                f"The tokenizer of {reward.source} ({self.tokenizer.info()}) does not read text.",
+                "Give the ids as numbers, with --ids.",
+            )
+        self._chat: ChatEncoder | None = None
+        card = reward.card
+        template = card.chat_template if card else None
+        if template_file:
+            template = template_for(self.tokenizer.info(), None, template_file)
+        if template and not as_ids:
+            self._chat = ChatEncoder(template, self.tokenizer, options.allow_special)
+        self._needs_template = bool(
+            card and card.rows and card.rows.kind == "chat" and not template
+        )
+        self._stops = self._chat.stops if self._chat else reward.scorer.end_ids
+
+    def read(self, record: Record, name: str) -> Text:
+        options = self._options
+        if self._as_ids:
+            return Text([_passage_of(record, name, options, self.tokenizer)])
+        is_chat = record.key(options.text_field) is None and shape_of(record) is not None
+        if options.prompt_field or is_chat:
+            return self._answers(record, name)
+        text = record.text(options.text_field)
+        return Text([Passage(_encode(text, name, options, self.tokenizer))], text)
+
+    def _answers(self, record: Record, name: str) -> Text:
+        options = self._options
+        if self._needs_template or not (self._chat or options.prompt_field):
+            raise InputError(
+                f"{name} is chat, and {self._source} holds no chat template.",
+                "Give the template with --chat-template FILE, or name the text with --text-field.",
+            )
+        # A reward for blocks never saw an answer end, so it gets a stand-in that is cut off again.
+        stops, cut = (self._stops, 0) if self._stops else ((-1,), 1)
+        encoder = AnswerEncoder(self.tokenizer, self._chat, stops, options, MAX_CHARACTERS)
+        answers = encoder.answers(record)
+        if not answers:
+            raise InputError(f"{name} has no answer to score ({', '.join(encoder.left_out)}).")
+        text = Text([Passage(a.ids[: len(a.ids) - cut], a.prompt_length) for a in answers])
+        return text._replace(text=self.tokenizer.decode(text.ids))
+
+
+def _encode(text: str, name: str, options: TextOptions, tokenizer: BaseTokenizer) -> Array:
     _check_length(text, name)
     try:
         ids = tokenizer.encode_checked(text, allow_special=options.allow_special)
@@ -49,8 +137,10 @@ def encode(text: str, name: str, options: TextOptions, tokenizer: BaseTokenizer)
     return _not_empty(np.asarray(ids), name)
 
 
-def ids_of(record: Record, name: str, options: TextOptions, tokenizer: BaseTokenizer) -> Array:
-    """A record's list of ids, or the numbers in its text."""
+def _passage_of(
+    record: Record, name: str, options: TextOptions, tokenizer: BaseTokenizer
+) -> Passage:
+    """A record's list of ids, or the numbers in its text, and any `prompt_length`."""
     is_default = options.text_field == TextOptions.text_field
     keys = map(record.key, (*_ID_FIELDS[: 3 * is_default], options.text_field))
     if (key := next(filter(None, keys), None)) is None:
@@ -66,7 +156,11 @@ def ids_of(record: Record, name: str, options: TextOptions, tokenizer: BaseToken
             f"{name} is not a list of this model's ids: {first_line(error)}",
             "--ids takes whole numbers with spaces or commas between them.",
         ) from error
-    return _not_empty(ids, name)
+    start = record.fields.get("prompt_length", 0) if key != "prompt_ids" else 0
+    if not (str(start).isdecimal() and int(start) <= len(ids)):
+        raise InputError(f"{name}: its prompt_length, {start!r:.40}, is not a place in its ids.")
+    _not_empty(ids[int(start) :], name)
+    return Passage(ids, int(start))
 
 
 def characters_in(text: str, ids: Array, count: int, tokenizer: BaseTokenizer) -> int:

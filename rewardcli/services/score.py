@@ -27,11 +27,9 @@ from rewardcli.progress import Progress, silent
 from rewardcli.reward import texts
 from rewardcli.reward.evaluation import Metrics, evaluate, within_budget
 from rewardcli.reward.examples import load_examples
-from rewardcli.reward.scorer import Array, windows
+from rewardcli.reward.scorer import Assessment
 from rewardcli.reward.store import Reward, open_reward
-from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
-from rewardcli.tokenization.ids import IdsTokenizer
 from rewardcli.tokenization.info import TokenizationInfo
 
 STANDARD_INPUT = Path("-")
@@ -49,6 +47,8 @@ class ScoreSettings:
     reading: TextOptions = field(default_factory=TextOptions)
     as_ids: bool = False
     """Each input is a list of ids, so no tokenizer is needed."""
+    chat_template: Path | None = None
+    """Takes the place of the one that a reward for chat holds."""
     explain: bool = False
     output: Path | None = None
     """Where to write the input records, each with its score added."""
@@ -61,6 +61,8 @@ class ScoreSettings:
     def __post_init__(self) -> None:
         if self.min_score is not None and not 0 <= self.min_score <= 1:
             raise ConfigurationError(f"--min-score is {self.min_score}; scores run from 0 to 1.")
+        if bool(self.reading.prompt_field) != bool(self.reading.answer_field):
+            raise ConfigurationError("--prompt-field and --answer-field must be given together.")
         if self.threads is not None and self.threads < 1:
             raise ConfigurationError(f"--threads is {self.threads}; it must be 1 or more.")
 
@@ -188,7 +190,7 @@ def score_texts(
         progress("Loading", 0, 0)
         # A pipe's length is not known, and is taken to be large.
         reward = open_reward(source, settings.device, sum(size or 1e4 for size in sizes) / 4)
-        run = _Run(reward, _tokenizer(reward, settings), settings, on_scored, write, progress)
+        run = _Run(reward, settings, on_scored, write, progress)
         run.result.warnings += [*reward.warnings, *warnings]
         run.result.notes += reward.models.notes
         for i, path in enumerate(files):
@@ -198,18 +200,6 @@ def score_texts(
         return run.finish()
 
 
-def _tokenizer(reward: Reward, settings: ScoreSettings) -> BaseTokenizer:
-    if settings.as_ids:
-        return IdsTokenizer(reward.vocab_size or 1 << 32)
-    tokenizer = reward.tokenizer(settings.choice)
-    if tokenizer.input_kind != "text":
-        raise TokenizationError(
-            f"The tokenizer of {reward.source} ({tokenizer.info()}) does not read text.",
-            "Give the ids as numbers, with --ids.",
-        )
-    return tokenizer
-
-
 @dataclass
 class _Item:
     """A record on its way through."""
@@ -217,8 +207,7 @@ class _Item:
     result: Scored
     file: FileScores
     fields: dict[str, Any] | None = None
-    text: str | None = None
-    ids: Array | None = None
+    text: texts.Text | None = None
 
 
 class _Run:
@@ -227,13 +216,19 @@ class _Run:
     def __init__(
         self,
         reward: Reward,
-        tokenizer: BaseTokenizer,
         settings: ScoreSettings,
         on_scored: Callable[[list[Scored]], None],
         write: Callable[[list[dict[str, Any]]], None] | None,
         progress: Progress,
     ) -> None:
-        self._scorer, self._tokenizer, self._settings = reward.scorer, tokenizer, settings
+        self._scorer, self._settings = reward.scorer, settings
+        self._reader = texts.TextReader(
+            reward,
+            settings.reading,
+            settings.choice,
+            as_ids=settings.as_ids,
+            template_file=settings.chat_template,
+        )
         self._on_scored, self._write, self._progress = on_scored, write, progress
         self._passes = 1 + bool(reward.models.base) + bool(reward.models.judge)
         self._tasks: dict[str, int] = {}
@@ -248,7 +243,9 @@ class _Run:
 
     def score_file(self, origin: Path | IO[bytes], bytes_before: int, bytes_after: int) -> None:
         settings = self._settings
-        wanted = [] if settings.output or settings.as_ids else [settings.reading.text_field]
+        reading = settings.reading
+        names = filter(None, [reading.prompt_field or reading.text_field, reading.answer_field])
+        wanted = [] if settings.output or settings.as_ids else list(names)
         with read_records(origin, settings.reading, wanted=wanted) as records:
             self.result.warnings += records.warnings
             self.result.files.append(file := FileScores(name=records.name))
@@ -263,18 +260,13 @@ class _Run:
                 self._add(_Item(Scored(name=records.name), file), BadRecord(error, 1))
 
     def _add(self, item: _Item, record: Record | BadRecord) -> None:
-        settings, name = self._settings, item.result.name
         try:
             if isinstance(record, BadRecord):
                 raise record.error
-            if settings.as_ids:
-                item.ids = texts.ids_of(record, name, settings.reading, self._tokenizer)
-            else:
-                item.text = record.text(settings.reading.text_field)
-                item.ids = texts.encode(item.text, name, settings.reading, self._tokenizer)
+            item.text = self._reader.read(record, item.result.name)
             item.fields = record.fields if self._write else None
             self._good += 1
-            self._waiting_tokens += len(item.ids)
+            self._waiting_tokens += sum(len(passage.ids) for passage in item.text.passages)
         except (InputError, TokenizationError) as error:
             item.result.error = error.message
             item.file.skipped += 1
@@ -288,18 +280,28 @@ class _Run:
 
     def _score_lot(self) -> None:
         lot, self._lot, self._waiting_tokens = self._lot, [], 0
-        good = [(item, item.ids) for item in lot if item.ids is not None]
-        assessed = self._scorer.assess([ids for _, ids in good], [0] * len(good), self._advance)
-        self._done, least = self._read, self._settings.min_score or 0
-        for (item, ids), (chances, boundary) in zip(good, assessed, strict=True):
-            result, file, count = item.result, item.file, len(ids)
+        good = [(item, item.text) for item in lot if item.text]
+        passages = [passage for _, text in good for passage in text.passages]
+        assessed = iter(
+            self._scorer.assess(
+                [p.ids for p in passages], [p.start for p in passages], self._advance
+            )
+        )
+        self._done, least, tokenizer = (
+            self._read,
+            self._settings.min_score or 0,
+            self._reader.tokenizer,
+        )
+        for item, text in good:
+            chances, boundary = _joined([next(assessed) for _ in text.passages])
+            result, file, ids, count = item.result, item.file, text.ids, len(chances)
             result.score = score = float(chances.sum()) / count
             result.tokens, result.boundary_tokens = count, boundary
-            result.windows = len(windows(0, count, self._scorer.block_size))
-            if item.text is not None:
-                result.boundary = texts.characters_in(item.text, ids, boundary, self._tokenizer)
+            result.windows = -(-count // self._scorer.block_size)
+            if text.text is not None:
+                result.boundary = texts.characters_in(text.text, ids, boundary, tokenizer)
             if self._settings.explain:
-                result.pieces, result.chances = texts.pieces(self._tokenizer, ids), chances.tolist()
+                result.pieces, result.chances = texts.pieces(tokenizer, ids), chances.tolist()
             file.texts += 1
             file.kept += score >= least
             file.mean = (file.mean or 0) + (score - (file.mean or 0)) / file.texts
@@ -349,3 +351,15 @@ class _Run:
         if self._shortest < min(size, 64) / 2:
             result.notes.append("Short texts give little evidence; compare texts of like length.")
         return result
+
+
+def _joined(answers: list[Assessment]) -> Assessment:
+    """A conversation's answers as one text, which turns where the first of them does."""
+    if len(answers) == 1:
+        return answers[0]
+    boundary = 0
+    for chances, natural in answers:
+        boundary += natural
+        if natural < len(chances):
+            break
+    return Assessment(np.concatenate([answer.chances for answer in answers]), boundary)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -33,6 +34,7 @@ from rewardcli.reward.samplers import ROBUSTNESS, Drawer, Sampler
 from rewardcli.reward.scorer import Scorer
 from rewardcli.reward.training import Curve, TrainingJob
 from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.chat import ChatEncoder, ChatTemplate, template_for
 from rewardcli.tokenization.detection import HIGH_IDS, NO_CHOICE, IdSpread, TokenizerChoice
 from rewardcli.tokenization.ids import IdsTokenizer
 from rewardcli.tokenization.info import TokenizationInfo
@@ -110,6 +112,7 @@ class _Inputs:
     val: Examples
     info: TokenizationInfo | None
     tokenizer: BaseTokenizer | None
+    chat_template: ChatTemplate | None
     base: LanguageModel | None
     judge: LanguageModel | None
     warnings: list[str]
@@ -163,7 +166,7 @@ def train_reward(
             rates |= fresh_win_rates(
                 scorer,
                 val,
-                Drawer(models.base.generator, models.base.vocab_size),
+                Drawer(models.base.generator, models.base.vocab_size, val.end_ids),
                 [sampler for sampler in ROBUSTNESS if sampler not in rates],
                 pairs=_PAIRS_RANGE[0] if models.judge else inputs.affordable(_PAIRS_RANGE, 6),
                 seed=settings.seed,
@@ -184,6 +187,8 @@ def train_reward(
                 uses_base_model=kept.base is not None,
                 base_model=kept.base,
                 judge=kept.judge,
+                rows=val.rows,
+                chat_template=inputs.chat_template,
                 max_tokens=settings.max_tokens,
                 judge_tokens=settings.judge_tokens,
                 learned=metrics.learned,
@@ -248,6 +253,12 @@ def _read_inputs(
     if left_out := whole.blocks - train.blocks:
         notes.append(f"{left_out:,} train blocks are left out: another dataset validates on them.")
     _check_sizes(datasets[0], train, val)
+    if train.rows and not recipe_named(settings.recipe).takes_rows:
+        raise ConfigurationError(
+            f"--recipe {settings.recipe} learns only from blocks, and the rows of "
+            f"{datasets[0].folder} are {train.rows.kind}.",
+            "Leave out --recipe.",
+        )
     faults = [warning for dataset in datasets for warning in _faults(dataset, progress)]
 
     base = open_base_model(settings.model) if settings.model else None
@@ -273,6 +284,14 @@ def _read_inputs(
         *(_follow_writer(base, datasets) if base else ()),
         *(judge.warnings if judge else ()),
     ]
+    template = None
+    if train.rows and train.rows.kind == "chat" and not reason:
+        template = _chat_template(datasets[0], tokenizer, base)
+        if template is None:
+            warnings.append(
+                f"The template that wrote {datasets[0].folder} was not found, so `score` will need "
+                "--chat-template to read chat records."
+            )
     if judge and not base:
         warnings.append("A judge tells most beside the model that wrote the samples: add --model.")
     return _Inputs(
@@ -281,6 +300,7 @@ def _read_inputs(
         val=val,
         info=found.info,
         tokenizer=None if reason else tokenizer,
+        chat_template=template,
         base=base,
         judge=judge,
         warnings=warnings,
@@ -300,6 +320,23 @@ def _follow_writer(base: LanguageModel, datasets: list[Dataset]) -> list[str]:
         for w, _ in made[:1]
     ]
     return [*base.warnings, *other]
+
+
+def _chat_template(
+    dataset: Dataset, tokenizer: BaseTokenizer, base: LanguageModel | None
+) -> ChatTemplate | None:
+    """The tokenizer's or the model's, if it gives the dataset's first prompt its stored ids."""
+    split = dataset.split("train")
+    first, exchange = split.take_natural(np.arange(1)), next(split.exchanges())
+    writer = base or (dataset.manifest.model if dataset.manifest else None)
+    with suppress(RewardDataPrepError):
+        if template := template_for(tokenizer.info(), writer.name if writer else None):
+            messages = [*exchange["prompt"], exchange["answer"]]
+            encoder = ChatEncoder(template, tokenizer)
+            turn = next(encoder.turns(messages, [len(messages) - 1], exchange.get("tools")))
+            size = first.prompt_length[0]
+            return template if np.array_equal(turn.ids[:size], first.ids[0, :size]) else None
+    return None
 
 
 def _recorded_model(dataset: Dataset) -> LanguageModel | None:

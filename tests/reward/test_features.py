@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from reward import world
 
 from rewardcli import build_tokenizer
+from rewardcli.dataset.samples import NaturalRows
 from rewardcli.progress import silent
 from rewardcli.reward.boundary import inference, ngrams
 from rewardcli.reward.boundary.junk import make_junk, word_starts
@@ -114,7 +115,9 @@ def test_an_alarm_doubts_only_what_follows_its_evidence_and_forgets_it():
 def test_junk_is_natural_exactly_up_to_its_label():
     _, _, blocks = world.make_split(200, 0)
     rng = np.random.default_rng(0)
-    rows, ks, sources = make_junk(blocks, 29, word_starts(world.TOKENIZER), rng)
+    rows, ks, sources = make_junk(
+        NaturalRows(blocks, np.full(200, world.N)), 29, word_starts(world.TOKENIZER), rng
+    )
     assert {SOURCES[source] for source in sources} == {"loop", "noise", "shuffle", "refrain"}
     for row, block, k, source in zip(rows, blocks, ks, sources, strict=True):
         assert k >= 1 and (row[:k] == block[:k]).all()

@@ -213,7 +213,7 @@ def test_metrics_on_a_case_worked_by_hand():
     samples = Samples(np.zeros((4, 8)), np.c_[labels, 1 - labels], None, np.array([0, 0, 1, 1]))
 
     def measure(scores):
-        val = Examples(samples, np.zeros(4, int))
+        val = Examples(samples, np.zeros(4, int), np.ones(2, bool))
         return Evaluation(val, np.array(scores), np.array([0.5, 0.75])).metrics(guess=0.5)
 
     metrics = measure([0.25, 0.75, 0.75, 0.75])

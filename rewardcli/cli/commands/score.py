@@ -42,6 +42,22 @@ def score(
         float | None,
         typer.Option(metavar="SCORE", help="Keep only the texts that score at least this."),
     ] = None,
+    prompt_field: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Take each record's prompt, which is context only, from this field.",
+        ),
+    ] = None,
+    answer_field: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Score the answer in this field.")
+    ] = None,
+    chat_template: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write chat with this Jinja template, not the reward's own."
+        ),
+    ] = None,
     overwrite: o.Overwrite = False,
     device: o.Device = "auto",
     threads: o.Threads = None,
@@ -69,8 +85,15 @@ def score(
     out, paths = Output(as_json), files or [service.STANDARD_INPUT]
     settings = service.ScoreSettings(
         choice=o.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option),
-        reading=TextOptions(encoding=encoding, text_field=text_field, allow_special=allow_special),
+        reading=TextOptions(
+            encoding=encoding,
+            text_field=text_field,
+            allow_special=allow_special,
+            prompt_field=prompt_field,
+            answer_field=answer_field,
+        ),
         as_ids=ids,
+        chat_template=chat_template,
         explain=explain,
         output=output,
         min_score=min_score,

@@ -105,7 +105,7 @@ class AnswerEncoder:
         dtype, index, held, offset = id_dtype(self._tokenizer.vocab_size), RowIndex(), [], 0
         ids, messages = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         for record in records:
-            for answer in self._answers(record):
+            for answer in self.answers(record):
                 stored = answer.ids[: self._longest].astype(dtype)
                 ids.write(stored.data)
                 start = messages.tell()
@@ -121,7 +121,8 @@ class AnswerEncoder:
         tokens = TokenSequence([Shard(source, "text", dtype, 0, offset, unnamed=ids)])
         return SplitRows(tokens, index, self._longest, self._stops, messages)
 
-    def _answers(self, record: Record) -> list[Answer]:
+    def answers(self, record: Record) -> list[Answer]:
+        """One for each answer that gives a row. `left_out` counts the others."""
         try:
             return list(self._turns(record, self._chat) if self._chat else self._plain(record))
         except TemplateRefusalError as error:

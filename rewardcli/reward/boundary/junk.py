@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rewardcli.dataset.samples import NaturalRows
 from rewardcli.reward.boundary.network import SOURCES
 from rewardcli.reward.scorer import Array
 from rewardcli.tokenization.base import BaseTokenizer
@@ -27,15 +28,24 @@ def word_starts(tokenizer: BaseTokenizer | None) -> Array:
 
 
 def make_junk(
-    blocks: Array, vocab_size: int, starts: Array, rng: np.random.Generator
+    natural: NaturalRows, vocab_size: int, starts: Array, rng: np.random.Generator
 ) -> tuple[Array, Array, Array]:
-    """A copy of each block [B, N] with its end spoiled, its K, and its index in SOURCES."""
-    count, n = blocks.shape
-    rows = blocks.copy()
-    cuts = np.where(rng.random(count) < 0.5, 1, rng.integers(1, n, count))
+    """A copy [B, N] of each row with the end of its text spoiled, its K, and its index in SOURCES.
+
+    Each row must have two or more tokens after its prompt.
+    """
+    count, first, stop = len(natural), natural.prompt_length, natural.length
+    rows = natural.ids.copy()
+    cuts = np.where(rng.random(count) < 0.5, 1, rng.integers(1, stop - first))
     kinds = rng.choice(list(_KINDS), count, p=[share for share, _ in _KINDS.values()])
     starts_of = np.isin(rows, starts) if len(starts) else rng.random(rows.shape) < 1 / 2
-    for row, cut, kind, is_start in zip(rows, cuts, kinds, starts_of, strict=True):
+
+    def text_of(i: int) -> tuple[Array, Array]:
+        return natural.ids[i, first[i] : stop[i]], starts_of[i, first[i] : stop[i]]
+
+    for i, (cut, kind) in enumerate(zip(cuts, kinds, strict=True)):
+        row, is_start = text_of(i)
+        n = len(row)
         if kind == "pieces":
             is_start = rng.random(n) < 1 / rng.integers(1, 4)
         if kind == "phrase":
@@ -47,13 +57,12 @@ def make_junk(
             tail = rng.choice(row[rng.integers(n) :][: rng.integers(2, 12)], n)
         elif kind == "stammer":  # the same with words
             words = _cut(row, is_start)
-            first = rng.integers(len(words))
-            few = words[first : first + rng.integers(2, 7)]
+            at = rng.integers(len(words))
+            few = words[at : at + rng.integers(2, 7)]
             tail = np.concatenate([few[i] for i in rng.integers(0, len(few), (n,))])
         elif kind == "refrain":  # one word, again and again, between the others
             words = _cut(row[cut:], is_start[cut:])
-            other = rng.integers(count)
-            choices = _cut(blocks[other], starts_of[other])
+            choices = _cut(*text_of(int(rng.integers(count))))
             refrain, share = choices[rng.integers(len(choices))], rng.uniform(0.25, 0.9)
             kept = [words[0], *(word for word in words[1:] if rng.random() < 0.9)]
             tail = np.concatenate(
@@ -64,10 +73,10 @@ def make_junk(
         else:
             words = _cut(row[cut:], is_start[cut:])
             tail = np.concatenate([words[i] for i in rng.permutation(len(words))])
-        row[cut:] = np.resize(tail, n - cut)
-    changed = rows != blocks
+        rows[i, first[i] + cut : stop[i]] = np.resize(tail, n - cut)
+    changed = rows != natural.ids
     sources = np.array([SOURCES.index(_KINDS[kind][1]) for kind in kinds])
-    return rows, np.where(changed.any(axis=1), changed.argmax(axis=1), n), sources
+    return rows, np.where(changed.any(axis=1), changed.argmax(axis=1), stop), sources
 
 
 def _cut(ids: Array, is_start: Array) -> list[Array]:

@@ -9,10 +9,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
+from rewardcli.dataset.manifest import RowsRecord
 from rewardcli.errors import ModelError, first_line
 from rewardcli.files import write_atomically
 from rewardcli.progress import Progress, silent
 from rewardcli.reward.boundary import inference, ngrams
+from rewardcli.reward.boundary.endings import Endings
 from rewardcli.reward.boundary.evidence import EvidenceNet, Version1Net
 from rewardcli.reward.boundary.network import CountNet, Features
 from rewardcli.reward.boundary.ngrams import CountTable
@@ -33,6 +35,20 @@ class BoundaryModel(Scorer):
     """The ids that have an embedding, sorted."""
     net: CountNet
     models: LanguageModels
+    rows: RowsRecord | None = None
+    endings: Endings | None = None
+    """These two are set for a reward that was trained on documents, answers or chat."""
+
+    def __post_init__(self) -> None:
+        self.end_ids = tuple(self.rows.end_ids) if self.rows else ()
+
+    def earned(self, ids: Array, start: int, chances: Array) -> float:
+        """With endings, it is the natural share times how far the ending is like a person's."""
+        if not (self.rows and self.endings and len(chances)):
+            return super().earned(ids, start, chances)
+        origin = 0 if self.rows.kind == "documents" else start
+        factor = self.endings.factor(ids, start, origin, has_ended=ids[-1] in self.end_ids)
+        return float(chances.mean()) * factor
 
     def features(
         self, rows: Array, levels: Array, base: Array | None, judge: Array | None
@@ -83,6 +99,8 @@ class BoundaryModel(Scorer):
         arrays = {f"net.{name}": weight.numpy() for name, weight in self.net.state_dict().items()}
         for order, table in enumerate(self.tables, start=1):
             arrays |= {f"ngrams.{order}.keys": table.keys, f"ngrams.{order}.levels": table.levels}
+        if self.endings:
+            arrays |= {f"endings.{name}": values for name, values in vars(self.endings).items()}
         write_atomically(path, save(arrays | {"common": self.common}))
 
 
@@ -106,7 +124,9 @@ def load(weights: Path, card: Card, models: LanguageModels, device: torch.device
             CountTable(arrays.pop(f"ngrams.{n}.keys"), arrays.pop(f"ngrams.{n}.levels"))
             for n in range(1, orders + 1)
         ]
-        common = arrays.pop("common")
+        common, endings = arrays.pop("common"), None
+        if card.rows:
+            endings = Endings(arrays.pop("endings.knots"), arrays.pop("endings.weights"))
         with torch.random.fork_rng(devices=[]):  # the caller may be in a seeded training run
             net = kind(orders, has_base=bool(models.base), has_judge=bool(models.judge))
         net.load_state_dict({k.removeprefix("net."): torch.tensor(a) for k, a in arrays.items()})
@@ -115,5 +135,11 @@ def load(weights: Path, card: Card, models: LanguageModels, device: torch.device
             f"{weights} does not hold this kind of reward model: {first_line(error)}"
         ) from error
     return BoundaryModel(
-        block_size=card.block_size, tables=tables, common=common, net=net, models=models
+        block_size=card.block_size,
+        tables=tables,
+        common=common,
+        net=net,
+        models=models,
+        rows=card.rows,
+        endings=endings,
     )

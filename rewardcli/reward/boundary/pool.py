@@ -1,11 +1,11 @@
 """The rows that the boundary recipe trains on: samples, natural blocks, fresh negatives, junk."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rewardcli.dataset.samples import NaturalRows, between
+from rewardcli.dataset.samples import between
 from rewardcli.generation.request import keys_of
 from rewardcli.reward.boundary.junk import make_junk, word_starts
 from rewardcli.reward.boundary.network import SOURCES
@@ -48,14 +48,15 @@ def make_pool(job: TrainingJob) -> Pool:
     examples, rng = job.examples, job.rng
     samples, natural, blocks = examples.samples, examples.natural, np.arange(examples.blocks)
     sources = np.array([_source_of(sampler or Sampler()) for sampler in job.samplers])
+    natural_spans = np.stack([natural.prompt_length, natural.length, natural.length], 1)
     parts: list[tuple[Array, Array, int, Array | int, Array]] = [
-        (natural.ids, _spans(natural, natural.length, natural.length), NATURAL, 0, blocks),
+        (natural.ids, natural_spans, NATURAL, 0, blocks),
         (samples.ids, samples.spans, SAMPLE, sources[examples.origin], samples.block),
     ]
 
     seed = int(rng.integers(2**63))
     if base := job.models.base:
-        drawer = Drawer(base.generator, base.vocab_size)
+        drawer = Drawer(base.generator, base.vocab_size, examples.end_ids)
         # Temperature 1 is added where no dataset shows it.
         samplers = [*NEGATIVES, *([] if 0 in sources else [Sampler()])]
         chosen = spread(len(blocks), job.most_negatives)
@@ -65,11 +66,16 @@ def make_pool(job: TrainingJob) -> Pool:
             parts.append((*drawn, NEGATIVE, _source_of(sampler), mine))
 
     count = math.ceil(_JUNK_PER_SAMPLE * max(len(samples), 2 * len(blocks)))
-    spoiled = rng.integers(len(blocks), size=count)
-    starts = word_starts(job.tokenizer)
-    junk, k, junk_sources = make_junk(natural.ids[spoiled], job.vocab_size, starts, rng)
-    spans = _spans(natural.select(spoiled), k, np.full(count, examples.block_size))
-    parts.append((junk, spans, JUNK, junk_sources, spoiled))
+    # An end id stays as it is, so that junk does not give itself away by never ending.
+    has_ended = np.isin(natural.ids[blocks, natural.length - 1], examples.end_ids)
+    text = replace(natural, length=natural.length - has_ended)
+    if len(usable := np.flatnonzero(text.length - text.prompt_length >= 2)):
+        spoiled = usable[rng.integers(len(usable), size=count)]
+        starts, length = word_starts(job.tokenizer), natural.length[spoiled]
+        junk, k, junk_sources = make_junk(text.select(spoiled), job.vocab_size, starts, rng)
+        k = np.where(k == text.length[spoiled], length, k)  # by chance, nothing was changed
+        spans = np.stack([natural.prompt_length[spoiled], k, length], 1)
+        parts.append((junk, spans, JUNK, junk_sources, spoiled))
 
     columns = [
         np.concatenate([np.broadcast_to(part[i], len(part[0])) for part in parts])
@@ -79,10 +85,6 @@ def make_pool(job: TrainingJob) -> Pool:
     rows = np.concatenate([part[0].astype(samples.ids.dtype) for part in parts])
     spans = np.concatenate([part[1] for part in parts])
     return Pool(rows[order], spans[order], *(column[order] for column in columns))
-
-
-def _spans(natural: NaturalRows, k: Array, length: Array) -> Array:
-    return np.stack([natural.prompt_length, np.minimum(k, natural.length), length], 1)
 
 
 def _source_of(sampler: Sampler) -> int:

@@ -12,6 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from rewardcli.dataset.samples import between
 from rewardcli.reward.boundary import ngrams
+from rewardcli.reward.boundary.endings import fit_endings
 from rewardcli.reward.boundary.evidence import EvidenceNet
 from rewardcli.reward.boundary.inference import boundary_logits, chance_natural, posterior
 from rewardcli.reward.boundary.model import BoundaryModel, compact
@@ -59,7 +60,13 @@ def train(job: TrainingJob) -> tuple[BoundaryModel, Curve]:
     net.prior[:] = _prior(pool, has_model=bool(models.base or models.judge))
     common = _common_ids(pool)
     model = BoundaryModel(
-        block_size=examples.block_size, tables=tables, common=common, net=net, models=models
+        block_size=examples.block_size,
+        tables=tables,
+        common=common,
+        net=net,
+        models=models,
+        rows=examples.rows,
+        endings=fit_endings(examples.natural, examples.end_ids) if examples.rows else None,
     )
     base, judge, is_judged = _statistics(pool, job)
     features = model.features(pool.rows, levels, base, judge)
