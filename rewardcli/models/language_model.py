@@ -115,7 +115,7 @@ class LanguageModel(ABC):
         return self._sha256
 
     @contextmanager
-    def _reading_weights(self) -> Iterator[None]:
+    def reading_weights(self) -> Iterator[None]:
         """Make sure that the weights, the settings and the checksum are of the same files."""
         if self.revision is None:  # the hub's cache never changes a file, so its hash can wait
             self.sha256()

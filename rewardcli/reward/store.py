@@ -15,10 +15,10 @@ from rewardcli.errors import (
     command,
 )
 from rewardcli.files import StrPath, sha256, write_atomically
-from rewardcli.models.decoders.base import pick_device
 from rewardcli.models.formats.nanogpt import Checkpoint, read_checkpoint
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import check_tokenizer, evidence_of
+from rewardcli.models.runtime import pick_device
 from rewardcli.reward.card import BASE_MODEL, CARD, TOKENIZER, Card
 from rewardcli.reward.classic.model import ClassicModel
 from rewardcli.reward.language_models import KeptModels, LanguageModels

@@ -47,4 +47,5 @@ def test_error_types_are_the_documented_ones(cli, workspace):
     for words in (["detect"], ["--bogus"], ["bogus"], ["prepare", "--mode", "txt"]):
         assert kind(*words, status=2) == "ConfigurationError"
     assert kind("tokenize", CHAR, "--output-dir", f"{CHAR}/input.txt/x", status=1) == "OutputError"
-    assert kind("demo", f"{CHAR}/input.txt", status=1) == "OSError"
+    assert kind("demo", f"{CHAR}/input.txt", status=1) == "OutputError"
+    assert kind("score", "--reward", "out-reward", "missing.txt", status=1) == "OSError"

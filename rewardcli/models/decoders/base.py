@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from rewardcli.errors import first_line
-from rewardcli.models.runtime import pick_device as pick_device  # until its callers have moved
 
 Indices = NDArray[np.int64]
 

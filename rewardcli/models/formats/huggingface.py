@@ -104,7 +104,7 @@ class Pretrained(LanguageModel):
 
         if precision not in self._loaded:
             self.parameters()  # names a damaged file, and is counted while the files are there
-            with self._reading_weights():
+            with self.reading_weights():
                 model = load_causal_lm(self.name, self.config_path.parent, precision)
                 if self.revision is None:
                     detach_from_files(model)
@@ -118,7 +118,7 @@ class Pretrained(LanguageModel):
 
         spec = gpt2_spec(self.config, self.name)
         self.parameters()
-        with self._reading_weights():
+        with self.reading_weights():
             files = map(self._open, self._weight_files)
             state = {key: f.get_tensor(key) for f in files for key in f.keys()}  # noqa: SIM118
             stored = without_buffers(own_names(state, self.name), spec, self.name)

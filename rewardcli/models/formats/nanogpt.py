@@ -64,7 +64,7 @@ class Checkpoint(LanguageModel):
     @cached_property
     def weights(self) -> dict[str, Tensor]:
         """A reward checkpoint has `reward_head.{0,2}.{weight,bias}` and no `lm_head.weight`."""
-        with loading(self.name), self._reading_weights():
+        with loading(self.name), self.reading_weights():
             state = _state_in(load_torch_file(self.path), self.path)
             weights = copy_of({name: state[name] for name in self.shapes}, self.name)
         self.multipliers.fold_into(weights, self.spec)

@@ -1,0 +1,225 @@
+"""Opens the datasets and models that `train` is given, and refuses those that do not fit."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rewardcli.dataset.identify import Identified, identify
+from rewardcli.dataset.integrity import scan
+from rewardcli.dataset.reader import Dataset, open_dataset
+from rewardcli.errors import (
+    ConfigurationError,
+    DatasetError,
+    RewardDataPrepError,
+    TokenizationMismatchError,
+    command,
+)
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.loading import check_author, open_base_model
+from rewardcli.progress import Progress
+from rewardcli.reward.examples import LEAST_BLOCKS, Examples, load_examples, without_validation_text
+from rewardcli.reward.recipes import Recipe
+from rewardcli.reward.samplers import Sampler
+from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.chat import ChatEncoder, ChatTemplate, template_for
+from rewardcli.tokenization.detection import HIGH_IDS, IdSpread, TokenizerChoice
+from rewardcli.tokenization.ids import IdsTokenizer
+from rewardcli.tokenization.info import TokenizationInfo
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """Everything that `train` reads, known to belong together."""
+
+    datasets: list[Dataset]
+    train: Examples
+    val: Examples
+    info: TokenizationInfo | None
+    tokenizer: BaseTokenizer | None
+    chat_template: ChatTemplate | None
+    base: LanguageModel | None
+    judge: LanguageModel | None
+    warnings: list[str]
+    notes: list[str]
+
+    @property
+    def vocab_size(self) -> int:
+        return self.info.vocab_size if self.info else self.train.largest_id + 1
+
+    @property
+    def samplers(self) -> list[Sampler | None]:
+        return [Sampler.of(dataset.manifest) for dataset in self.datasets]
+
+
+def read_inputs(
+    data_dirs: Sequence[Path],
+    *,
+    recipe: Recipe,
+    model: str | None,
+    judge_name: str | None,
+    max_tokens: int,
+    choice: TokenizerChoice,
+    progress: Progress,
+) -> Inputs:
+    datasets = [open_dataset(folder) for folder in data_dirs]
+    whole, val = (load_examples(datasets, name, max_tokens) for name in ("train", "val"))
+    train, notes = without_validation_text(whole, val, datasets), []
+    if left_out := whole.blocks - train.blocks:
+        notes.append(f"{left_out:,} train blocks are left out: another dataset validates on them.")
+    _check_sizes(datasets[0], train, val)
+    if train.rows and not recipe.takes_rows:
+        raise ConfigurationError(
+            f"--recipe {recipe.name} learns only from blocks, and the rows of "
+            f"{datasets[0].folder} are {train.rows.kind}.",
+            "Leave out --recipe.",
+        )
+    faults = [warning for dataset in datasets for warning in _faults(dataset, progress)]
+
+    base = open_base_model(model) if model else None
+    if judge_name and base is None and (base := _recorded_model(datasets[0])):
+        notes.append(f"The base model is {base.name}, which wrote {datasets[0].folder}.")
+    judge = open_base_model(judge_name) if judge_name else None
+    largest = max(whole.largest_id, val.largest_id)
+    ids = IdSpread(whole.samples.ids.size, largest, float(np.mean(whole.samples.ids >= HIGH_IDS)))
+    found = _identify(datasets, choice, ids, base)
+    if base:
+        check_author(base, found.info, largest, train.block_size)
+
+    # Ids are enough to train on, so a tokenizer that is not at hand is only a warning.
+    tokenizer, reason = found.for_display()
+    warnings = [f"The result holds no tokenizer, so alone it scores only ids. {reason}"]
+    warnings = (warnings if reason else []) + faults
+    if len(whole.samples) < (stored := sum(d.split("train").samples for d in datasets)):
+        warnings.append(
+            f"Only {len(whole.samples):,} of {stored:,} train samples were used, spread evenly. "
+            "Raise --max-tokens to use more."
+        )
+    warnings += [
+        *(_follow_writer(base, datasets) if base else ()),
+        *(judge.warnings if judge else ()),
+    ]
+    template = None
+    if train.rows and train.rows.kind == "chat" and not reason:
+        template = _chat_template(datasets[0], tokenizer, base)
+        if template is None:
+            warnings.append(
+                f"The template that wrote {datasets[0].folder} was not found, so `score` will need "
+                "--chat-template to read chat records."
+            )
+    if judge and not base:
+        warnings.append("A judge tells most beside the model that wrote the samples: add --model.")
+    return Inputs(
+        datasets=datasets,
+        train=train,
+        val=val,
+        info=found.info,
+        tokenizer=None if reason else tokenizer,
+        chat_template=template,
+        base=base,
+        judge=judge,
+        warnings=warnings,
+        notes=notes,
+    )
+
+
+def _follow_writer(base: LanguageModel, datasets: list[Dataset]) -> list[str]:
+    """Run the base model as it ran for the dataset that it wrote. Returns warnings about it."""
+    made = [(m.model, m.run) for d in datasets if (m := d.manifest) and m.model]
+    for writer, run in made:
+        if writer.sha256 == base.sha256():
+            base.bos = run.bos_id if run else base.bos
+            return list(base.warnings)
+    other = [
+        f"{base.name} is not the model that wrote the samples, which was {w.name}."
+        for w, _ in made[:1]
+    ]
+    return [*base.warnings, *other]
+
+
+def _chat_template(
+    dataset: Dataset, tokenizer: BaseTokenizer, base: LanguageModel | None
+) -> ChatTemplate | None:
+    """The tokenizer's or the model's, if it gives the dataset's first prompt its stored ids."""
+    split = dataset.split("train")
+    first, exchange = split.take_natural(np.arange(1)), next(split.exchanges())
+    writer = base or (dataset.manifest.model if dataset.manifest else None)
+    with suppress(RewardDataPrepError):
+        if template := template_for(tokenizer.info(), writer.name if writer else None):
+            messages = [*exchange["prompt"], exchange["answer"]]
+            encoder = ChatEncoder(template, tokenizer)
+            turn = next(encoder.turns(messages, [len(messages) - 1], exchange.get("tools")))
+            size = first.prompt_length[0]
+            return template if np.array_equal(turn.ids[:size], first.ids[0, :size]) else None
+    return None
+
+
+def _recorded_model(dataset: Dataset) -> LanguageModel | None:
+    """The model that wrote a dataset, if it is still where the manifest says, and unchanged."""
+    if not (dataset.manifest and (record := dataset.manifest.model)):
+        return None
+    if not (record.revision or Path(record.name).exists()):  # a lost path is no hub name
+        return None
+    try:
+        model = open_base_model(record.name, record.revision)
+        return model if model.sha256() == record.sha256 else None
+    except RewardDataPrepError:
+        return None  # the warning that follows asks for --model
+
+
+def _identify(
+    datasets: list[Dataset], choice: TokenizerChoice, ids: IdSpread, base: LanguageModel | None
+) -> Identified:
+    """What the datasets and the flags say, and where that is little, what the base model says."""
+    each = [identify(dataset, choice, ids) for dataset in datasets]
+    found = max(each, key=lambda one: (bool(one.info and one.info.fingerprint), bool(one.info)))
+    for dataset, other in zip(datasets, each, strict=True):
+        if found.info and other.info and (difference := found.info.difference(other.info)):
+            raise TokenizationMismatchError(
+                f"{datasets[each.index(found)].folder} and {dataset.folder} use different "
+                f"tokenizers: {difference}.",
+                "One reward reads one tokenizer's ids. Train on the datasets that share one.",
+            )
+    if base is None or (found.info and found.info.fingerprint):
+        return found
+    claim = base.tokenizer()
+    own = claim.info() if claim else IdsTokenizer(base.vocab_size).info()
+    if found.info and (not own.fingerprint or found.info.difference(own)):
+        return found
+    if ids.largest >= own.vocab_size:
+        raise TokenizationMismatchError(
+            f"{datasets[0].folder} holds id {ids.largest:,}, outside the vocabulary of "
+            f"{base.name} ({own}).",
+            "Give the model that wrote the samples.",
+        )
+    return Identified(own)
+
+
+def _check_sizes(dataset: Dataset, train: Examples, val: Examples) -> None:
+    if train.blocks < LEAST_BLOCKS:
+        raise DatasetError(
+            f"The train split of {dataset.folder} has {train.blocks} blocks; training needs "
+            f"{LEAST_BLOCKS} to hold some out, and hundreds to learn.",
+            "Prepare it again from a larger corpus, or with a larger --max-blocks.",
+        )
+    if train.block_size != val.block_size:
+        raise DatasetError(
+            f"The samples of {dataset.folder} have {train.block_size:,} tokens in train, but "
+            f"{val.block_size:,} in val."
+        )
+
+
+def _faults(dataset: Dataset, progress: Progress) -> Iterator[str]:
+    # Only a warning, since labels are changed on purpose for a control run.
+    if faults := scan(dataset, progress).faults:
+        yield (
+            f"{dataset.folder} fails its integrity checks ({', '.join(faults)}). "
+            f"See: {command('inspect', dataset.folder)}"
+        )
+    if not dataset.split("train").blocks:
+        yield (
+            f"{dataset.folder} stores no natural blocks, so it gives no win rate, and only its "
+            "samples' prefixes show natural text. `prepare` stores them."
+        )
