@@ -5,6 +5,7 @@ import json
 import os
 import pkgutil
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any, get_type_hints
 
@@ -15,8 +16,9 @@ from rewardcli.errors import (
     TokenizationMismatchError,
     first_line,
 )
+from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.base import BaseTokenizer, fingerprint_of
-from rewardcli.tokenization.info import TokenizationInfo
+from rewardcli.tokenization.info import IDS_ONLY, TokenizationInfo
 
 ENTRY_POINT_GROUP = "rewardcli.tokenizers"
 
@@ -130,6 +132,16 @@ def extends(longer: TokenizationInfo, info: TokenizationInfo) -> bool:
         return fingerprint_of(islice(tokens, info.vocab_size)) == info.fingerprint
     except RewardDataPrepError:  # its files are not at hand
         return False
+
+
+def end_of_text_of(info: TokenizationInfo, *, may_download: bool) -> int | None:
+    """None if it has none, or if that cannot be learnt here."""
+    if info.fingerprint == gpt2.FINGERPRINT:
+        return gpt2.END_OF_TEXT
+    if may_download or info.method in ("hf", IDS_ONLY):  # detecting these has found their files
+        with suppress(RewardDataPrepError):
+            return build_tokenizer(info.method, **info.options).end_of_text
+    return None
 
 
 def block_alignment_of(info: TokenizationInfo) -> int:

@@ -1,7 +1,6 @@
 """Notices when a corpus that is being cut into blocks would be better read as rows."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 
@@ -10,9 +9,7 @@ from rewardcli.corpus.load import LoadedCorpus
 from rewardcli.corpus.records.outline import outline_of
 from rewardcli.corpus.records.record import TextOptions
 from rewardcli.corpus.rows.documents import shared_last_id
-from rewardcli.errors import RewardDataPrepError
-from rewardcli.tokenization import gpt2
-from rewardcli.tokenization.registry import build_tokenizer
+from rewardcli.tokenization.registry import end_of_text_of
 
 _BLOCKS_READ = 64
 
@@ -46,12 +43,8 @@ def _straddling_share(loaded: LoadedCorpus, block_size: int) -> float:
 
 
 def _end_of_text_at_hand(loaded: LoadedCorpus) -> int | None:
-    """Work on ids alone must not need a download, so only some tokenizers are asked."""
-    info = loaded.detection.info
-    if info.fingerprint == gpt2.FINGERPRINT:
-        return gpt2.END_OF_TEXT
-    if loaded.id_spread is None or info.method in ("hf", "ids"):
-        with suppress(RewardDataPrepError):
-            if (token := build_tokenizer(info.method, **info.options).end_of_text) is not None:
-                return token
+    """Work on ids alone must not need a download."""
+    token = end_of_text_of(loaded.detection.info, may_download=loaded.id_spread is None)
+    if token is not None:
+        return token
     return None if loaded.id_spread is None else shared_last_id(loaded.splits["train"])

@@ -27,6 +27,7 @@ from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.chat import ChatEncoder, ChatTemplate, template_for
 from rewardcli.tokenization.detection import Detection
+from rewardcli.tokenization.registry import option_names
 
 RowKind = Literal["documents", "answers", "chat"]
 
@@ -176,11 +177,11 @@ def _end_of_documents(loaded: LoadedCorpus) -> int:
 def _end_of_text(tokenizer: BaseTokenizer) -> int:
     if tokenizer.end_of_text is not None:
         return tokenizer.end_of_text
-    value = {"hf": "TOKEN", "ids": "ID"}.get(tokenizer.name)
+    value = "TOKEN" if tokenizer.input_kind == "text" else "ID"
     raise TokenizationError(
         f"The {tokenizer.name} tokenizer has no end-of-text id, so the model could not end a row.",
         f"Name one with --tokenization {tokenizer.name} --tokenizer-option end_of_text={value}."
-        if value
+        if "end_of_text" in option_names(tokenizer.name)
         else "Use a model whose tokenizer has one, or make blocks, which need none.",
     )
 
