@@ -145,7 +145,8 @@ def _rows(
     split: SplitData, layout: Layout, decode: Decode | None, progress: Progress
 ) -> Iterator[list[Row]]:
     size = max(1, _TOKENS_AT_ONCE // split.block_size)
-    for number, batch in enumerate(batches(split, size, decode)):
-        progress(f"Exporting {split.name}", number * size, split.samples, "samples")
-        if rows := list(filter(None, map(layout.row_of, batch))):
+    lots = batches(split, size, decode)
+    for start in range(0, split.samples, size):
+        progress(f"Exporting {split.name}", start, split.samples, "samples")
+        if rows := list(filter(None, map(layout.row_of, next(lots)))):
             yield rows
