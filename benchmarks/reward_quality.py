@@ -184,7 +184,7 @@ def endings(folder, val):
     rows = [row[:length].tolist() for row, length in zip(natural.ids, natural.length, strict=True)]
     rows = [row for row in rows if row[-1] == end and len(row) > 8]
     cuts = [int(rng.integers(1, len(row) - 1)) for row in rows]
-    others = [row[:-1] for row in np.roll(np.array(rows, object), len(rows) // 2)]
+    others = [row[:-1] for row in rows[len(rows) // 2 :] + rows[: len(rows) // 2]]
     cases = list(zip(rows, cuts, others, strict=True))
     completions = {
         "its own": [row[k:] for row, k, _ in cases],
