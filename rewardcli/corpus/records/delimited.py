@@ -11,7 +11,7 @@ from typing import Any
 
 from rewardcli import files
 from rewardcli.corpus.records.record import BadRecord, Record, TextOptions, folded
-from rewardcli.corpus.records.source import Source
+from rewardcli.corpus.records.source import Source, fault_in, not_text
 from rewardcli.errors import InputError
 
 _SEPARATORS = "\t,;|"
@@ -100,7 +100,7 @@ def read_rows(
     source: Source, options: TextOptions, dialect: Dialect
 ) -> Iterator[Record | BadRecord]:
     names, counted_in = _distinct_names(dialect.header), f"{source.name}, line"
-    reader = dialect.reader(islice(source.lines(options.encoding), dialect.header_line, None))
+    reader = dialect.reader(source.lines(options.encoding, dialect.header_line))
     while True:
         number = dialect.header_line + reader.line_num + 1
         try:
@@ -117,7 +117,9 @@ def read_rows(
         is_header_again = len(names) > 1 and cells == dialect.header  # in files that were joined
         if is_header_again or not any(map(str.strip, cells)):
             continue
-        if len(cells) == len(names) or _width(cells) <= len(names) < len(cells):
+        if cause := fault_in("".join(cells)):
+            yield BadRecord(not_text(f"{counted_in} {number}", options.encoding, cause), number)
+        elif len(cells) == len(names) or _width(cells) <= len(names) < len(cells):
             yield Record(dict(zip(names, cells, strict=False)), number, counted_in)
         else:
             fault = InputError(

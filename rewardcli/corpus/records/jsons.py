@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import count
 from typing import Any, TextIO
 
 from rewardcli import files
 from rewardcli.corpus.records.record import BadRecord, Record, TextOptions
-from rewardcli.corpus.records.source import BOM, Source, too_long, without_nul
+from rewardcli.corpus.records.source import BOM, Source, fault_in, not_text, too_long, without_nul
 from rewardcli.errors import InputError
 
 READ_CHARACTERS = 1 << 18
@@ -33,8 +33,11 @@ def is_one_a_line(head: str) -> bool:
 
 def read_lines(source: Source, options: TextOptions, skipped: int) -> Iterator[Record | BadRecord]:
     counted_in = f"{source.name}, line"
-    for number, line in islice(enumerate(source.lines(options.encoding), 1), skipped, None):
+    for number, line in enumerate(source.lines(options.encoding, skipped), skipped + 1):
         if not (line := line.strip()):
+            continue
+        if cause := fault_in(line):
+            yield BadRecord(not_text(f"{counted_in} {number}", options.encoding, cause), number)
             continue
         try:
             value = json.loads(line)

@@ -10,7 +10,14 @@ from typing import IO, Any
 from rewardcli import files
 from rewardcli.corpus.records import delimited, jsons
 from rewardcli.corpus.records.record import BadRecord, Record, TextOptions, folded
-from rewardcli.corpus.records.source import BOM, Source, inner_suffix, too_long, without_nul
+from rewardcli.corpus.records.source import (
+    BOM,
+    NAME_THE_ENCODING,
+    Source,
+    inner_suffix,
+    too_long,
+    without_nul,
+)
 from rewardcli.errors import InputError, first_line, require
 
 WORD = re.compile(r"(?!nan\b)\b[^\W\d_]{2,}", re.IGNORECASE)
@@ -139,7 +146,10 @@ class Records:
                 f"{self.name} is called {named}, but begins {self._source.head[:20]!r}.",
                 "Copy or download the file again.",
             )
-        head = without_nul(self._source.head_text(self._options.encoding))
+        head = self._source.head_text(self._options.encoding)
+        if named is Container.TEXT or not _JSON_START.match(head):
+            # Among records, a NUL spoils only its own. UTF-16 has one in its first line too.
+            without_nul(head if named in (None, Container.TEXT) else head.partition("\n")[0])
         if _JSON_START.match(head) and named is Container.TEXT:
             self.warnings.append(
                 f"{self.name} begins like JSON records, but is read as plain text because of its "
@@ -199,7 +209,7 @@ class Records:
             elif b"\0" in head:
                 hint = "For UTF-16 text add --encoding utf-16-le. Otherwise it is a binary file."
             else:
-                hint = "Name its encoding, for example --encoding cp1252 for text from Windows."
+                hint = NAME_THE_ENCODING
             message = f"{self.name} is not {self._options.encoding} text: {first_line(error)}."
             raise InputError(message, hint) from error
 

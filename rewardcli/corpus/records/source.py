@@ -19,7 +19,9 @@ from rewardcli.errors import InputError, first_line, require
 HEAD_BYTES = 1 << 16
 COMPRESSED_SUFFIXES = {".gz", ".zst", ".zstd", ".bz2", ".xz"}
 BOM = "\ufeff"
+NAME_THE_ENCODING = "Name its encoding, for example --encoding cp1252 for text from Windows."
 
+_HOLDS_NUL = "it holds NUL characters"
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b\x08",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a skippable frame
@@ -110,13 +112,18 @@ class Source:
         with io.TextIOWrapper(io.BytesIO(self.head), encoding, "replace") as text:
             return text.read().removeprefix(BOM)
 
-    def lines(self, encoding: str) -> Iterator[str]:
-        file, limit, number = self.text(encoding), files.WHOLE_FILE_LIMIT, 0
+    def lines(self, encoding: str, skipped: int) -> Iterator[str]:
+        """The lines after the first `skipped`. They may hold stray bytes: see `fault_in`."""
+        file = io.TextIOWrapper(self.stream, encoding, "surrogateescape")
+        limit, number = files.WHOLE_FILE_LIMIT, 0
         while line := file.readline(limit + 1):
             number += 1
             if len(line) > limit:
                 raise too_long(f"{self.name}, line {number}")
-            yield without_nul(line).removeprefix(BOM)  # joined files have one each
+            if number > skipped:
+                yield line.removeprefix(BOM)  # joined files have one each
+            elif fault := fault_in(line):
+                raise UnicodeError(f"in line {number}, {fault}")
 
 
 def _decompressed(stream: IO[bytes], compression: str, name: str) -> Any:
@@ -130,8 +137,22 @@ def _decompressed(stream: IO[bytes], compression: str, name: str) -> Any:
 
 def without_nul(text: str) -> str:
     if "\0" in text:  # UTF-16 with no byte-order mark is valid UTF-8, as are many token files
-        raise UnicodeError("it holds NUL characters")
+        raise UnicodeError(_HOLDS_NUL)
     return text
+
+
+def fault_in(line: str) -> str | None:
+    """Why a line from `Source.lines` is not text, if it is not."""
+    if not line.isascii():
+        try:
+            line.encode()
+        except UnicodeEncodeError as error:  # a byte that was not decoded became a surrogate
+            return f"the byte {ord(line[error.start]) & 0xFF:#x} cannot be decoded"
+    return _HOLDS_NUL if "\0" in line else None
+
+
+def not_text(place: str, encoding: str, fault: str) -> InputError:
+    return InputError(f"{place}, is not {encoding} text: {fault}.", NAME_THE_ENCODING)
 
 
 def too_long(place: str) -> InputError:
