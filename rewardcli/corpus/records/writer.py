@@ -10,12 +10,21 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rewardcli.errors import ConfigurationError, OutputError, first_line, require
+from rewardcli.files import naming, write_errors
 from rewardcli.publish import publishing_file
 
 Lot = list[dict[str, Any]]
 Write = Callable[[Lot], None]
 
 _ANY_FIELDS = "JSONL takes records with any fields: give --output a name that ends in .jsonl."
+_ROW_GROUP_BYTES = 1 << 25
+
+
+class _NotAboutWritingError(Exception):
+    """Carries the caller's own OSError past the code that would blame the output for it."""
+
+    def __init__(self, error: OSError) -> None:
+        self.error = error
 
 
 @contextmanager
@@ -26,8 +35,19 @@ def writing_records(path: Path) -> Iterator[Write]:
             f"The name {path} does not say which format to write.",
             f"End it in one of: {', '.join(_WRITERS)}.",
         )
-    with publishing_file(path) as file, writer(file, path) as write:
-        yield write
+    try:
+        with publishing_file(path) as file, writer(file, path) as write:
+
+            def write_or_explain(lot: Lot) -> None:
+                with write_errors(path.parent), naming(path):
+                    write(lot)
+
+            try:
+                yield write_or_explain
+            except OSError as error:
+                raise _NotAboutWritingError(error) from None
+    except _NotAboutWritingError as carrier:
+        raise carrier.error from carrier.error.__cause__
 
 
 def _plain(value: object) -> str:
@@ -90,24 +110,47 @@ def _parquet(file: BinaryIO, path: Path) -> Iterator[Write]:
         require(m, "parquet", "Writing Parquet") for m in ("pyarrow", "pyarrow.parquet")
     )
     writer: Any = None
+    held: list[Any] = []  # a lot may be too small to show every column and its type
+    held_bytes = 0
 
-    def write(lot: Lot) -> None:
-        nonlocal writer
-        if not lot:
-            return
-        columns = writer.schema.names if writer else _fields(lot)
-        _check_fields(lot, columns, path)
+    @contextmanager
+    def explaining_types() -> Iterator[None]:
         try:
-            table = arrow.table({name: [record.get(name) for record in lot] for name in columns})
-            writer = writer or parquet.ParquetWriter(file, table.schema, compression="zstd")
-            writer.write_table(table.cast(writer.schema))
-        except (arrow.ArrowException, OverflowError, UnicodeError) as error:
+            yield
+        except (arrow.ArrowException, OverflowError, UnicodeError, TypeError) as error:
             raise OutputError(
                 f"{path} needs one type in each column: {first_line(error)}", _ANY_FIELDS
             ) from error
 
+    @explaining_types()
+    def write(lot: Lot) -> None:
+        nonlocal held_bytes
+        if not lot:
+            return
+        if writer:
+            _check_fields(lot, writer.schema.names, path)
+        held.append(arrow.table({name: [r.get(name) for r in lot] for name in _fields(lot)}))
+        if (held_bytes := held_bytes + held[-1].nbytes) >= _ROW_GROUP_BYTES:
+            write_row_group()
+
+    @explaining_types()
+    def write_row_group() -> None:
+        nonlocal writer, held_bytes
+        earlier = [writer.schema.empty_table()] if writer else []
+        table = arrow.concat_tables([*earlier, *held], promote_options="permissive")
+        writer = writer or parquet.ParquetWriter(file, table.schema, compression="zstd")
+        # A cast would turn numbers into text, and drop the new fields of a nested record.
+        for old, new in zip(writer.schema, table.schema, strict=True):
+            if old.type != new.type:
+                raise TypeError(f"{old.name!r} was {old.type}, and is later {new.type}.")
+        writer.write_table(table)
+        held.clear()
+        held_bytes = 0
+
     try:
         yield write
+        if held:
+            write_row_group()
     finally:
         (writer or parquet.ParquetWriter(file, arrow.schema([]))).close()
 
