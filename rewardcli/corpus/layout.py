@@ -191,9 +191,15 @@ def is_text_file(path: Path, prefer_text: bool = False) -> bool:
 
 
 def corpora_at(
-    pattern: StrPath, prefer_text: bool = False, options: TextOptions = _DEFAULT_OPTIONS
+    pattern: StrPath,
+    prefer_text: bool = False,
+    options: TextOptions = _DEFAULT_OPTIONS,
+    has_splits: bool = True,
 ) -> list[Corpus]:
-    """What a file, folder or glob offers: token files, text, both (the preferred first) or none."""
+    """What a file, folder or glob offers: token files, text, both (the preferred first) or none.
+
+    Without `has_splits`, every file is in `train`, whatever its name.
+    """
     text: list[Path] = []
     lacking: list[Path] = []
     tokens, entries = [], []
@@ -214,7 +220,7 @@ def corpora_at(
         (TextCorpus, text, tokens, "text is read, and they are token files"),
     ):
         if files:
-            train, val = by_split(files)
+            train, val = by_split(files) if has_splits else (tuple(files), ())
             left_out = {
                 "they are named for neither train nor val": {*files} - {*train, *val},
                 no_field: set(lacking if kind is TextCorpus else ()),
@@ -234,9 +240,12 @@ def _left_out(paths: Iterable[Path], reason: str) -> str:
 
 
 def corpus_at(
-    pattern: StrPath, prefer_text: bool = False, options: TextOptions = _DEFAULT_OPTIONS
+    pattern: StrPath,
+    prefer_text: bool = False,
+    options: TextOptions = _DEFAULT_OPTIONS,
+    has_splits: bool = True,
 ) -> Corpus:
-    if found := corpora_at(pattern, prefer_text, options):
+    if found := corpora_at(pattern, prefer_text, options, has_splits):
         return found[0]
     if not (folders := expand(pattern)):
         raise InputError(f"{pattern} does not exist.")
@@ -245,7 +254,8 @@ def corpus_at(
             f"{pattern} is a reward dataset, not a corpus.", "Check it with `rewardcli inspect`."
         )
     if records := [file for folder in folders for file in text_files(folder)]:
-        return TextCorpus(*by_split(records))  # none has the text field; reading lists the others
+        # None has the text field. Reading them lists the fields that they have.
+        return TextCorpus(*by_split(records)) if has_splits else TextCorpus(tuple(records))
     inner = [path for folder in folders for path in _entries(folder) if path.is_dir()]
     raise InputError(
         f"{pattern} holds no text or records ({', '.join('*' + s for s in SUFFIXES)}) and no "

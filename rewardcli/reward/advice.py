@@ -3,9 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from rewardcli.dataset.samples import NaturalRows
 from rewardcli.reward.evaluation import Metrics
+from rewardcli.reward.examples import spread
+from rewardcli.reward.judge import Judge
 
 _LEAST_WIN_RATE = 0.6
+_ROWS_COMPARED, _MOST_CHANGED = 50, 0.1
 _LITTLE = 0.5  # of the constant guess's error
 
 # (a pattern in the generator's name, a stronger model), of its own family where there is one.
@@ -27,6 +31,20 @@ def fitting_judge(generator: str | None) -> str:
     """A judge for the model of that name. It goes by the name alone, so it needs no network."""
     name = (generator or "").lower()
     return next(judge for pattern, judge in _JUDGES if re.search(pattern, name))
+
+
+def misreadings(judge: Judge | None, natural: NaturalRows) -> list[str]:
+    """A warning if the judge's tokenizer often loses text, which puts its tokens out of line."""
+    if not (judge and judge.translation):
+        return []
+    rows = spread(len(natural), _ROWS_COMPARED)
+    changed = sum(judge.translation.changes(natural.ids[i, : natural.length[i]]) for i in rows)
+    warning = (
+        f"The judge's tokenizer drops or replaces characters in {changed} of the {len(rows)} "
+        "natural blocks that were checked, so its evidence is less exact. Prefer a judge whose "
+        "tokenizer takes any text."
+    )
+    return [warning] if changed > _MOST_CHANGED * len(rows) else []
 
 
 def weaknesses(metrics: Metrics, robustness: Mapping[str, float]) -> Iterator[str]:

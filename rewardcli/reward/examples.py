@@ -116,6 +116,12 @@ def without_validation_text(
         foreign = np.setdiff1d(validated[is_known & ~is_own], validated[is_known & is_own])
         blocks = np.unique(train.samples.block[train.origin == i])
         is_leaked[blocks] |= (np.isin(trained[blocks], foreign) & is_natural[blocks]).any(axis=1)
+    if is_leaked.any() and np.count_nonzero(~is_leaked) < LEAST_BLOCKS:
+        raise DatasetError(
+            f"{is_leaked.sum():,} of the {train.blocks:,} train blocks are validation text of "
+            "another dataset, which leaves too few to train on.",
+            "Prepare all of the datasets with the same train and validation splits.",
+        )
     return train.of_blocks(np.flatnonzero(~is_leaked)) if is_leaked.any() else train
 
 

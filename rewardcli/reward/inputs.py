@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from rewardcli.dataset.reader import Dataset, open_dataset
 from rewardcli.errors import (
     ConfigurationError,
     DatasetError,
+    InputError,
+    ModelError,
     RewardDataPrepError,
     TokenizationMismatchError,
     command,
@@ -65,10 +68,15 @@ def read_inputs(
     progress: Progress,
 ) -> Inputs:
     datasets = [open_dataset(folder) for folder in data_dirs]
+    for first, second in combinations(data_dirs, 2):
+        if first.samefile(second):
+            raise ConfigurationError(f"The dataset {second} is given twice.")
     whole, val = (load_examples(datasets, name, max_tokens) for name in ("train", "val"))
     train, notes = without_validation_text(whole, val, datasets), []
     if left_out := whole.blocks - train.blocks:
-        notes.append(f"{left_out:,} train blocks are left out: another dataset validates on them.")
+        notes.append(
+            f"{left_out:,} train blocks are left out, because another dataset validates on them."
+        )
     _check_sizes(datasets[0], train, val)
     if train.rows and not recipe.takes_rows:
         raise ConfigurationError(
@@ -81,7 +89,7 @@ def read_inputs(
     base = open_base_model(model) if model else None
     if judge_name and base is None and (base := _recorded_model(datasets[0])):
         notes.append(f"The base model is {base.name}, which wrote {datasets[0].folder}.")
-    judge = open_base_model(judge_name) if judge_name else None
+    judge = _open_judge(judge_name) if judge_name else None
     largest = max(whole.largest_id, val.largest_id)
     ids = IdSpread(whole.samples.ids.size, largest, float(np.mean(whole.samples.ids >= HIGH_IDS)))
     found = _identify(datasets, choice, ids, base)
@@ -90,7 +98,7 @@ def read_inputs(
 
     # Ids are enough to train on, so a tokenizer that is not at hand is only a warning.
     tokenizer, reason = found.for_display()
-    warnings = [f"The result holds no tokenizer, so alone it scores only ids. {reason}"]
+    warnings = [f"The reward holds no tokenizer, so `score` will need one, or --ids. {reason}"]
     warnings = (warnings if reason else []) + faults
     if len(whole.samples) < (stored := sum(d.split("train").samples for d in datasets)):
         warnings.append(
@@ -110,7 +118,15 @@ def read_inputs(
                 "--chat-template to read chat records."
             )
     if judge and not base:
-        warnings.append("A judge tells most beside the model that wrote the samples: add --model.")
+        warnings.append(
+            "A judge works best when it is compared with the model that wrote the samples. To do "
+            "that, add --model."
+        )
+    elif judge and base and judge.sha256() == base.sha256():
+        warnings.append(
+            f"The judge, {judge.name}, is the same as the base model, so it adds no evidence. "
+            "Give --judge a stronger model."
+        )
     return Inputs(
         datasets=datasets,
         train=train,
@@ -123,6 +139,14 @@ def read_inputs(
         warnings=warnings,
         notes=notes,
     )
+
+
+def _open_judge(name: str) -> LanguageModel:
+    try:
+        return open_base_model(name)
+    except (ModelError, InputError) as error:
+        hints = (hint.replace("--model", "--judge") for hint in error.hints)
+        raise type(error)(error.message, *hints) from error
 
 
 def _follow_writer(base: LanguageModel, datasets: list[Dataset]) -> list[str]:

@@ -41,6 +41,10 @@ class Translation:
         their_ends = their_ends + (ends[-1] - their_ends[-1])
         return theirs, np.searchsorted(ends, their_ends)
 
+    def changes(self, ids: Array) -> bool:
+        """Whether the judge's tokenizer drops or replaces some of the text."""
+        return self.judges.decode(self(ids)[0]).strip() != self.ours.decode(ids).strip()
+
 
 @dataclass(frozen=True)
 class Judge:
@@ -68,4 +72,4 @@ class Judge:
     def tokens_per_id(self, rows: Array) -> float:
         """How many tokens it reads for each id of ours, going by a few of these rows."""
         few = rows[:: 1 + len(rows) // 50]
-        return sum(len(self.translate(row)[0]) for row in few) / few.size
+        return max(1, sum(len(self.translate(row)[0]) for row in few)) / few.size

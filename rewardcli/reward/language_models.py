@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from rewardcli.errors import ModelError, TokenizationError
+from rewardcli.errors import InputError, ModelError, TokenizationError
 from rewardcli.generation.generator import open_generator
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import open_base_model
@@ -142,7 +142,16 @@ def _tokenizer_of(judge: LanguageModel, info: TokenizationInfo) -> BaseTokenizer
 def _reopen(record: StoredModel, copy: Path) -> LanguageModel:
     # A relative path could be taken for a hub name.
     where = record.name if record.revision else copy.absolute()
-    model = open_base_model(where, record.revision)
+    try:
+        model = open_base_model(where, record.revision)
+    except (ModelError, InputError) as error:  # their hints are about --model
+        hint = "Copy the reward's whole folder again, or train again."
+        if record.revision:
+            hint = (
+                f"The reward runs revision {record.revision} of {record.name}, which must be on "
+                "the hub or in this machine's Hugging Face cache."
+            )
+        raise type(error)(error.message, hint) from error
     model.bos = record.bos_id
     if record.sha256 and model.sha256() != record.sha256:
         raise ModelError(

@@ -1,13 +1,11 @@
 """From the texts that `score` is given to a reward's ids, and from places in those ids back."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from rewardcli.corpus.layout import TextCorpus, corpus_at
 from rewardcli.corpus.records.chat import shape_of
 from rewardcli.corpus.records.record import Record, TextOptions
 from rewardcli.corpus.rows.answers import AnswerEncoder
@@ -24,21 +22,6 @@ MAX_CHARACTERS = 20_000_000  # in one text, which is held in memory whole
 _ID_FIELDS = ("input_ids", "ids", "prompt_ids")  # as `export` and `generate` call them
 
 
-def files_of(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
-    """Each folder stands for all of its text files. Also returns warnings of files left out."""
-    files: list[Path] = []
-    warnings: list[str] = []
-    for path in paths:
-        if not path.is_dir():
-            files.append(path)
-        elif isinstance(corpus := corpus_at(path, prefer_text=True), TextCorpus):
-            files += corpus.files
-            warnings += corpus.warnings
-        else:
-            raise InputError(f"{path} holds token files, not text.")
-    return files, warnings
-
-
 class Passage(NamedTuple):
     ids: Array
     start: int = 0
@@ -51,6 +34,8 @@ class Text(NamedTuple):
     passages: list[Passage]
     text: str | None = None
     """The characters that the judged ids stand for. None if only ids were given."""
+    end_ids: tuple[int, ...] = ()
+    """The ids that were added to end each answer. They stand for no characters."""
 
     @property
     def ids(self) -> Array:
@@ -58,6 +43,16 @@ class Text(NamedTuple):
         if len(self.passages) == 1:
             return self.passages[0].ids[self.passages[0].start :]
         return np.concatenate([ids[start:] for ids, start in self.passages])
+
+    def characters(self, tokens: int, tokenizer: BaseTokenizer) -> int | None:
+        """How many characters that many of the judged ids stand for."""
+        if self.text is None:
+            return None
+        ids = self.ids
+        if self.end_ids:
+            is_text = ~np.isin(ids, self.end_ids)
+            ids, tokens = ids[is_text], int(is_text[:tokens].sum())
+        return characters_in(self.text, ids, tokens, tokenizer)
 
 
 class TextReader:
@@ -84,16 +79,28 @@ class TextReader:
         self._chat: ChatEncoder | None = None
         card = reward.card
         template = card.chat_template if card else None
-        if template_file:
+        if template_file and not as_ids:
             template = template_for(self.tokenizer.info(), None, template_file)
         if template and not as_ids:
             self._chat = ChatEncoder(template, self.tokenizer, options.allow_special)
+        self._judge = reward.models.judge
         self._needs_template = bool(
             card and card.rows and card.rows.kind == "chat" and not template
         )
         self._stops = self._chat.stops if self._chat else reward.scorer.end_ids
 
     def read(self, record: Record, name: str) -> Text:
+        """Raises for a record that cannot be scored, so that it does not fail its whole lot."""
+        text = self._text_of(record, name)
+        if self._judge and self._judge.translation:
+            try:
+                for passage in text.passages:
+                    self._judge.translate(passage.ids)
+            except TokenizationError as error:
+                raise TokenizationError(f"{name}: {error.message}", *error.hints) from error
+        return text
+
+    def _text_of(self, record: Record, name: str) -> Text:
         options = self._options
         if self._as_ids:
             return Text([_passage_of(record, name, options, self.tokenizer)])
@@ -107,7 +114,7 @@ class TextReader:
         options = self._options
         if self._needs_template or not (self._chat or options.prompt_field):
             raise InputError(
-                f"{name} is chat, and {self._source} holds no chat template.",
+                f"{name} must be written as chat, and {self._source} holds no chat template.",
                 "Give the template with --chat-template FILE, or name the text with --text-field.",
             )
         # A reward for blocks never saw an answer end, so it gets a stand-in that is cut off again.
@@ -117,7 +124,8 @@ class TextReader:
         if not answers:
             raise InputError(f"{name} has no answer to score ({', '.join(encoder.left_out)}).")
         text = Text([Passage(a.ids[: len(a.ids) - cut], a.prompt_length) for a in answers])
-        return text._replace(text=self.tokenizer.decode(text.ids))
+        written = self.tokenizer.decode(text.ids[~np.isin(text.ids, stops)])
+        return Text(text.passages, written, stops)
 
 
 def _encode(text: str, name: str, options: TextOptions, tokenizer: BaseTokenizer) -> Array:

@@ -1,6 +1,6 @@
-"""`score`: a reward model's scores for a stream of texts, or its figures on a dataset."""
+"""`score`: a reward model's scores for a stream of texts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,37 +8,28 @@ from typing import IO, Any
 
 import numpy as np
 
-from rewardcli.corpus.layout import is_reward_dataset
-from rewardcli.corpus.records.reader import Container, read_records
 from rewardcli.corpus.records.record import BadRecord, Record, TextOptions
 from rewardcli.corpus.records.writer import writing_records
-from rewardcli.dataset.reader import open_dataset
 from rewardcli.errors import (
     ConfigurationError,
     InputError,
     OutputError,
     RewardDataPrepError,
     TokenizationError,
-    TokenizationMismatchError,
 )
-from rewardcli.files import WORK
 from rewardcli.models.runtime import using_threads
 from rewardcli.progress import Progress, silent
 from rewardcli.reward import texts
-from rewardcli.reward.evaluation import Metrics, evaluate, within_budget
-from rewardcli.reward.examples import load_examples
 from rewardcli.reward.scorer import Assessment
 from rewardcli.reward.store import Reward, open_reward
+from rewardcli.services.score_inputs import InputFiles, NamedRecords
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
-from rewardcli.tokenization.info import TokenizationInfo
-
-STANDARD_INPUT = Path("-")
 
 _LOT_TOKENS, _LOT_TOKENS_WITH_MODELS, _LOT_TEXTS = 1 << 17, 1 << 13, 4096
+_LOT_BYTES = 1 << 25  # records may hold large fields beside their texts
 _MOST_NAMED = 10  # bad records, in the warnings; the results name them all
 _MOST_BAD_AT_START = 1000
 _FIELD_NAMES = ("score", "reward_score")
-_DEFAULT_MAX_TOKENS = 6_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +56,32 @@ class ScoreSettings:
             raise ConfigurationError("--prompt-field and --answer-field must be given together.")
         if self.threads is not None and self.threads < 1:
             raise ConfigurationError(f"--threads is {self.threads}; it must be 1 or more.")
+
+    def unused(self, *, on_dataset: bool) -> list[str]:
+        """A warning for each flag that was given and has no effect."""
+        reading, usual = self.reading, TextOptions()
+        for_records = {
+            "--ids": self.as_ids,
+            "--text-field": reading.text_field != usual.text_field,
+            "--encoding": reading.encoding != usual.encoding,
+        }
+        for_text = {
+            "--prompt-field": reading.prompt_field,
+            "--answer-field": reading.answer_field,
+            "--chat-template": self.chat_template,
+            "--allow-special": reading.allow_special,
+        } | {str(flag): True for flag in self.choice.flags()[::2]}
+        idle: dict[str, Mapping[str, object]] = {
+            "on a dataset": for_records | for_text if on_dataset else {},
+            "with --ids": for_text if self.as_ids and not on_dataset else {},
+            "without --output": {"--overwrite": self.overwrite and not self.output},
+        }
+        return [
+            f"{flag} has no effect {when}."
+            for when, flags in idle.items()
+            for flag, is_given in flags.items()
+            if is_given
+        ]
 
 
 @dataclass(kw_only=True)
@@ -104,73 +121,6 @@ class TextScores:
     notes: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True, kw_only=True)
-class DatasetScores:
-    dataset: Path
-    samples: int
-    block_size: int
-    metrics: Metrics
-    warnings: tuple[str, ...]
-
-
-def dataset_among(paths: Sequence[Path]) -> Path | None:
-    """The input that is a reward dataset, finished or not. It must be the only input."""
-    found = next(
-        (path for path in paths if is_reward_dataset(path) or (path / WORK).is_dir()), None
-    )
-    if found and len(paths) > 1:
-        raise ConfigurationError(f"{found} is a dataset, so it must be the only input.")
-    return found
-
-
-def score_dataset(
-    source: Path, data_dir: Path, settings: ScoreSettings, progress: Progress = silent
-) -> DatasetScores:
-    """The figures that `train` reports, for the validation split of any dataset."""
-    if settings.output or settings.min_score is not None or settings.explain:
-        raise ConfigurationError(
-            f"--output, --min-score and --explain are for texts, and {data_dir} is a dataset.",
-            "To score its samples one by one, `export` it and give the file, with --ids.",
-        )
-    dataset = open_dataset(data_dir)
-    split = dataset.split("val")
-    with using_threads(settings.threads):
-        reward = open_reward(source, settings.device, split.samples * split.block_size)
-        card = reward.card
-        most = card.max_tokens if card else _DEFAULT_MAX_TOKENS
-        val = load_examples([dataset], "val", most)
-        _check_ids(reward, data_dir, dataset.tokenization, val.largest_id)
-        has_train = "train" in dataset.splits and dataset.split("train").samples
-        guess = (load_examples([dataset], "train", most) if has_train else val).labels.mean()
-        val = within_budget(val, reward.models.judge, card.judge_tokens if card else None)
-        metrics = evaluate(reward.scorer, val, progress).metrics(guess)
-    warnings = list(reward.warnings)
-    if val.block_size != reward.scorer.block_size:
-        warnings.append(
-            f"The samples have {val.block_size:,} tokens, and the reward was trained on "
-            f"{reward.scorer.block_size:,}, so these figures are not comparable with its own."
-        )
-    return DatasetScores(
-        dataset=data_dir,
-        samples=len(val.samples),
-        block_size=val.block_size,
-        metrics=metrics,
-        warnings=tuple(warnings),
-    )
-
-
-def _check_ids(reward: Reward, data_dir: Path, info: TokenizationInfo | None, largest: int) -> None:
-    ours, size = reward.tokenization, reward.vocab_size
-    difference = ours.difference(info) if ours and info else None
-    if size and largest >= size:
-        difference = f"the dataset holds id {largest:,}, and the reward knows {size:,} ids"
-    if difference:
-        raise TokenizationMismatchError(
-            f"{reward.source} and {data_dir} use different tokenizers: {difference}.",
-            "To score the samples as text, `export` the dataset and give the file.",
-        )
-
-
 def score_texts(
     source: Path,
     paths: Sequence[Path],
@@ -182,21 +132,18 @@ def score_texts(
     """Hands the results to `on_scored` in input order, a few thousand at a time."""
     if (output := settings.output) and output.is_file() and not settings.overwrite:
         raise OutputError(f"{output} already exists.", "Add --overwrite, or choose another name.")
-    files, warnings = texts.files_of(paths)
-    sizes = [0 if path == STANDARD_INPUT else path.stat().st_size for path in files]
+    reading = settings.reading
+    names = filter(None, [reading.prompt_field or reading.text_field, reading.answer_field])
+    files = InputFiles(paths, stdin, reading, [] if output or settings.as_ids else list(names))
     with ExitStack() as stack:
         write = stack.enter_context(writing_records(output)) if output else None
         stack.enter_context(using_threads(settings.threads))
         progress("Loading", 0, 0)
         # A pipe's length is not known, and is taken to be large.
-        reward = open_reward(source, settings.device, sum(size or 1e4 for size in sizes) / 4)
-        run = _Run(reward, settings, on_scored, write, progress)
-        run.result.warnings += [*reward.warnings, *warnings]
-        run.result.notes += reward.models.notes
-        for i, path in enumerate(files):
-            run.score_file(
-                stdin if path == STANDARD_INPUT else path, sum(sizes[:i]), sum(sizes[i + 1 :])
-            )
+        reward = open_reward(source, settings.device, sum(size or 1e4 for size in files.sizes) / 4)
+        run = _Run(reward, files, settings, on_scored, write, progress)
+        for name, records in files:
+            run.score_file(name, records)
         return run.finish()
 
 
@@ -216,12 +163,14 @@ class _Run:
     def __init__(
         self,
         reward: Reward,
+        files: InputFiles,
         settings: ScoreSettings,
         on_scored: Callable[[list[Scored]], None],
         write: Callable[[list[dict[str, Any]]], None] | None,
         progress: Progress,
     ) -> None:
-        self._scorer, self._settings = reward.scorer, settings
+        self._reward, self._scorer = reward, reward.scorer
+        self._files, self._settings = files, settings
         self._reader = texts.TextReader(
             reward,
             settings.reading,
@@ -234,30 +183,17 @@ class _Run:
         self._tasks: dict[str, int] = {}
         self._lot_tokens = _LOT_TOKENS if self._passes == 1 else _LOT_TOKENS_WITH_MODELS
         self._lot: list[_Item] = []
-        self._waiting_tokens = self._done = self._read = self._total = 0
+        self._waiting_tokens = self._done = 0
         self._errors: list[RewardDataPrepError] = []
-        self._bad = self._good = 0
+        self._bad = self._good = self._prompted = 0
         self._score_field: str | None = None
         self._shortest, self._longest = np.inf, 0
         self.result = TextScores(block_size=reward.scorer.block_size, output=settings.output)
 
-    def score_file(self, origin: Path | IO[bytes], bytes_before: int, bytes_after: int) -> None:
-        settings = self._settings
-        reading = settings.reading
-        names = filter(None, [reading.prompt_field or reading.text_field, reading.answer_field])
-        wanted = [] if settings.output or settings.as_ids else list(names)
-        with read_records(origin, settings.reading, wanted=wanted) as records:
-            self.result.warnings += records.warnings
-            self.result.files.append(file := FileScores(name=records.name))
-            self._total = bytes_before + records.size + bytes_after if records.size else 0
-            is_whole, is_empty = records.container is Container.TEXT, True
-            for record in records:
-                name = records.name if is_whole else f"{records.name}:{record.number}"
-                self._read, is_empty = bytes_before + records.bytes_read, False
-                self._add(_Item(Scored(name=name), file), record)
-            if is_empty:  # it still takes a place, so that later scores do not shift
-                error = InputError(f"{records.name} is empty, so it has no score.")
-                self._add(_Item(Scored(name=records.name), file), BadRecord(error, 1))
+    def score_file(self, file_name: str, records: NamedRecords) -> None:
+        self.result.files.append(file := FileScores(name=file_name))
+        for name, record in records:
+            self._add(_Item(Scored(name=name), file), record)
 
     def _add(self, item: _Item, record: Record | BadRecord) -> None:
         try:
@@ -266,6 +202,7 @@ class _Run:
             item.text = self._reader.read(record, item.result.name)
             item.fields = record.fields if self._write else None
             self._good += 1
+            self._prompted += item.text.passages[0].start > 0
             self._waiting_tokens += sum(len(passage.ids) for passage in item.text.passages)
         except (InputError, TokenizationError) as error:
             item.result.error = error.message
@@ -275,7 +212,11 @@ class _Run:
             if not self._good and self._bad >= _MOST_BAD_AT_START:  # a wrong flag, most likely
                 raise self._errors[0] from None
         self._lot.append(item)
-        if self._waiting_tokens >= self._lot_tokens or len(self._lot) >= _LOT_TEXTS:
+        if (
+            self._waiting_tokens >= self._lot_tokens
+            or len(self._lot) >= _LOT_TEXTS
+            or (self._write and self._files.bytes_read - self._done >= _LOT_BYTES)
+        ):
             self._score_lot()
 
     def _score_lot(self) -> None:
@@ -287,21 +228,17 @@ class _Run:
                 [p.ids for p in passages], [p.start for p in passages], self._advance
             )
         )
-        self._done, least, tokenizer = (
-            self._read,
-            self._settings.min_score or 0,
-            self._reader.tokenizer,
-        )
+        self._done = self._files.bytes_read
+        least, tokenizer = self._settings.min_score or 0, self._reader.tokenizer
         for item, text in good:
             chances, boundary = _joined([next(assessed) for _ in text.passages])
-            result, file, ids, count = item.result, item.file, text.ids, len(chances)
+            result, file, count = item.result, item.file, len(chances)
             result.score = score = float(chances.sum()) / count
             result.tokens, result.boundary_tokens = count, boundary
             result.windows = -(-count // self._scorer.block_size)
-            if text.text is not None:
-                result.boundary = texts.characters_in(text.text, ids, boundary, tokenizer)
+            result.boundary = text.characters(boundary, tokenizer)
             if self._settings.explain:
-                result.pieces, result.chances = texts.pieces(tokenizer, ids), chances.tolist()
+                result.pieces, result.chances = texts.pieces(tokenizer, text.ids), chances.tolist()
             file.texts += 1
             file.kept += score >= least
             file.mean = (file.mean or 0) + (score - (file.mean or 0)) / file.texts
@@ -309,14 +246,15 @@ class _Run:
         kept = [item for item, _ in good if (item.result.score or 0) >= least]
         if self._write:
             self._write([self._with_score(item) for item in kept])
-        self._on_scored([item.result for item in (kept if least and not self._write else lot)])
+        is_filtered = self._settings.min_score is not None and not self._write
+        self._on_scored([item.result for item in (kept if is_filtered else lot)])
 
     def _advance(self, task: str, done: int, total: int, unit: str = "", /) -> None:
         """One bar for the whole input. The passes over a lot share the lot's bytes."""
         number = self._tasks.setdefault(task, len(self._tasks))
         share = min(1.0, (number + done / max(total, 1)) / self._passes)
-        place = self._done + int((self._read - self._done) * share)
-        self._progress("Scoring", place, self._total, "bytes")
+        place = self._done + int((self._files.bytes_read - self._done) * share)
+        self._progress("Scoring", place, self._files.total_bytes, "bytes")
 
     def _with_score(self, item: _Item) -> dict[str, Any]:
         fields = item.fields or {}
@@ -339,11 +277,15 @@ class _Run:
             raise self._errors[0]
         self._score_lot()
         result, size = self.result, self._scorer.block_size
+        result.warnings += [*self._reward.warnings, *self._misuses(), *self._files.warnings]
+        result.notes += self._reward.models.notes
         result.warnings += [f"Skipped: {error.message}" for error in self._errors]
         if self._bad:
             more = f" The first {_MOST_NAMED} are named above." * (self._bad > _MOST_NAMED)
             total = self._bad + self._good
-            result.warnings.append(f"{self._bad:,} of {total:,} texts could not be scored.{more}")
+            count = f"{self._bad:,} of {total:,} texts could not be scored.{more}"
+            hints = dict.fromkeys(hint for error in self._errors for hint in error.hints[:1])
+            result.warnings.append(" ".join([count, *hints]))
         if self._longest > size:
             result.notes.append(
                 f"Texts over {size:,} tokens are scored in equal windows of at most that many."
@@ -351,6 +293,22 @@ class _Run:
         if self._shortest < min(size, 64) / 2:
             result.notes.append("Short texts give little evidence; compare texts of like length.")
         return result
+
+    def _misuses(self) -> Iterator[str]:
+        settings, card = self._settings, self._reward.card
+        yield from settings.unused(on_dataset=False)
+        if self._prompted:
+            return
+        if settings.chat_template and not settings.as_ids:
+            yield "--chat-template has no effect, because no record was read as chat."
+        if card and card.rows and card.rows.kind != "documents":
+            how = (
+                "a prompt_length field" if settings.as_ids else "--prompt-field and --answer-field"
+            )
+            yield (
+                f"{self._reward.source} was trained on answers that follow a prompt, and no text "
+                f"here has one, so the scores may mislead. Mark the prompts with {how}."
+            )
 
 
 def _joined(answers: list[Assessment]) -> Assessment:

@@ -8,10 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rewardcli.errors import (
-    ConfigurationError,
-    command,
-)
+from rewardcli.errors import ConfigurationError, command
 from rewardcli.files import sha256
 from rewardcli.models.runtime import pick_device, using_threads
 from rewardcli.progress import Progress, silent
@@ -57,7 +54,7 @@ class TrainSettings:
 
     def __post_init__(self) -> None:
         recipe = recipe_named(self.recipe)
-        if recipe.needs_model and self.model is None:
+        if recipe.needs_model and not self.model:
             raise ConfigurationError(
                 f"--recipe {self.recipe} is trained on a base model, and none is given.",
                 "Add --model with the checkpoint that the dataset was sampled from.",
@@ -70,6 +67,14 @@ class TrainSettings:
             if (value := getattr(self, name)) is not None and value < 1:
                 flag = "--" + name.replace("_", "-")
                 raise ConfigurationError(f"{flag} is {value}; it must be 1 or more.")
+
+    def unused(self) -> list[str]:
+        """A warning for each flag that was given and has no effect."""
+        names = {"--model": self.model, "--judge": self.judge}  # a shell variable may be unset
+        warnings = [f"{flag} is empty, so it has no effect." for flag in names if names[flag] == ""]
+        if self.judge_tokens != TrainSettings.judge_tokens and not self.judge:
+            warnings.append("--judge-tokens has no effect without --judge.")
+        return warnings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +134,7 @@ def train_reward(
         progress("Loading", 0, 0)
         tokens = 2 * inputs.train.samples.ids.size
         models = kept.open(stage, inputs.info, inputs.tokenizer, device, tokens)
+        misreadings = advice.misreadings(models.judge, inputs.train.natural)
         scorer, curve = _fit(inputs, settings, models, device, progress)
         val = within_budget(inputs.val, models.judge, settings.judge_tokens)
         evaluation = evaluate(scorer, val, progress)
@@ -171,7 +177,13 @@ def train_reward(
         seconds=time.monotonic() - started,
         reads_text=reads_text,
         better_command=_better_command(inputs, settings, choice, output_dir, metrics, reads_text),
-        warnings=(*inputs.warnings, *kept.warnings, *advice.weaknesses(metrics, robustness)),
+        warnings=(
+            *settings.unused(),
+            *inputs.warnings,
+            *kept.warnings,
+            *misreadings,
+            *advice.weaknesses(metrics, robustness),
+        ),
         notes=(*inputs.notes, *models.notes),
     )
 
@@ -247,7 +259,8 @@ def _better_command(
     manifest = inputs.datasets[0].manifest
     writer = manifest.model if manifest else None
     model = inputs.base.name if inputs.base else writer.name if writer else None
-    better = replace(settings, recipe=BOUNDARY.name, model=model)
+    is_at_hand = inputs.base or (writer and (writer.revision or Path(writer.name).exists()))
+    better = replace(settings, recipe=BOUNDARY.name, model=model if is_at_hand else None)
     if reads_text and settings.recipe == BOUNDARY.name:
         better = replace(better, judge=settings.judge or advice.fitting_judge(model))
     if not advice.learned_little(metrics) or settings.judge or better == settings:
@@ -255,4 +268,7 @@ def _better_command(
     words: list[object] = [dataset.folder for dataset in inputs.datasets]
     for flag, value in (("--model", better.model), ("--judge", better.judge)):
         words += [flag, value] if value else []
+    for name in ("max_tokens", "seed", "device", "threads"):
+        if (setting := getattr(settings, name)) != getattr(TrainSettings, name):
+            words += ["--" + name.replace("_", "-"), setting]
     return command("train", *words, *choice.flags(), "--output-dir", output_dir, "--overwrite")

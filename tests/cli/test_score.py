@@ -1,8 +1,12 @@
 import csv
+import errno
 import io
 import json
 import os
 import pickle
+import shutil
+import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -11,6 +15,7 @@ import pytest
 from reward import world
 
 from rewardcli import build_tokenizer
+from rewardcli.cli.app import app
 from rewardcli.corpus.records.reader import read_records
 from rewardcli.corpus.text import TextOptions
 from rewardcli.reward import texts
@@ -269,3 +274,125 @@ def test_the_ids_of_an_export_are_read(cli, score):
     assert "'chosen_ids', 'rejected_ids'" in score("pairs/val.jsonl", "--ids", status=1).stderr
     rejected = score("pairs/val.jsonl", "--ids", "--text-field", "rejected_ids", "--json").json
     assert rejected["scores"] == by_ids["scores"]
+
+
+@pytest.mark.parametrize(("stray", "cause"), [(b"\xe9", "byte 0xe9"), (b"\0", "NUL")])
+@pytest.mark.parametrize(
+    ("name", "header", "line"),
+    [("a.jsonl", b"", b'{"text": "%s"}\n'), ("a.csv", b"text\n", b"%s\n")],
+)
+def test_a_stray_byte_spoils_only_its_own_record(score, name, header, line, stray, cause):
+    Path(name).write_bytes(header + b"".join(line % t for t in (b"a" + stray, b"the", stray, b"a")))
+    report = score(name, "--json").json
+    assert [found is None for found in report["scores"]] == [True, False, True, False]
+    assert f"{name}, line {1 + bool(header)}, is not utf-8" in report["warnings"][0]
+    assert cause in report["warnings"][0] and "--encoding" in report["warnings"][-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "hint"),
+    [
+        ("a.jsonl", '{"text": "a"}\n'.encode("utf-16-le"), "--encoding utf-16-le"),
+        ("a.csv", "text\na\n".encode("utf-16"), "--encoding utf-16"),
+        ("a.csv", "text,année\na,1\n".encode("cp1252"), "--encoding cp1252"),
+        ("a.json", b'[{"text": "a"}, {"text": "\xe9"}]', "--encoding cp1252"),
+    ],
+)
+def test_records_that_cannot_be_read_past_a_fault_end_the_run(score, name, content, hint):
+    Path(name).write_bytes(content)
+    assert hint in score("-", name, input=NATURAL, status=1).stderr
+
+
+def test_a_plain_file_that_is_not_text_is_one_bad_record(score):
+    for name, content in {"a.txt": b"\xe9", "b.txt": b"the", "c.txt": b"a\0"}.items():
+        Path(name).write_bytes(content)
+    report = score(".", "--json").json
+    assert [(text["name"], text["score"] is None) for text in report["texts"]] == [
+        *(("a.txt", True), ("b.txt", False), ("c.txt", True))
+    ]
+
+
+def test_a_folder_is_scored_whole_whatever_its_files_are_called(score):
+    names = ["extra.csv", "test.csv", "train.csv", "val.jsonl"]
+    for name in names:
+        Path(name).write_text("id,body\n1,the\n" if name.endswith("csv") else '{"body": "a"}')
+    report = score(".", "--text-field", "body", "--json").json
+    assert [file["name"] for file in report["files"]] == names and not report["warnings"]
+
+
+def test_a_text_that_the_judge_cannot_read_is_one_bad_record(cli, fixtures, tmp_path):
+    folder = shutil.copytree(fixtures / "reward_v2", tmp_path / "reward")
+    meta = json.loads((folder / "judge_tokenizer/meta.json").read_text())
+    poorer = ["#" if token == "z" else token for token in meta["options"]["vocabulary"]]
+    build_tokenizer("char", vocabulary=poorer).save(folder / "judge_tokenizer")
+    write_lines(tmp_path / "a.jsonl", [{"text": text} for text in ("the king", "a zoo", "a")])
+    report = cli("score", "--reward", folder, tmp_path / "a.jsonl", "--json").json
+    assert [found is None for found in report["scores"]] == [False, True, False]
+    assert "a.jsonl:2: The judge cannot read 'a zoo'" in report["warnings"][0]
+
+    shutil.rmtree(folder / "judge")
+    lost = cli("score", "--reward", folder, input="a", status=1).stderr
+    assert "whole folder again" in lost and "--model" not in lost
+
+
+def test_a_failed_read_is_not_blamed_on_the_output(score, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    write_lines(Path("a.jsonl"), RECORDS)
+    monkeypatch.setattr("rewardcli.corpus.records.jsons.read_lines", fail)
+    error = score("a.jsonl", "--output", "b.jsonl", "--json", status=1).json["error"]
+    assert (error["type"], error["message"]) == ("OSError", "a.jsonl: Input/output error")
+    assert [path.name for path in Path().iterdir()] == ["a.jsonl"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
+def test_a_full_temporary_folder_is_named(score, monkeypatch):
+    with Path("/dev/full").open("w") as full:
+        monkeypatch.setattr(tempfile, "SpooledTemporaryFile", lambda *_, **__: full)
+        assert "Set TMPDIR" in score("--output", "b.jsonl", "--json", input="a", status=1).stderr
+    assert not Path("b.jsonl").exists()
+
+
+def test_records_with_large_fields_are_not_all_held(tmp_path_factory, tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "_LOT_BYTES", 200_000)
+    write_lines(tmp_path / "a.jsonl", [{"text": "a", "image": "x" * 100_000}] * 20)
+    folder, lots = world.trained(tmp_path_factory).output_dir, []
+    settings = service.ScoreSettings(output=tmp_path / "b.jsonl")
+    service.score_texts(folder, [tmp_path / "a.jsonl"], None, settings, lots.append)
+    assert sum(map(len, lots)) == 20 and max(map(len, lots)) <= 3
+
+
+def test_files_are_scored_with_standard_input_closed(
+    tmp_path_factory, tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "a.txt").write_text(NATURAL)
+    monkeypatch.setattr(sys, "stdin", None)
+    words = ["score", "--reward", world.trained(tmp_path_factory).output_dir, tmp_path / "a.txt"]
+    assert not app([*map(str, words), "--json"], standalone_mode=False)
+    assert json.loads(capsys.readouterr().out)["scores"][0] > 0.8
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not allow such a name")
+def test_a_file_name_cannot_forge_a_row(score):
+    Path("a\n1.000 \x1b[2J").write_text(NATURAL)
+    _, row = score("a\n1.000 \x1b[2J").stdout.splitlines()
+    assert row.endswith(r"a\n1.000 \x1b[2J")
+
+
+def test_flags_that_have_no_effect_are_named(score):
+    def warnings(*words, **settings):
+        return score(*words, "--json", **settings).json["warnings"]
+
+    assert warnings("--ids", "--tokenization", "bpe", "--overwrite", input="1 2") == [
+        "--tokenization has no effect with --ids.",
+        "--overwrite has no effect without --output.",
+    ]
+    data = world.write_dataset(Path("data"), blocks=8)
+    assert warnings(data, "--text-field", "a") == ["--text-field has no effect on a dataset."]
+
+
+def test_a_least_score_of_zero_also_lists_only_scored_texts(score):
+    write_lines(Path("a.jsonl"), [{"text": ""}, {"text": "a"}])
+    listed = score("a.jsonl", "--min-score", 0, "--json").json["texts"]
+    assert [text["name"] for text in listed] == ["a.jsonl:2"]

@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -122,3 +123,33 @@ def test_bad_data_is_refused(train, tmp_path, name, dtype, value, message):
 def test_too_few_blocks_are_refused(train, tmp_path):
     world.write_dataset(tmp_path / "data", blocks=4)
     assert "has 4 blocks" in train(status=1).stderr
+
+
+def test_flags_that_have_no_effect_are_named(train):
+    assert train("--judge", "", "--judge-tokens", 5, "--json").json["warnings"][:2] == [
+        "--judge is empty, so it has no effect.",
+        "--judge-tokens has no effect without --judge.",
+    ]
+    assert "none is given" in train("--recipe", "classic", "--model", "", status=2).stderr
+
+
+def test_a_dataset_given_twice_is_refused(train, tmp_path):
+    assert "given twice" in train(tmp_path / "data", status=2).stderr
+
+
+def test_a_judge_that_cannot_be_opened_is_not_called_the_model(train):
+    assert "--judge takes a checkpoint" in train("--judge", "lost.pt", status=1).stderr
+
+
+def test_a_judge_that_is_the_base_model_is_a_warning(train, tmp_path):
+    world.write_dataset(tmp_path / "data", blocks=5, n=4)
+    model = world.write_checkpoint(tmp_path / "base.pt")
+    assert "same as the base model" in train("--model", model, "--judge", model).stderr
+
+
+def test_the_suggested_command_keeps_the_flags_and_names_no_lost_model(train, fixtures, tmp_path):
+    shutil.copytree(fixtures / "dataset_v2", tmp_path / "data")
+    assert train("--seed", 7, "--max-tokens", 900, "--json").json["better_command"] == (
+        "rewardcli train data --judge openai-community/gpt2 --max-tokens 900 --seed 7 "
+        "--output-dir out-reward --overwrite"
+    )

@@ -12,8 +12,9 @@ import pytest
 import torch
 from helpers import checkpoint_of, random_gpt, write_bins, write_meta
 from reward import world
+from tokenizers import Tokenizer, decoders, models
 
-from rewardcli import RewardDataConfig, prepare
+from rewardcli import RewardDataConfig, build_tokenizer, prepare
 from rewardcli.dataset.reader import open_dataset
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import open_generator
@@ -21,6 +22,7 @@ from rewardcli.generation.request import Request
 from rewardcli.models.loading import open_model
 from rewardcli.reward import advice
 from rewardcli.reward.examples import load_examples, without_validation_text
+from rewardcli.reward.judge import Judge, Translation
 from rewardcli.reward.store import open_reward
 
 N, IDS = 32, 128
@@ -151,6 +153,17 @@ def test_text_that_another_dataset_validates_on_is_not_trained_on(home):
     assert kept.natural.offset.max() < 0.503 * 300 * N
 
 
+def test_datasets_that_validate_on_all_of_each_others_text_are_refused(home, cli, tmp_path):
+    write_bins(
+        tmp_path / "swapped",
+        *(np.fromfile(home / f"corpus/{s}.bin", "<u2") for s in ("val", "train")),
+    )
+    write_meta(tmp_path / "swapped/meta.pkl", ALPHABET)
+    swapped = make(home, "swapped", data_path=tmp_path / "swapped")
+    result = cli("train", home / "data", swapped, "--output-dir", tmp_path / "reward", status=1)
+    assert "500 of the 500 train blocks are validation text" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("other", "message"), [({"n": 16}, "one --block-size"), ({}, "different tokenizers")]
 )
@@ -158,6 +171,19 @@ def test_datasets_that_do_not_belong_together_are_refused(home, cli, tmp_path, o
     data = world.write_dataset(tmp_path / "data", **other)
     flags = ["--output-dir", tmp_path / "reward"]
     assert message in cli("train", home / "data", data, *flags, status=1).stderr
+
+
+@pytest.mark.parametrize(("lacking", "count"), [("", 0), ("e", 1), ("".join(world.ALPHABET), 1)])
+def test_a_judge_that_loses_text_is_a_warning(dataset, tmp_path, lacking, count):
+    tokens = ["#", *(character for character in world.ALPHABET if character not in lacking)]
+    theirs = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
+    theirs.decoder = decoders.Fuse()
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    lossy = build_tokenizer("hf", path=str(tmp_path / "tokenizer.json"), allow_unknown=True)
+    judge = Judge(None, Translation(world.TOKENIZER, lossy))
+    natural = load_examples([open_dataset(dataset)], "train", 10**6).natural
+    assert len(advice.misreadings(judge, natural)) == count
+    assert judge.tokens_per_id(natural.ids) > 0  # budgets are divided by it
 
 
 def test_a_sampler_that_the_reward_loses_to_is_a_warning(trained):

@@ -160,3 +160,19 @@ def test_endings_follow_the_last_tokens_where_length_says_nothing():
     assert endings.factor(marked, 5, 0, True) > 0.9 > 0.1 > endings.factor(unmarked, 5, 0, True)
     assert endings.factor(text, 5, 0, False) == 0.5
     assert endings.factor(np.r_[text, [stop, 11] * 4], 5, 0, False) < 0.1
+
+
+def test_the_boundary_counts_no_characters_for_an_end_token(home, report, cli, tmp_path):
+    records = [{"messages": exchange(i)} for i in range(80, 90)]
+    flags = ["--reward", home / "reward", "--json"]
+    found = cli("score", write_lines(tmp_path / "a.jsonl", records), *flags).json
+    whole = {
+        text["boundary"] - len(record["messages"][1]["content"])
+        for text, record in zip(found["texts"], records, strict=True)
+        if text["boundary_tokens"] == text["tokens"]
+    }
+    assert whole == {0} and not found["warnings"]
+
+
+def test_a_text_with_no_prompt_is_a_warning_for_a_reward_of_answers(home, report, cli):
+    assert "--prompt-field" in cli("score", "--reward", home / "reward", input="the king").stderr

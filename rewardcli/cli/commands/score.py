@@ -1,3 +1,4 @@
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -55,7 +56,7 @@ def score(
     chat_template: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Write chat with this Jinja template, not the reward's own."
+            metavar="FILE", help="Format chat with this Jinja template in place of the reward's."
         ),
     ] = None,
     overwrite: o.Overwrite = False,
@@ -75,14 +76,17 @@ def score(
     The score is the share of the text that the reward model expects to be natural, and the boundary
     is where the text most likely turns. Given a dataset, this reports `train`'s figures for it.
     """
-    if not files and sys.stdin.isatty():
+    stdin = sys.stdin.buffer if sys.stdin else io.BytesIO()  # a scheduler may have closed it
+    if not files and stdin.isatty():
         raise ConfigurationError("There is no text to score.", "Name a file, or pipe text in.")
 
     from rewardcli.cli.render import reward as render
     from rewardcli.corpus.text import TextOptions
     from rewardcli.services import score as service
+    from rewardcli.services.score_dataset import dataset_among, score_dataset
+    from rewardcli.services.score_inputs import STANDARD_INPUT
 
-    out, paths = Output(as_json), files or [service.STANDARD_INPUT]
+    out, paths = Output(as_json), files or [STANDARD_INPUT]
     settings = service.ScoreSettings(
         choice=o.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option),
         reading=TextOptions(
@@ -101,14 +105,12 @@ def score(
         device=device,
         threads=threads,
     )
-    if dataset := service.dataset_among(paths):
+    if dataset := dataset_among(paths):
         with Bar(out) as bar:
-            figures = service.score_dataset(reward, dataset, settings, bar)
+            figures = score_dataset(reward, dataset, settings, bar)
         render.show_dataset_scores(out, figures)
         return
     with render.Listing(out, has_rows=output is None) as listing:
         with Bar(out) as bar:
-            result = service.score_texts(
-                reward, paths, sys.stdin.buffer, settings, listing.add, bar
-            )
+            result = service.score_texts(reward, paths, stdin, settings, listing.add, bar)
         listing.finish(result, is_filtered=min_score is not None)

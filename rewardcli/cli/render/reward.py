@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from itertools import groupby
 from typing import IO, TYPE_CHECKING, Self
@@ -12,13 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from rewardcli.cli.render.output import Output, column_chart, facts, plain, table
-from rewardcli.errors import command
+from rewardcli.errors import OutputError, command
 from rewardcli.reward.evaluation import Metrics
 from rewardcli.reward.training import Curve
 from rewardcli.units import duration
 
 if TYPE_CHECKING:
-    from rewardcli.services.score import DatasetScores, Scored, TextScores
+    from rewardcli.services.score import Scored, TextScores
+    from rewardcli.services.score_dataset import DatasetScores
     from rewardcli.services.train import TrainResult
 
 _CURVE_ROWS, _COLUMN_WIDTH = 5, 3
@@ -32,15 +33,14 @@ def show_training(out: Output, result: "TrainResult") -> None:
         ("Recipe", result.recipe),
         ("Base model", result.model),
         ("Judge", result.judge),
-        ("Samples", f"{result.samples['train']:,} of {result.block_size:,} tokens"),
+        ("Trained on", f"{result.samples['train']:,} samples of {result.block_size:,} tokens"),
         ("Steps", f"{stopped}; the weights kept are from step {curve.best_step:,}"),
         ("Time", duration(result.seconds)),
         ("Saved in", result.output_dir),
     ]
     out.show(facts(row for row in rows if row[1]), "")
-    out.show(
-        Text("Error on held-out rows of train, junk included", "bold"), *_chart(out, curve), ""
-    )
+    title = Text("Error on the part of the training data that was held out", "bold")
+    out.show(title, *_chart(out, curve), "")
     out.show(_figures(result.metrics, result.samples["val"]), "")
     if result.robustness:
         rates = table("Sampler", "Natural block wins", right=["Natural block wins"])
@@ -48,8 +48,10 @@ def show_training(out: Output, result: "TrainResult") -> None:
             rates.add_row(sampler, f"{rate:.1%}")
         out.show(rates, "")
     untested = ", ".join([*result.untested, "other generators"])
-    how = "--model adds the samplers, and " if result.untested and not result.model else ""
-    out.show(plain(f"Never tested on: {untested} ({how}`score` takes any dataset).", "dim"))
+    out.show(plain(f"Never tested on: {untested}.", "dim"))
+    if result.untested and not result.model:
+        out.show(plain("To train and test against those samplers, add --model.", "dim"))
+    out.show(plain("To test against another generator, give its dataset to `score`.", "dim"))
 
     out.remarks(result.warnings, result.notes)
     payload = asdict(result)
@@ -117,6 +119,19 @@ class Listing:
         return self._stack.enter_context(spool)
 
     def add(self, results: Sequence["Scored"]) -> None:
+        try:
+            self._add(results)
+            for spool in (self._rows, self._scores, self._explained):
+                spool.flush()
+        except OSError as error:
+            with suppress(OSError):  # closing tries the same write again
+                self._stack.close()
+            raise OutputError(
+                f"Could not keep the results in {tempfile.gettempdir()}: {error.strerror}.",
+                "Set TMPDIR to a folder with more room, or use --output without --json.",
+            ) from error
+
+    def _add(self, results: Sequence["Scored"]) -> None:
         if self._out.as_json and results:
             comma = ", " if self._count else ""
             self._scores.write(comma + json.dumps([result.score for result in results])[1:-1])
@@ -129,7 +144,7 @@ class Listing:
 
     def _row(self, result: "Scored") -> str:
         """Formatted by hand: Rich takes longer over a table's row than scoring does."""
-        name = plain(result.name).plain
+        name = _one_line(result.name)
         if result.score is None:
             return _ROW.format("-", "-", "-", name)
         score = f"{result.score:.3f}"
@@ -143,7 +158,7 @@ class Listing:
         if not (result.pieces and result.chances):
             return ""
         text = _coloured(result.pieces, result.chances, self._marks)
-        return self._rendered(plain(result.name, "bold")) + self._rendered(text) + "\n"
+        return self._rendered(Text(_one_line(result.name), "bold")) + self._rendered(text) + "\n"
 
     def _rendered(self, text: Text) -> str:
         with self._out.stdout.capture() as captured:
@@ -176,6 +191,11 @@ class Listing:
                 out.write(part)
 
 
+def _one_line(name: str) -> str:
+    """A line break in a file's name would look like another row."""
+    return name if name.isprintable() else plain(name).plain.replace("\n", "\\n")
+
+
 def _parts(spool: IO[str]) -> Iterator[str]:
     spool.seek(0)
     while part := spool.read(1 << 20):
@@ -188,7 +208,7 @@ def _files(result: "TextScores", is_filtered: bool) -> Table:
     for file in result.files:
         mean = Text("-") if file.mean is None else Text(f"{file.mean:.3f}", _style(file.mean))
         counts = [file.texts, file.skipped, *[file.kept] * is_filtered]
-        files.add_row(mean, *(f"{count:,}" for count in counts), plain(file.name))
+        files.add_row(mean, *(f"{count:,}" for count in counts), Text(_one_line(file.name)))
     return files
 
 
