@@ -218,8 +218,12 @@ def detection_texts(data):
     parts = [
         (r["text"][: r["boundary"]].split(), r["text"][r["boundary"] :].split()) for r in turning
     ]
-    pairs = {  # a news text's two parts, cut to one length
-        "news, GPT-2 XL": [[" ".join(p[: min(map(len, two))]) for p in two] for two in parts],
+    pairs = {  # a news text's two parts, cut to one length of 20 words or more
+        "news, GPT-2 XL": [
+            [" ".join(p[: min(map(len, two))]) for p in two]
+            for two in parts
+            if min(map(len, two)) >= 20
+        ],
         "stories, GPT-2 XL": [(r["human"], r["machine"]) for r in read("writing_gpt2-xl.jsonl")],
         "Wikipedia, GPT-J": [(r["human"], r["machine"]) for r in read("squad_gpt-j-6B.jsonl")],
     }
