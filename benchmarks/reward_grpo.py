@@ -2,7 +2,7 @@
 
     python benchmarks/reward_grpo.py NANOGPT WORK [--beta B]
 
-Run `reward_quality.py NANOGPT WORK default` first; this uses its dataset and reward model.
+Run `reward_quality.py DATA WORK easy` first; this uses its dataset and reward model.
 """
 
 import argparse
@@ -56,10 +56,10 @@ def main():
     parser.add_argument("--beta", type=float, default=0.0, help="the weight of the KL term")
     args = parser.parse_args()
 
-    data = open_dataset(args.work / "data-char")
+    data = open_dataset(args.work / "data-easy")
     checkpoint = open_model(args.nanogpt / "out-shakespeare-char")
     policy, tokenizer = as_transformers(checkpoint, data.tokenization.options["vocabulary"])
-    reward = rewardcli.reward_function(args.work / "reward-default", tokenizer)
+    reward = rewardcli.reward_function(args.work / "reward-easy", tokenizer)
     prompts = data.split("train").natural.map()[:, :PROMPT].tolist()
     natural = torch.tensor(data.split("val").natural.map()[::8].astype(np.int64))
 
