@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import errno
 import io
@@ -396,3 +397,14 @@ def test_a_least_score_of_zero_also_lists_only_scored_texts(score):
     write_lines(Path("a.jsonl"), [{"text": ""}, {"text": "a"}])
     listed = score("a.jsonl", "--min-score", 0, "--json").json["texts"]
     assert [text["name"] for text in listed] == ["a.jsonl:2"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_full_standard_output_is_named(tmp_path_factory, tmp_path, capsys, flags):
+    (tmp_path / "a.txt").write_text(NATURAL)
+    words = ["score", "--reward", world.trained(tmp_path_factory).output_dir, tmp_path / "a.txt"]
+    full = io.TextIOWrapper(io.FileIO("/dev/full", "w"), write_through=True)
+    with full, contextlib.redirect_stdout(full):
+        assert app([*map(str, words), *flags], standalone_mode=False) == 1
+    assert "error: standard output: No space left" in capsys.readouterr().err

@@ -73,8 +73,9 @@ def score(
 ) -> None:
     """Say how natural each text is, from 0 to 1.
 
-    The score is the share of the text that the reward model expects to be natural, and the boundary
-    is where the text most likely turns. Given a dataset, this reports `train`'s figures for it.
+    The score is the share of the text that the reward model expects to be natural. The boundary is
+    the likeliest number of characters (with --ids, tokens) before it stops being natural. Given a
+    dataset, this reports `train`'s figures for it.
     """
     stdin = sys.stdin.buffer if sys.stdin else io.BytesIO()  # a scheduler may have closed it
     if not files and stdin.isatty():

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from itertools import groupby
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Self
 
 from rich.table import Table
@@ -13,6 +14,7 @@ from rich.text import Text
 
 from rewardcli.cli.render.output import Output, column_chart, facts, plain, table
 from rewardcli.errors import OutputError, command
+from rewardcli.files import naming
 from rewardcli.reward.evaluation import Metrics
 from rewardcli.reward.training import Curve
 from rewardcli.units import duration
@@ -119,10 +121,20 @@ class Listing:
         return self._stack.enter_context(spool)
 
     def add(self, results: Sequence["Scored"]) -> None:
+        if self._out.as_json and results:
+            comma = ", " if self._count else ""
+            self._keep(self._scores, comma + json.dumps([result.score for result in results])[1:-1])
+            lines = (f"\n    {json.dumps(vars(result))}" for result in results)
+            self._keep(self._rows, comma.strip() + ",".join(lines))
+        elif not self._out.as_json:
+            self._keep(self._rows, "".join(map(self._row, results if self._has_rows else ())))
+            self._keep(self._explained, "".join(map(self._explanation, results)))
+        self._count += len(results)
+
+    def _keep(self, spool: IO[str], text: str) -> None:
         try:
-            self._add(results)
-            for spool in (self._rows, self._scores, self._explained):
-                spool.flush()
+            spool.write(text)
+            spool.flush()
         except OSError as error:
             with suppress(OSError):  # closing tries the same write again
                 self._stack.close()
@@ -130,17 +142,6 @@ class Listing:
                 f"Could not keep the results in {tempfile.gettempdir()}: {error.strerror}.",
                 "Set TMPDIR to a folder with more room, or use --output without --json.",
             ) from error
-
-    def _add(self, results: Sequence["Scored"]) -> None:
-        if self._out.as_json and results:
-            comma = ", " if self._count else ""
-            self._scores.write(comma + json.dumps([result.score for result in results])[1:-1])
-            lines = (f"\n    {json.dumps(vars(result))}" for result in results)
-            self._rows.write(comma.strip() + ",".join(lines))
-        elif not self._out.as_json:
-            self._rows.write("".join(map(self._row, results if self._has_rows else ())))
-            self._explained.write("".join(map(self._explanation, results)))
-        self._count += len(results)
 
     def _row(self, result: "Scored") -> str:
         """Formatted by hand: Rich takes longer over a table's row than scoring does."""
@@ -161,7 +162,8 @@ class Listing:
         return self._rendered(Text(_one_line(result.name), "bold")) + self._rendered(text) + "\n"
 
     def _rendered(self, text: Text) -> str:
-        with self._out.stdout.capture() as captured:
+        # Rich ends a capture with an empty write, which a full device refuses.
+        with naming(Path("standard output")), self._out.stdout.capture() as captured:
             self._out.stdout.print(text)
         return captured.get()
 
