@@ -60,12 +60,19 @@ def tokenizer_choice(
 
 _TOKENIZER = "Tokenizer"
 _TEXT = "Reading text"
+_ROWS = "Documents, answers and chat"
 SAMPLES, MACHINE = "Samples", "Machine"
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing result.")]
 OutputDir = Annotated[
     Path, typer.Option("--output-dir", metavar="DIR", help="Write the result to this folder.")
+]
+HtmlPage = Annotated[
+    Path | None,
+    typer.Option(
+        "--html", metavar="FILE", help="Also write the report as a self-contained web page."
+    ),
 ]
 Seed = Annotated[
     int, typer.Option("--seed", metavar="N", help="Seed every random choice with this number.")
@@ -152,6 +159,37 @@ TrainSplit = Annotated[
     typer.Option(
         metavar="SHARE",
         help="Put this share of the corpus in the training split, unless it is already split.",
+    ),
+]
+PerDocument = Annotated[
+    bool,
+    typer.Option(
+        "--per-document",
+        help="Keep each sample within one document, and stop sampling at end-of-text.",
+        rich_help_panel=_ROWS,
+    ),
+]
+PromptField = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Take each record's prompt from this field. Chat records need no flag.",
+        rich_help_panel=_ROWS,
+    ),
+]
+AnswerField = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Take each record's answer from this field.", rich_help_panel=_ROWS
+    ),
+]
+ChatTemplate = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE",
+        help="Write prompts and answers with this Jinja template. 'model' is the model's own,"
+        " which is the default where it has one, and 'none' joins them as plain text.",
+        rich_help_panel=_ROWS,
     ),
 ]
 Tokenization = Annotated[

@@ -21,7 +21,7 @@ from rewardcli.quality.grams import hashes
 _COPY_BITS = 70  # about 15 characters or 8 GPT-2 tokens: more than a good guess gets right
 _SHORTEST_COPY_BITS = 35
 _COPY_LIMIT = 0.05  # the share of samples that may copy the true continuation
-_PHRASE_BITS = 45  # about 10 characters or 5 GPT-2 tokens
+PHRASE_BITS = 45  # about 10 characters or 5 GPT-2 tokens
 _ENDING_BITS = 90
 _LOOP_MARGIN, _DUPLICATE_MARGIN = 0.10, 0.03  # allowed above twice the natural rate
 
@@ -58,7 +58,7 @@ def label_noise(excerpt: Excerpt) -> Check:
 
 def loops(excerpt: Excerpt) -> Check:
     """Measures the share of sampled tokens that end a phrase seen earlier in the same row."""
-    width, size = excerpt.tokens_for(_PHRASE_BITS), excerpt.block_size
+    width, size = excerpt.tokens_for(PHRASE_BITS), excerpt.block_size
     if size < 2 * width:
         return skipped("loops", f"Blocks of {size} tokens are too short to hold a loop.")
     if (count := int(excerpt.is_sampled.any(axis=1).sum())) < FEWEST_ROWS:
@@ -66,9 +66,9 @@ def loops(excerpt: Excerpt) -> Check:
 
     # Later positions have more to repeat, so the natural rate is weighted by where samples lie.
     ids, is_known = excerpt.known_natural.ids, excerpt.known_natural.is_natural
-    by_position = (_repeats(ids, width) & is_known).sum(axis=0) / is_known.sum(axis=0).clip(1)
+    by_position = (repeats(ids, width) & is_known).sum(axis=0) / is_known.sum(axis=0).clip(1)
     natural = float(np.average(by_position, weights=excerpt.is_sampled.sum(axis=0)))
-    hits = (_repeats(excerpt.ids, width) & excerpt.is_sampled).sum(axis=1)
+    hits = (repeats(excerpt.ids, width) & excerpt.is_sampled).sum(axis=1)
     sampled = rate(hits, excerpt.length - excerpt.k, excerpt.block)
     return judged(
         "loops",
@@ -121,7 +121,7 @@ def _allowed(natural: float, margin: float) -> float:
     return min(2 * natural, (1 + natural) / 2) + margin
 
 
-def _repeats(ids: Array, width: int) -> Array:
+def repeats(ids: Array, width: int) -> Array:
     """[rows, N]: whether the n-gram that ends here also ends earlier in the row."""
     keys = hashes(ids, width)[:, width - 1 :]
     order = np.argsort(keys, axis=1, kind="stable")

@@ -24,6 +24,7 @@ from rewardcli.quality.excerpt import Excerpt, draw_excerpt
 from rewardcli.quality.overlap import baseline, leakage
 from rewardcli.quality.preview import Preview, preview, require_index
 from rewardcli.quality.shortcuts import crossovers, crossovers_of_rows, drift, shortcuts
+from rewardcli.quality.variety import variety
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 from rewardcli.tokenization.info import TokenizationInfo
@@ -31,7 +32,7 @@ from rewardcli.tokenization.info import TokenizationInfo
 _EXCERPT_TOKENS = 1 << 20
 _FEW_BLOCKS = 100
 _STATISTICS = (
-    *("leakage", "label_noise", "loops", "duplicates"),
+    *("leakage", "label_noise", "loops", "duplicates", "variety"),
     *("shortcuts", "crossovers", "drift", "signal"),
 )
 _ROW_STATISTICS = ("length", "ending")
@@ -238,6 +239,7 @@ def _statistics(
         label_noise(excerpt),
         loops(excerpt),
         duplicates(excerpt),
+        variety(excerpt, tokenizer, dataset.rows.end_ids if dataset.rows else ()),
         shortcuts(excerpt, tokenizer),
         crossovers_of_rows(whole, rng) if dataset.rows else crossovers(scanned.crossovers),
         drift(excerpt, tokenizer, rng),

@@ -53,7 +53,7 @@ def test_a_healthy_dataset_at_80_columns(cli, tmp_path, monkeypatch):
         "version 2",
         "2,800",
         "Crossover K",
-        "You can train on this. 14 passed, 1 skipped",
+        "You can train on this. 15 passed, 1 skipped",
     ):
         assert words in shown
     assert shown.count("sampled tokens, label") == 3

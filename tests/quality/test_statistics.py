@@ -45,6 +45,7 @@ def test_too_few_samples_are_skipped_with_the_count(tmp_path):
         "label_noise",
         "loops",
         "duplicates",
+        "variety",
         "shortcuts",
         "crossovers",
         "drift",
@@ -116,6 +117,15 @@ def test_duplicate_samples(tmp_path, splits):
     for found in in_both_formats(tmp_path, splits):
         assert tripped(found) == {"duplicates"}
         assert found["duplicates"].figures["sampled"] == pytest.approx(0.25, abs=0.03)
+
+
+def test_a_model_that_knows_few_words(tmp_path, splits):
+    train = splits["train"]
+    few = sorted(set("".join(ALPHABET[i] for i in train.natural[:50].ravel()).split()))[:100]
+    text = " ".join(np.random.default_rng(0).choice(few, train.x.size // 3))[: train.x.size]
+    train.resample(np.reshape([ALPHABET.index(char) for char in text], train.x.shape))
+    check = checks(write(tmp_path, splits))["variety"]
+    assert check.status == "warn" and check.figures["sampled"] < check.figures["natural"] / 4
 
 
 def test_an_id_that_only_the_model_writes(tmp_path, splits):

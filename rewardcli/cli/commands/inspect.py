@@ -6,7 +6,7 @@ import typer
 from rewardcli.cli import options as o
 from rewardcli.cli.render.bar import Bar
 from rewardcli.cli.render.output import Output
-from rewardcli.errors import OutputError, command
+from rewardcli.errors import command
 
 
 def inspect(
@@ -28,12 +28,7 @@ def inspect(
         str, o.choice("--split", among=["train", "val"], help="Show samples from this split.")
     ] = "train",
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")] = False,
-    html: Annotated[
-        Path | None,
-        typer.Option(
-            "--html", metavar="FILE", help="Also write the report as a self-contained web page."
-        ),
-    ] = None,
+    html: o.HtmlPage = None,
     model: o.Model = None,
     device: o.Device = "auto",
     seed: o.Seed = 42,
@@ -47,21 +42,17 @@ def inspect(
     """Show a dataset and say whether it is fit to train on.
 
     A damaged dataset makes the command exit with 1. Leakage between the splits, noisy labels,
-    repetition loops and shortcuts that give the label away are reported as warnings.
+    repetition loops, overused words and shortcuts that give the label away are reported as
+    warnings.
     """
     from rewardcli.cli.render.inspect import show_report
-    from rewardcli.cli.render.inspect_html import is_page, write_page
-    from rewardcli.publish import check_file
+    from rewardcli.cli.render.inspect_html import write_page
+    from rewardcli.cli.render.page import check_page
     from rewardcli.services.inspect import inspect_dataset
 
     out = Output(as_json)
     if html:
-        check_file(html)
-    if html and html.exists() and not (overwrite or is_page(html)):
-        raise OutputError(
-            f"{html} exists, and is not a page that `inspect` wrote.",
-            "Add --overwrite, or choose another file.",
-        )
+        check_page(html, "inspect", overwrite)
     choice = o.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option)
     with Bar(out) as bar:
         report = inspect_dataset(

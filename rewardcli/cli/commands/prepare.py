@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from rewardcli.services.prepare.config import RewardDataConfig
     from rewardcli.services.prepare.report import Report
 
-_ROWS = "Documents, answers and chat"
-
 
 def _option(*flags: str, metavar: str, help: str, panel: str | None = None) -> Any:
     return typer.Option(*flags, metavar=metavar, help=help, rich_help_panel=panel)
@@ -63,35 +61,10 @@ def prepare(
             "--dry-run", help="Show the plan and estimate how long it would take. Write nothing."
         ),
     ] = False,
-    per_document: Annotated[
-        bool,
-        typer.Option(
-            "--per-document",
-            help="Keep each sample within one document, and stop sampling at end-of-text.",
-            rich_help_panel=_ROWS,
-        ),
-    ] = False,
-    prompt_field: Annotated[
-        str | None,
-        _option(
-            metavar="NAME",
-            help="Take each record's prompt from this field. Chat records need no flag.",
-            panel=_ROWS,
-        ),
-    ] = None,
-    answer_field: Annotated[
-        str | None,
-        _option(metavar="NAME", help="Take each record's answer from this field.", panel=_ROWS),
-    ] = None,
-    chat_template: Annotated[
-        str | None,
-        _option(
-            metavar="FILE",
-            help="Write prompts and answers with this Jinja template. 'model' is the model's own,"
-            " which is the default where it has one, and 'none' joins them as plain text.",
-            panel=_ROWS,
-        ),
-    ] = None,
+    per_document: o.PerDocument = False,
+    prompt_field: o.PromptField = None,
+    answer_field: o.AnswerField = None,
+    chat_template: o.ChatTemplate = None,
     samples_per_chunk: Annotated[
         int,
         _option(

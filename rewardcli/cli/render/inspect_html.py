@@ -1,10 +1,9 @@
-"""The page that `inspect --html` writes: one file, with no script and nothing to fetch."""
+"""The page that `inspect --html` writes."""
 
-from collections.abc import Iterator, Sequence
-from importlib.resources import files
+from collections.abc import Iterator
 from pathlib import Path
 
-from rewardcli.cli.render import inspect_charts as charts
+from rewardcli.cli.render import charts
 from rewardcli.cli.render.inspect import (
     PART_HEADERS,
     SIDE_HEADERS,
@@ -13,41 +12,22 @@ from rewardcli.cli.render.inspect import (
     split_cells,
     split_headers,
 )
-from rewardcli.cli.render.inspect_charts import Html, tag
-from rewardcli.publish import publish_file
+from rewardcli.cli.render.page import Html, numbers, publish_page, tag
 from rewardcli.quality.check import Check
 from rewardcli.quality.preview import Preview
 from rewardcli.services.inspect import Inspection
 
-_OPENING = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="generator" content="rewardcli inspect">
-"""
-_POLICY = """<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-"""
 _COMPARISONS = {
     "loops": "Tokens that repeat a phrase of their row",
     "duplicates": "Passages that occur more than once",
+    "variety": "Words that are distinct",
     "drift": "Rows that decoding and encoding would change",
     "ending": "Rows that are cut off at N",
 }
 
 
-def is_page(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(_OPENING)) == _OPENING.encode()
-
-
 def write_page(path: Path, report: Inspection) -> None:
-    style = Html(files("rewardcli.cli.render").joinpath("inspect.css").read_text(encoding="utf-8"))
-    parts = [
-        tag("title", f"{report.dataset}: {report.verdict}"),
-        tag("style", style),
-        *_body(report),
-    ]
-    publish_file(path, (_OPENING + _POLICY + "\n".join(parts) + "\n</html>\n").encode())
+    publish_page(path, "inspect", f"{report.dataset}: {report.verdict}", _body(report))
 
 
 def _body(report: Inspection) -> Iterator[Html]:
@@ -57,9 +37,9 @@ def _body(report: Inspection) -> Iterator[Html]:
     yield tag("h2", "Dataset")
     known = report.provenance.items()
     yield tag("table", *(tag("tr", tag("th", k.capitalize()), tag("td", v)) for k, v in known))
-    yield _numbers(split_headers(report), [split_cells(split) for split in report.splits])
+    yield numbers(split_headers(report), [split_cells(split) for split in report.splits])
     if parts := part_cells(report):
-        yield _numbers(PART_HEADERS, parts)
+        yield numbers(PART_HEADERS, parts)
     yield tag("h2", "Checks")
     yield tag("table", *map(_check, report.checks))
     if figures := list(_charts(report)):
@@ -67,18 +47,13 @@ def _body(report: Inspection) -> Iterator[Html]:
         yield tag("div", *figures, class_="charts")
     if sides := side_cells(report):
         yield tag("h2", "Each side of K, in nats per token")
-        yield _numbers(SIDE_HEADERS, sides)
+        yield numbers(SIDE_HEADERS, sides)
     if report.previews:
         has_prompts = any(sample.prompt_length for sample in report.previews)
         legend = ("prompt ", " natural ") if has_prompts else ("", "natural ")
         yield tag("h2", "Samples: ", *_parts(*legend, " sampled"))
         for sample in report.previews:
             yield from _sample(sample)
-
-
-def _numbers(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Html:
-    body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
-    return tag("table", tag("tr", *(tag("th", h) for h in headers)), *body, class_="numbers")
 
 
 def _check(check: Check) -> Html:

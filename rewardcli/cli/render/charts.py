@@ -1,9 +1,9 @@
-"""Escaped HTML, and the small inline SVG charts of the `inspect` page."""
+"""The small inline SVG charts of the pages that `--html` writes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from html import escape
 
 from rewardcli.cli.render.output import plain
+from rewardcli.cli.render.page import Html, tag
 from rewardcli.quality.preview import Trace
 from rewardcli.services.inspect import SplitSummary
 
@@ -12,40 +12,22 @@ _LEFT, _TOP, _BASE = 40, 8, 102  # The plot area runs to the right edge of the c
 _MOST_POINTS = 2000
 
 
-class Html(str):
-    """Markup that we wrote. Any other string that reaches `tag` is escaped."""
-
-
-def tag(name: str, *children: object, **attributes: object) -> Html:
-    """Make an element. Write `class_` for `class`, and `text_anchor` for `text-anchor`."""
-    pairs = (
-        f' {key.rstrip("_").replace("_", "-")}="{escape(_number(value))}"'
-        for key, value in attributes.items()
-    )
-    inner = (c if isinstance(c, Html) else escape(plain(c).plain) for c in children)
-    return Html(f"<{name}{''.join(pairs)}>{''.join(inner)}</{name}>")
-
-
-def _number(value: object) -> str:
-    return f"{value:.1f}" if isinstance(value, float) else str(value)
-
-
-def _figure(title: str, parts: Iterable[Html], height: int = _HEIGHT) -> Html:
-    chart = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {height}", role="img", aria_label=title)
+def figure(title: str, parts: Iterable[Html], height: int = _HEIGHT, width: int = _WIDTH) -> Html:
+    chart = tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
     return tag("figure", tag("figcaption", title), chart)
 
 
-def _label(text: object, x: float, y: float, anchor: str = "start") -> Html:
+def label(text: object, x: float, y: float, anchor: str = "start") -> Html:
     return tag("text", text, x=x, y=y, text_anchor=anchor)
 
 
 def _axes(low: str, high: str, first: object, last: object) -> list[Html]:
     return [
         tag("line", x1=_LEFT, x2=_WIDTH, y1=_BASE, y2=_BASE, class_="axis"),
-        _label(high, _LEFT - 5, _TOP + 6, "end"),
-        _label(low, _LEFT - 5, _BASE, "end"),
-        _label(first, _LEFT, _HEIGHT - 4),
-        _label(last, _WIDTH, _HEIGHT - 4, "end"),
+        label(high, _LEFT - 5, _TOP + 6, "end"),
+        label(low, _LEFT - 5, _BASE, "end"),
+        label(first, _LEFT, _HEIGHT - 4),
+        label(last, _WIDTH, _HEIGHT - 4, "end"),
     ]
 
 
@@ -56,7 +38,7 @@ def histogram(split: SplitSummary) -> Html:
     for number, height in enumerate((counts / counts.max() * (_BASE - _TOP)).tolist()):
         x, y = _LEFT + number * step, _BASE - height
         parts.append(tag("rect", x=x, y=y, width=step * 0.85, height=height, class_="plain"))
-    return _figure(f"{spread.title}, {split.name}: samples for each {spread.step}", parts)
+    return figure(f"{spread.title}, {split.name}: samples for each {spread.step}", parts)
 
 
 def bars(title: str, values: Mapping[str, float], form: str, scale: float) -> Html:
@@ -66,11 +48,11 @@ def bars(title: str, values: Mapping[str, float], form: str, scale: float) -> Ht
         y, length = 4 + 24 * number, max(1.0, room * value / max(scale, *values.values()))
         style = name if name in ("natural", "sampled") else "plain"
         parts += [
-            _label(name, 0, y + 13),
+            label(name, 0, y + 13),
             tag("rect", x=start, y=y, width=length, height=18, rx=2, class_=style),
-            _label(format(value, form), start + length + 6, y + 13),
+            label(format(value, form), start + length + 6, y + 13),
         ]
-    return _figure(title, parts, 4 + 24 * len(values))
+    return figure(title, parts, 4 + 24 * len(values))
 
 
 def profile(distance: Sequence[int], log_p: Sequence[float], entropy: Sequence[float]) -> Html:
@@ -85,8 +67,8 @@ def profile(distance: Sequence[int], log_p: Sequence[float], entropy: Sequence[f
     parts.append(tag("line", x1=across(-0.5), x2=across(-0.5), y1=0, y2=_BASE, class_="cut"))
     for values, style in ((entropy, "faint"), (surprise, "plain")):
         heights = (_BASE - (_BASE - _TOP) * value / top for value in values)
-        parts.append(_line(map(across, distance), heights, style))
-    return _figure("Surprise (solid) and entropy (dashed) around K, in nats", parts)
+        parts.append(polyline(map(across, distance), heights, style))
+    return figure("Surprise (solid) and entropy (dashed) around K, in nats", parts)
 
 
 def trace(signal: Trace) -> Html:
@@ -98,8 +80,8 @@ def trace(signal: Trace) -> Html:
     edge = xs[join] if xs else 0
     plot = tag(
         "svg",
-        _line(xs[:cut:step], ys[:cut:step], "natural"),
-        _line(xs[join::step], ys[join::step], "sampled"),
+        polyline(xs[:cut:step], ys[:cut:step], "natural"),
+        polyline(xs[join::step], ys[join::step], "sampled"),
         tag("line", x1=edge, x2=edge, y1=0, y2=height, class_="cut"),
         viewBox=f"0 0 {width} {height}",
         role="img",
@@ -108,6 +90,6 @@ def trace(signal: Trace) -> Html:
     return tag("figure", tag("figcaption", f"{signal.label}: {low:.4g} to {high:.4g}"), plot)
 
 
-def _line(xs: Iterable[float], ys: Iterable[float], style: str) -> Html:
+def polyline(xs: Iterable[float], ys: Iterable[float], style: str) -> Html:
     points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
     return tag("polyline", points=points, class_=style)

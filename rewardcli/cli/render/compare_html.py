@@ -1,0 +1,129 @@
+"""The page that `compare --html` writes."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rewardcli.cli.render import charts
+from rewardcli.cli.render.compare import GREEDY_CURVE, cell, labels, overused, setup
+from rewardcli.cli.render.curve import Plot, letter
+from rewardcli.cli.render.page import Html, numbers, publish_page, tag
+from rewardcli.quality.estimates import Figure
+from rewardcli.services.compare import Comparison, SideBySide
+
+_STATUS = {"better": "pass", "worse": "fail", "trade-off": "warn", "same": "skipped"}
+_KEY = (
+    "Intervals are 95%, over prompts. A measure of samples is best at the corpus's own value. "
+    "Quality is how surprising the samples are, and coverage is how surprising held-out text is "
+    "to a model of the samples' n-grams."
+)
+_SWEPT = "detector", "quality", "distinct_ngrams", "coverage", "repetition"
+
+
+def write_page(path: Path, report: Comparison) -> None:
+    title = " against ".join(model.name for model in report.models)
+    publish_page(path, "compare", title, _body(report))
+
+
+def _body(report: Comparison) -> Iterator[Html]:
+    named, names = [(letter(i), model) for i, model in enumerate(report.models)], labels(report)
+    yield tag("h1", "Models beside the corpus")
+    for name, model in named:
+        if model.verdict:
+            headline = tag("strong", f"{name}, {model.name}: {model.verdict}")
+            yield tag("p", headline, model.reason, class_=f"verdict {_STATUS[model.verdict]}")
+    yield from (tag("p", note, class_="note") for note in (*report.warnings, *report.notes))
+    yield _pairs(setup(report))
+
+    yield tag("h2", "Measures")
+    rows = [
+        [label, _cell(key, report.corpus), *(_cell(key, m.measures, m.changes) for _, m in named)]
+        for key, label in names.items()
+    ]
+    yield tag(
+        "div", numbers(["Measure", "Corpus", *(name for name, _ in named)], rows), class_="wide"
+    )
+    yield tag("p", _KEY, class_="note")
+
+    yield tag("h2", "Quality against diversity")
+    yield _curve(Plot(report))
+    legend = "The dashed line is A at each temperature, which is what scaling its logits gives."
+    yield tag("p", GREEDY_CURVE if report.greedy else legend, class_="note")
+    rows = [
+        [f"{round(p.temperature, 2):g}", *(_cell(k, p.measures) for k in _SWEPT)]
+        for p in report.curve
+    ]
+    yield tag("div", numbers(["A at", *(names[key] for key in _SWEPT)], rows), class_="wide")
+
+    if words := [(name, overused(model)) for name, model in named if model.overused]:
+        yield tag("h2", "Overused words")
+        yield _pairs(words)
+    if copies := [(name, tag("pre", text)) for name, model in named for text in model.copies]:
+        yield tag("h2", "Longest copies from the training split")
+        yield _pairs([*copies])
+    if report.samples:
+        yield tag("h2", "Samples")
+        yield from map(_sample, report.samples)
+
+
+def _curve(plot: Plot) -> Html:
+    """Draw the base model's sweep as a line, and each model and the corpus with its intervals."""
+    width, height, left, base = 800, 340, 60, 300
+
+    def across(x: float) -> float:
+        return left + (width - left - 30) * plot.across(x)
+
+    def down(y: float) -> float:
+        return 8 + (base - 8) * plot.down(y)
+
+    parts = [charts.label(plot.x_title, width / 2, height - 4, "middle")]
+    for x, y in zip(*plot.ticks(5), strict=True):
+        parts += [
+            tag("line", x1=across(x), x2=across(x), y1=down(plot.top), y2=base, class_="axis"),
+            tag("line", x1=left, x2=across(plot.right), y1=down(y), y2=down(y), class_="axis"),
+            charts.label(f"{x:.1%}", across(x), base + 16, "middle"),
+            charts.label(f"{y:.2f}", left - 6, down(y) + 4, "end"),
+        ]
+    xs, ys = [across(p.x.value) for p in plot.sweep], [down(p.y.value) for p in plot.sweep]
+    parts.append(charts.polyline(xs, ys, "faint"))
+    styles = ["sweep"] * len(xs) + ["plain"] + ["sampled"] * (len(plot.marks) - 2) + ["natural"]
+    for point, style in zip([*plot.sweep, *plot.marks], styles, strict=True):
+        x, y, is_sweep = across(point.x.value), down(point.y.value), style == "sweep"
+        name = (
+            charts.label(point.label, x - 8, y + 16, "end")
+            if is_sweep
+            else charts.label(point.label, x + 8, y - 7)
+        )
+        parts.append(
+            tag(
+                "g",
+                tag("line", x1=across(point.x.low), x2=across(point.x.high), y1=y, y2=y),
+                tag("line", x1=x, x2=x, y1=down(point.y.low), y2=down(point.y.high)),
+                tag("circle", cx=x, cy=y, r=2 if is_sweep else 4),
+                name,
+                class_=f"point {style}",
+            )
+        )
+    return charts.figure(plot.y_title, parts, height, width)
+
+
+def _pairs(rows: list[tuple[str, str]]) -> Html:
+    return tag("table", *(tag("tr", tag("th", key), tag("td", value)) for key, value in rows))
+
+
+def _cell(
+    name: str, measures: Mapping[str, Figure], changes: Mapping[str, str] | None = None
+) -> Html:
+    (value, reach), change = cell(name, measures), (changes or {}).get(name, "same")
+    mark = [tag("span", change, " ", class_=f"change {_STATUS[change]}")] * (change != "same")
+    return tag("span", *mark, value, " ", tag("small", reach))
+
+
+def _sample(sample: SideBySide) -> Html:
+    texts = [("Corpus", sample.natural, "natural")]
+    texts += [(letter(i), text, "sampled") for i, text in enumerate(sample.continuations)]
+    prompt = tag("span", sample.prompt, class_="prompt")
+    boxes = (
+        tag("figure", tag("figcaption", name), tag("pre", prompt, tag("span", text, class_=style)))
+        for name, text, style in texts
+    )
+    return tag("div", *boxes, class_="beside")

@@ -1,0 +1,62 @@
+"""The pages that `--html` writes: one file each, with no script and nothing to fetch."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+
+from rewardcli.cli.render.output import plain
+from rewardcli.errors import OutputError
+from rewardcli.publish import check_file, publish_file
+
+_OPENING = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="generator" content="rewardcli {command}">
+"""
+_POLICY = """<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+"""
+
+
+class Html(str):
+    """Markup that we wrote. Any other string that reaches `tag` is escaped."""
+
+
+def tag(name: str, *children: object, **attributes: object) -> Html:
+    """Make an element. Write `class_` for `class`, and `text_anchor` for `text-anchor`."""
+    pairs = (
+        f' {key.rstrip("_").replace("_", "-")}="{escape(_number(value))}"'
+        for key, value in attributes.items()
+    )
+    inner = (c if isinstance(c, Html) else escape(plain(c).plain) for c in children)
+    return Html(f"<{name}{''.join(pairs)}>{''.join(inner)}</{name}>")
+
+
+def _number(value: object) -> str:
+    return f"{value:.1f}" if isinstance(value, float) else str(value)
+
+
+def numbers(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
+    body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
+    return tag("table", tag("tr", *(tag("th", h) for h in headers)), *body, class_="numbers")
+
+
+def check_page(path: Path, command: str, overwrite: bool) -> None:
+    """Without --overwrite, a command replaces only a page that it wrote."""
+    check_file(path)
+    if overwrite or not path.exists():
+        return
+    opening = _OPENING.format(command=command).encode()
+    with path.open("rb") as file:
+        if file.read(len(opening)) != opening:
+            raise OutputError(
+                f"{path} exists, and is not a page that `{command}` wrote.",
+                "Add --overwrite, or choose another file.",
+            )
+
+
+def publish_page(path: Path, command: str, title: str, body: Iterable[Html]) -> None:
+    style = Html(files("rewardcli.cli.render").joinpath("page.css").read_text(encoding="utf-8"))
+    parts = "\n".join([tag("title", title), tag("style", style), *body])
+    publish_file(path, f"{_OPENING.format(command=command)}{_POLICY}{parts}\n</html>\n".encode())

@@ -1,0 +1,140 @@
+"""The natural passages on which models are compared. Each is a prompt and its continuation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rewardcli.corpus.rows.index import SplitRows
+from rewardcli.corpus.shard import TokenSequence
+from rewardcli.errors import TokenizationError
+from rewardcli.quality.check import Array
+from rewardcli.tokenization.base import BaseTokenizer
+
+_LONGEST_PROMPT = 32  # tokens, where the corpus does not say where a prompt ends
+_SPACES = b" \t\r\n"
+
+
+@dataclass(frozen=True)
+class Passages:
+    tokenizer: BaseTokenizer
+    rows: list[Array]
+    cuts: Array
+    """How many ids of each row are its prompt."""
+    limits: Array
+    """The most tokens that a model may write after each prompt."""
+    stops: tuple[int, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def select(self, is_kept: Array) -> "Passages":
+        rows = [row for row, kept in zip(self.rows, is_kept, strict=True) if kept]
+        return replace(self, rows=rows, cuts=self.cuts[is_kept], limits=self.limits[is_kept])
+
+    def fit(self, context: int | None) -> Array:
+        """Whether each row has a prompt and a continuation, and fits the context."""
+        lengths = np.array([len(row) for row in self.rows])
+        result: Array = (self.cuts > 0) & (self.cuts < lengths) & (lengths <= (context or np.inf))
+        return result
+
+    def at_word_ends(self) -> "Passages":
+        """Moves each cut and each end back to the end of a word, where tokenizers agree."""
+        rows, cuts = [], self.cuts.copy()
+        for i, row in enumerate(self.rows):
+            text, ends = self.tokenizer.decode_with_ends(row)
+            is_space = np.isin(np.frombuffer(text.encode(errors="replace"), np.uint8), [*_SPACES])
+            places = 1 + np.flatnonzero(
+                np.isin(ends, 1 + np.flatnonzero(np.diff(is_space * 1) > 0))
+            )
+            if not self.stops and len(early := places[places <= cuts[i]]):
+                cuts[i] = early[-1]
+            is_whole = row[-1] in self.stops or not (places > cuts[i]).any()
+            rows.append(row if is_whole else row[: places[-1]])
+        limits = self.limits if self.stops else np.array([len(row) for row in rows]) - cuts
+        return replace(self, rows=rows, cuts=cuts, limits=limits)
+
+    def translated(
+        self, tokenizer: BaseTokenizer, translate: Callable[[Array], tuple[Array, Array]]
+    ) -> "Passages":
+        """The same texts in another tokenizer's ids. A row that it cannot encode is left empty.
+
+        `translate` gives the new ids of a text, and the old token in which each of them ends.
+        """
+        end, rows, cuts = tokenizer.end_of_text, [], []
+        for row, cut in zip(self.rows, self.cuts, strict=True):
+            try:
+                ids, places = self._translated_row(row, end, translate)
+            except TokenizationError:
+                ids = places = np.zeros(0, np.int64)
+            rows.append(ids)
+            cuts.append(np.searchsorted(places, cut))
+        new = np.array([len(row) for row in rows]) - cuts
+        room = self.limits / (np.array([len(row) for row in self.rows]) - self.cuts).clip(min=1)
+        stops = (end,) if self.stops and end is not None else ()
+        return Passages(tokenizer, rows, np.array(cuts), np.ceil(new * room).astype(int), stops)
+
+    def _translated_row(
+        self, row: Array, end: int | None, translate: Callable[[Array], tuple[Array, Array]]
+    ) -> tuple[Array, Array]:
+        """An end-of-text id becomes the other tokenizer's own, and not the text of its marker."""
+        ids: list[int] = []
+        places: list[int] = []
+        start = 0
+        for stop in [*np.flatnonzero(row == self.tokenizer.end_of_text).tolist(), len(row)]:
+            if stop > start:
+                theirs, where = translate(row[start:stop])
+                ids += theirs.tolist()
+                places += (where + start).tolist()
+            if stop < len(row):
+                if end is None:
+                    raise TokenizationError("The tokenizer has no end-of-text id.")
+                ids.append(end)
+                places.append(stop)
+            start = stop + 1
+        return np.array(ids, np.int64), np.array(places, np.int64)
+
+
+def passages_of_stream(
+    tokens: TokenSequence,
+    tokenizer: BaseTokenizer,
+    count: int,
+    new_tokens: int,
+    context: int,
+    rng: np.random.Generator,
+) -> Passages:
+    """Up to `count` passages that do not overlap, in the order of the corpus."""
+    cut = max(1, min(_LONGEST_PROMPT, new_tokens, context - new_tokens))
+    size = cut + new_tokens
+    stride = size + -size % tokenizer.block_alignment
+    starts = _chosen(len(tokens) // stride, count, rng) * stride
+    rows = [tokens.read(start, start + size).astype(np.int64) for start in starts.tolist()]
+    return Passages(tokenizer, rows, np.full(len(rows), cut), np.full(len(rows), new_tokens))
+
+
+def passages_of_rows(
+    split: SplitRows,
+    tokenizer: BaseTokenizer,
+    count: int,
+    new_tokens: int,
+    context: int,
+    rng: np.random.Generator,
+) -> Passages:
+    """An answer follows its own prompt. The prompt of a document is the start of it."""
+    places = split.index.take(_chosen(len(split.index), count, rng))
+    start = (places["length"] // 4).clip(1, _LONGEST_PROMPT)
+    cuts = np.where(places["prompt"] > 0, places["prompt"], start)
+    limits = np.minimum(new_tokens, min(split.block_size, context) - cuts).clip(min=0)
+    lengths = np.minimum(places["length"], cuts + limits)
+    rows = [row[:length] for row, length in zip(split.ids(places), lengths, strict=True)]
+    return Passages(tokenizer, rows, cuts, limits, split.stops)
+
+
+def spread_pieces(tokens: TokenSequence, most: int, size: int = 1 << 15) -> Sequence[Array]:
+    """All of the ids in pieces or, if there are more than `most`, pieces spread evenly."""
+    starts = np.arange(0, len(tokens), size if len(tokens) <= most else size * len(tokens) // most)
+    return [tokens.read(start, start + size) for start in starts.tolist()]
+
+
+def _chosen(available: int, count: int, rng: np.random.Generator) -> Array:
+    return np.sort(rng.choice(available, min(available, count), replace=False))

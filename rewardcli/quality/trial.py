@@ -1,0 +1,143 @@
+"""Runs generators on the same prompts, and measures them. It reads no model from a file."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rewardcli.corpus.shard import TokenSequence
+from rewardcli.generation.draw import Sampling
+from rewardcli.generation.generator import Generator
+from rewardcli.generation.request import Request, keys_of
+from rewardcli.progress import Progress, silent
+from rewardcli.quality.check import Array
+from rewardcli.quality.estimates import ratio
+from rewardcli.quality.loss import Loss, nats_by_temperature
+from rewardcli.quality.measures import SampleMeasures, Yardstick
+from rewardcli.quality.passages import Passages, spread_pieces
+from rewardcli.quality.texts import Speller, Texts
+from rewardcli.quality.verdict import Baseline, Measured
+from rewardcli.tokenization.base import BaseTokenizer
+
+# Given rows of ids and their tokenizer, it returns the log-probability of each id of each row.
+JudgeOfIds = Callable[[Sequence[Array], BaseTokenizer], Sequence[Array]]
+
+SWEEP = (0.4, 0.55, 0.7, 0.85, 1.0, 1.2)
+_NEAR = 0.03  # temperatures that differ by less than this share give much the same samples
+_MOST_TRAIN_SYMBOLS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    generator: Generator
+    passages: Passages
+    """The trial's passages, in this model's ids."""
+    stream: int = 0
+    """Entrants with different streams draw different random numbers."""
+
+
+class Trial:
+    """The prompts, the sampling settings and the corpus's own figures, which all entrants share."""
+
+    def __init__(
+        self,
+        passages: Passages,
+        train: TokenSequence,
+        sampling: Sampling,
+        *,
+        judge: JudgeOfIds | None = None,
+        seed: int = 42,
+        progress: Progress = silent,
+    ) -> None:
+        """`passages` are held-out text in the ids of `train`. It needs at least GROUPS of them."""
+        self.sampling, self._judge, self._seed, self._progress = sampling, judge, seed, progress
+        self.speller = speller = Speller(passages.tokenizer, passages.stops)
+        progress("Measuring the corpus", 0, 0)
+        natural = Texts.of(passages.rows, passages.cuts, speller)
+        new_tokens = sum(map(len, passages.rows)) - passages.cuts.sum()
+        pieces = spread_pieces(train, int(_MOST_TRAIN_SYMBOLS * new_tokens / len(natural.row)))
+        self.train_share = sum(map(len, pieces)) / len(train)
+        """How much of the training split is searched for copied passages."""
+        self.yardstick = Yardstick(natural, [speller.symbols(ids) for ids in pieces], speller)
+        self.corpus = self.yardstick.measure(natural, self._judge_bits(passages.rows, passages))
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.sampling.temperature == 0 or self.sampling.top_k == 1
+
+    def measure(self, entrant: Entrant) -> Measured:
+        """The figures of the weights that the entrant's generator holds now."""
+        passages, group = entrant.passages, self.yardstick.group
+        nats = nats_by_temperature(
+            entrant.generator, passages, self._vocab_size(entrant), entrant.name, self._progress
+        )
+        tokens = np.array([len(row) for row in passages.rows]) - passages.cuts
+        symbols = self.yardstick.natural.lengths
+        loss = Loss(
+            per_token=ratio(nats[len(nats) // 2], tokens, group),
+            bits=tuple(ratio(row / math.log(2), symbols, group) for row in nats),
+        )
+        rows = self._sample(entrant, self.sampling)
+        return Measured(loss, self._measure_rows(rows, passages), rows)
+
+    def baseline(
+        self, base: Entrant, measured: Measured, others: Iterable[Measured] = ()
+    ) -> Baseline:
+        """Sweeps the base model's temperature. Its generator must hold the base weights.
+
+        For each of `others`, the sweep includes the temperature at which the base model would
+        equal it, were it no more than the base model with scaled logits.
+        """
+        sampling, wanted = self.sampling, list(SWEEP)
+        if self.is_greedy:
+            sampling, curve = replace(sampling, top_k=None, top_p=None), {}
+        else:
+            curve = {sampling.temperature: measured.samples}
+            own = sampling.temperature * measured.loss.best_temperature
+            wanted = [own / other.loss.best_temperature for other in others] + wanted
+        for temperature in wanted:
+            if all(abs(temperature / known - 1) > _NEAR for known in curve):
+                rows = self._sample(base, replace(sampling, temperature=temperature))
+                curve[temperature] = self._measure_rows(rows, base.passages)
+        temperature = 0.0 if self.is_greedy else sampling.temperature
+        return Baseline(self.corpus, measured, temperature, dict(sorted(curve.items())))
+
+    def _vocab_size(self, entrant: Entrant) -> int:
+        return min(entrant.passages.tokenizer.vocab_size, entrant.generator.vocab_size)
+
+    def _sample(self, entrant: Entrant, sampling: Sampling) -> list[Array]:
+        """Each prompt with what the model wrote after it."""
+        passages, context = entrant.passages, entrant.generator.context
+        limits = np.minimum(passages.limits, context + 1 - passages.cuts if context else np.inf)
+        prompts = [row[:cut] for row, cut in zip(passages.rows, passages.cuts, strict=True)]
+        keys = keys_of(self._seed, entrant.stream, np.arange(len(prompts))).tolist()
+        requests = [
+            Request(prompt, int(limit), key, passages.stops)
+            for prompt, limit, key in zip(prompts, limits, keys, strict=True)
+        ]
+        task = f"Sampling {entrant.name} at temperature {sampling.temperature:.2g}"
+        done, total = 0, int(limits.sum())
+
+        def on_tokens(count: int) -> None:
+            nonlocal done
+            done += count
+            self._progress(task, done, total, "tokens")
+
+        sampling = replace(sampling, vocab_size=self._vocab_size(entrant))
+        written = entrant.generator.generate(requests, sampling, on_tokens)
+        return [np.append(prompt, new) for prompt, new in zip(prompts, written, strict=True)]
+
+    def _measure_rows(self, rows: list[Array], passages: Passages) -> SampleMeasures:
+        texts = Texts.of(rows, passages.cuts, Speller(passages.tokenizer, passages.stops))
+        return self.yardstick.measure(texts, self._judge_bits(rows, passages))
+
+    def _judge_bits(self, rows: list[Array], passages: Passages) -> Array | None:
+        if self._judge is None:
+            return None
+        # The judge may not know the id that ends a row.
+        unended = [row[:-1] if row[-1] in passages.stops else row for row in rows]
+        log_p = self._judge(unended, passages.tokenizer)
+        nats = [-values[cut:].sum() for values, cut in zip(log_p, passages.cuts, strict=True)]
+        return np.array([total / math.log(2) for total in nats])

@@ -1,0 +1,244 @@
+"""The service behind `compare`: is this model better than that one?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+from rewardcli.errors import ConfigurationError
+from rewardcli.files import StrPath
+from rewardcli.generation.draw import Sampling
+from rewardcli.generation.generator import Generator, open_generator
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.runtime import using_threads
+from rewardcli.progress import Progress, silent
+from rewardcli.quality.check import percent
+from rewardcli.quality.estimates import GROUPS, Figure
+from rewardcli.quality.passages import Passages
+from rewardcli.quality.texts import Speller
+from rewardcli.quality.trial import SWEEP, Entrant, Trial
+from rewardcli.quality.variety import Overuse
+from rewardcli.quality.verdict import (
+    Baseline,
+    Change,
+    Estimates,
+    Measured,
+    Outcome,
+    decide,
+    is_share,
+)
+from rewardcli.services.compare_inputs import (
+    choose_passages,
+    judge_of,
+    load_source,
+    open_compared,
+    tokenizer_of,
+)
+from rewardcli.services.prepare.config import RewardDataConfig
+from rewardcli.services.prepare.validation import ConfigurationValidator
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelReport:
+    name: str
+    val_loss: float
+    """In nats for each of the model's own tokens."""
+    measures: dict[str, Figure]
+    overused: tuple[Overuse, ...]
+    copies: tuple[str, ...]
+    verdict: Outcome | None = None
+    """None for the base model."""
+    reason: str | None = None
+    changes: dict[str, Change] | None = None
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    temperature: float
+    measures: dict[str, Figure]
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    prompt: str
+    natural: str
+    continuations: tuple[str, ...]
+    """One for each model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    models: tuple[ModelReport, ...]
+    corpus: dict[str, Figure]
+    curve: tuple[CurvePoint, ...]
+    samples: tuple[SideBySide, ...]
+    data: str
+    judge: str | None
+    prompts: int
+    max_tokens: int
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    greedy: bool
+    unit: str
+    """What bits are counted for: "byte" or, where the ids do not stand for text, "token"."""
+    widths: dict[str, int]
+    """The length of the n-grams behind some of the measures, in that unit."""
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def compare(
+    base: StrPath,
+    *others: StrPath,
+    data: StrPath,
+    judge: StrPath | None = None,
+    count: int | None = None,
+    max_tokens: int | None = None,
+    show: int = 3,
+    progress: Progress = silent,
+    **settings: Any,
+) -> Comparison:
+    """Sets each model beside the corpus, and gives each of `others` a verdict against `base`.
+
+    `settings` are the fields of `RewardDataConfig` that say how to read the corpus and how to
+    sample, such as `temperature`, `seed` and `per_document`.
+    """
+    config = _config_of(data, settings)
+    for flag, value, least in (
+        ("count", count, GROUPS),
+        ("max-tokens", max_tokens, 8),
+        ("show", show, 0),
+    ):
+        if value is not None and not (isinstance(value, Integral) and value >= least):
+            raise ConfigurationError(
+                f"--{flag} cannot be {value!r}.", f"Give a whole number from {least} up."
+            )
+    warnings = ConfigurationValidator().check(config)
+    models = [open_compared(name, config.bos) for name in (base, *others)]
+    judge_model = None if judge is None else open_compared(judge, None)
+    source = load_source(config, models, progress)
+    source.warnings.extend(warnings)
+    for model in filter(None, [*models, judge_model]):
+        source.warnings.extend(model.warnings)
+
+    tokenizers = [source.tokenizer, *(tokenizer_of(model, source) for model in models[1:])]
+    runs = len(SWEEP) + len(models)
+    # Each model reads once and writes once, the base model sweeps, and the judge reads it all.
+    weights = runs * models[0].parameters() + 2 * sum(model.parameters() for model in models[1:])
+    weights += runs * judge_model.parameters() if judge_model else 0
+    passages = choose_passages(source, models, tokenizers, count, max_tokens, weights, config.seed)
+    tokens = runs * int((passages[0].cuts + passages[0].limits).sum())
+
+    def generator_of(model: LanguageModel) -> Generator:
+        progress(f"Loading {model.name}", 0, 0)
+        generator = open_generator(
+            model, tokens, device=config.device, precision=config.precision, kernel=config.kernel
+        )
+        source.notes.extend(generator.notes)
+        return generator
+
+    sampling = Sampling(
+        vocab_size=source.tokenizer.vocab_size,
+        temperature=config.temperature,
+        top_k=config.top_k,
+        top_p=config.top_p,
+    )
+    with using_threads(config.threads):
+        by_judge = None
+        if judge_model:
+            theirs = tokenizer_of(judge_model, source, is_judge=True)
+            by_judge = judge_of(generator_of(judge_model), theirs, progress)
+        trial = Trial(
+            passages[0],
+            source.splits["train"],
+            sampling,
+            judge=by_judge,
+            seed=config.seed,
+            progress=progress,
+        )
+        # The other models are loaded one at a time, and the base model last, for its sweep.
+        measured = [
+            trial.measure(Entrant(models[i].name, generator_of(models[i]), passages[i], i))
+            for i in range(1, len(models))
+        ]
+        first = Entrant(models[0].name, generator_of(models[0]), passages[0])
+        baseline = trial.baseline(first, trial.measure(first), measured)
+
+    if trial.train_share < 1:
+        source.notes.append(
+            f"Copied passages were looked for in {percent(trial.train_share)} of the training "
+            "split, spread evenly over it, so there may be more."
+        )
+    measured.insert(0, baseline.base)
+    reports = (
+        _report(m.name, x, baseline, len(others)) for m, x in zip(models, measured, strict=True)
+    )
+    stick = trial.yardstick
+    return Comparison(
+        models=tuple(reports),
+        corpus=_figures(trial.corpus.estimates),
+        curve=tuple(CurvePoint(t, _figures(x.estimates)) for t, x in baseline.curve.items()),
+        samples=_side_by_side(passages, measured, show),
+        data=str(source.corpus),
+        judge=judge_model.name if judge_model else None,
+        prompts=len(passages[0]),
+        max_tokens=int(passages[0].limits.max()),
+        temperature=config.temperature,
+        top_k=config.top_k,
+        top_p=config.top_p,
+        greedy=trial.is_greedy,
+        unit="byte" if trial.speller.is_text else "token",
+        widths={
+            "distinct_ngrams": stick.distinct_width,
+            "repetition": stick.phrase_width,
+            "copied": stick.copy_width,
+        },
+        warnings=tuple(dict.fromkeys(source.warnings)),
+        notes=tuple(dict.fromkeys(source.notes)),
+    )
+
+
+def _config_of(data: StrPath, settings: Mapping[str, Any]) -> RewardDataConfig:
+    only_for_prepare = {
+        *("model_path", "data_path", "train_bin", "val_bin", "output_dir", "overwrite", "dry_run"),
+        *("samples_per_chunk", "block_size", "max_blocks", "memory"),
+    }
+    if unknown := settings.keys() - (vars(RewardDataConfig()).keys() - only_for_prepare):
+        raise ConfigurationError(f"compare has no setting called {', '.join(sorted(unknown))}.")
+    return RewardDataConfig(data_path=data or ".", output_dir=".", **settings)
+
+
+def _figures(estimates: Estimates) -> dict[str, Figure]:
+    return {name: estimate.figure(is_share=is_share(name)) for name, estimate in estimates.items()}
+
+
+def _report(name: str, measured: Measured, baseline: Baseline, comparisons: int) -> ModelReport:
+    report = ModelReport(
+        name=name,
+        val_loss=measured.loss.per_token.value,
+        measures=_figures({"val_loss": measured.loss.per_token, **measured.estimates}),
+        overused=measured.samples.overused,
+        copies=measured.samples.copies,
+    )
+    if measured is baseline.base:
+        return report
+    verdict = decide(measured, baseline, comparisons)
+    return replace(report, verdict=verdict.outcome, reason=verdict.reason, changes=verdict.changes)
+
+
+def _side_by_side(
+    passages: Sequence[Passages], measured: Sequence[Measured], count: int
+) -> tuple[SideBySide, ...]:
+    """The prompts are spread evenly, and never chosen by how the samples look."""
+    first, count = passages[0], min(count, len(passages[0]))
+    return tuple(
+        SideBySide(
+            *Speller(first.tokenizer).shown(first.rows[i], first.cuts[i]),
+            tuple(
+                Speller(p.tokenizer).shown(x.rows[i], p.cuts[i])[1]
+                for p, x in zip(passages, measured, strict=True)
+            ),
+        )
+        for i in ((2 * n + 1) * len(first) // (2 * count) for n in range(count))
+    )

@@ -1,0 +1,205 @@
+"""What `compare` works on: the models, the corpus, and the passages in each model's ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rewardcli.corpus.layout import Corpus
+from rewardcli.corpus.load import ModelToFit, load_corpus
+from rewardcli.corpus.rows.load import LoadedRows, RowOptions, load_rows
+from rewardcli.corpus.shard import TokenSequence
+from rewardcli.errors import ConfigurationError, InputError, ModelError, TokenizationMismatchError
+from rewardcli.files import StrPath
+from rewardcli.generation.generator import Generator
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.loading import check_tokenizer, evidence_of, open_base_model
+from rewardcli.progress import Progress
+from rewardcli.quality.check import Array
+from rewardcli.quality.estimates import GROUPS
+from rewardcli.quality.passages import Passages, passages_of_rows, passages_of_stream
+from rewardcli.quality.texts import Speller
+from rewardcli.quality.trial import JudgeOfIds
+from rewardcli.reward.judge import Judge, Translation
+from rewardcli.reward.statistics import LOG_P, statistics_of
+from rewardcli.services.prepare.config import RewardDataConfig
+from rewardcli.services.prepare.discovery import corpus_options
+from rewardcli.services.prepare.validation import given_corpus
+from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.debug import for_display
+from rewardcli.tokenization.meta import claim_of_size
+from rewardcli.tokenization.registry import option_names, restore
+
+_NEW_TOKENS, _ANSWER_TOKENS = 64, 128
+_FLOPS = 2e12  # the default count of prompts keeps the models' work near this, within these limits:
+_FEWEST_PROMPTS, _MOST_PROMPTS = 200, 1500
+_FEW_PROMPTS = 150
+_ROOM = 1.15  # tokens for each id of ours vary from passage to passage; this much more must fit
+
+
+@dataclass(frozen=True)
+class Source:
+    """The corpus in the base model's ids, and the remarks that are gathered along the way."""
+
+    corpus: Corpus
+    tokenizer: BaseTokenizer
+    splits: dict[str, TokenSequence]
+    rows: LoadedRows | None
+    warnings: list[str]
+    notes: list[str]
+
+
+def open_compared(name: StrPath, bos: bool | None) -> LanguageModel:
+    try:
+        model = open_base_model(name)
+    except ModelError as error:
+        if not any("--model" in hint for hint in error.hints):
+            raise
+        hint = "Give a language model's checkpoint file, its folder, or its hub name."
+        raise ModelError(error.message, hint) from error
+    if bos is not None:
+        model.choose_bos(bos)
+    return model
+
+
+def load_source(
+    config: RewardDataConfig, models: Sequence[LanguageModel], progress: Progress
+) -> Source:
+    """Reads the corpus as `prepare` would for the base model."""
+    corpus, base, options = given_corpus(config), models[0], corpus_options(config)
+    assert corpus is not None
+    to_fit = ModelToFit(base.name, evidence_of(base))
+    row_options = RowOptions(
+        longest=min(model.context or model.default_block_size for model in models),
+        per_document=config.per_document,
+        chat_template=None if config.chat_template is None else str(config.chat_template),
+    )
+    rows = load_rows(corpus, options, row_options, to_fit, progress)
+    loaded = rows or load_corpus(corpus, options, to_fit, progress)
+    if isinstance(loaded, LoadedRows):
+        splits = {name: split.tokens for name, split in loaded.splits.items()}
+    else:
+        splits = loaded.splits
+    if rows and rows.kind == "chat" and config.bos is None:
+        for model in models:
+            model.choose_bos(False)  # the template writes a BOS token where a model needs one
+    if not len(splits["train"]):
+        raise InputError(f"The training split of {corpus} is empty.", "Raise --train-split.")
+    tokenizer, note = for_display(loaded.detection.info)
+    warnings = [*loaded.warnings, *(f"{text}." for text in loaded.detection.contradictions)]
+    return Source(corpus, tokenizer, splits, rows, warnings, [*loaded.notes, *filter(None, [note])])
+
+
+def tokenizer_of(model: LanguageModel, source: Source, is_judge: bool = False) -> BaseTokenizer:
+    """The corpus's tokenizer if the model shares it, or else the model's own."""
+    try:
+        check_tokenizer(model, source.tokenizer.info(), "the base model reads the corpus with it")
+    except TokenizationMismatchError:
+        pass
+    else:
+        return source.tokenizer
+    own = (model.tokenizer() or claim_of_size(model.vocab_size)).info()
+    problem = f"{model.name} does not have the base model's tokenizer"
+    if not own.fingerprint:
+        raise TokenizationMismatchError(
+            f"{problem}, and nothing names its own, of {model.vocab_size:,} ids.",
+            "Keep a nanoGPT checkpoint beside the data folder that it was trained on, or a "
+            "Hugging Face model in one folder with its tokenizer.",
+        )
+    if not Speller(source.tokenizer).is_text:
+        raise TokenizationMismatchError(
+            f"{problem}, and the corpus's ids cannot be decoded to text for it.",
+            "Name the corpus's tokenizer with --meta-path or --tokenizer-path.",
+        )
+    if source.rows and source.rows.kind == "chat" and not is_judge:
+        raise TokenizationMismatchError(
+            f"{problem}, so it cannot read the base model's chat template.",
+            "Compare each model with the corpus by itself.",
+        )
+    # Samples may hold stray characters, which a judge may as well not see.
+    is_lenient = is_judge and "allow_unknown" in option_names(own.method)
+    return restore(own, {"allow_unknown": True} if is_lenient else None)
+
+
+def choose_passages(
+    source: Source,
+    models: Sequence[LanguageModel],
+    tokenizers: Sequence[BaseTokenizer],
+    count: int | None,
+    max_tokens: int | None,
+    weights: int,
+    seed: int,
+) -> list[Passages]:
+    """The same validation passages in each model's ids. Every model can read every one.
+
+    `weights` is the parameters of all the runs together, which set the default count.
+    """
+    ours, val, rng = source.tokenizer, source.splits["val"], np.random.default_rng(seed % 2**64)
+
+    def in_each(passages: Passages) -> list[Passages]:
+        if all(theirs is ours for theirs in tokenizers):
+            return [passages] * len(tokenizers)
+        passages = passages.at_word_ends()
+        return [
+            passages if theirs is ours else passages.translated(theirs, Translation(ours, theirs))
+            for theirs in tokenizers
+        ]
+
+    def draw(wanted: int, new_tokens: int, context: int) -> Passages:
+        if source.rows:
+            return passages_of_rows(
+                source.rows.splits["val"], ours, wanted, new_tokens, context, rng
+            )
+        return passages_of_stream(val, ours, wanted, new_tokens, context, rng)
+
+    # A first few passages show how many of the corpus's ids fit into each model's context.
+    contexts, few = [], in_each(draw(GROUPS, 16, 32))
+    for model, theirs in zip(models, few, strict=True):
+        pairs = [(len(a), len(b)) for a, b in zip(few[0].rows, theirs.rows, strict=True) if len(b)]
+        stretch = 1.0
+        if theirs.tokenizer is not ours and pairs:
+            stretch = _ROOM * sum(b for _, b in pairs) / sum(a for a, _ in pairs)
+        contexts.append(int((model.context or 1 << 30) / stretch))
+    context = max(2, min(contexts))
+    if max_tokens and max_tokens >= context:
+        raise ConfigurationError(
+            f"--max-tokens {max_tokens} leaves no room for a prompt in the context of "
+            f"{models[int(np.argmin(contexts))].name}.",
+            f"Use --max-tokens {context - 1} or less.",
+        )
+    has_answers = source.rows and source.rows.kind != "documents"
+    new_tokens = max_tokens or min(_ANSWER_TOKENS if has_answers else _NEW_TOKENS, context * 3 // 4)
+    affordable = _FLOPS / (2 * weights * new_tokens * 4 / 3)
+    wanted = count or int(np.clip(affordable, _FEWEST_PROMPTS, _MOST_PROMPTS))
+
+    drawn = in_each(draw(wanted, new_tokens, context))
+    fits = [p.fit(model.context) for p, model in zip(drawn, models, strict=True)]
+    is_kept = np.logical_and.reduce(fits)
+    left_out = [
+        f"{np.count_nonzero(~fit):,} of {len(fit):,} passages are left out, since {model.name} "
+        "cannot encode them or fit them into its context."
+        for model, fit in zip(models, fits, strict=True)
+        if not fit.all()
+    ]
+    source.warnings.extend(left_out)
+    kept = int(is_kept.sum())
+    more = "Give more data" + ("." if source.corpus.val else ", or lower --train-split.")
+    found = f"The validation split of {source.corpus} gives {kept} prompts"
+    if kept < GROUPS:
+        shorter = [] if source.rows else ["A lower --max-tokens makes the passages shorter."]
+        raise InputError(f"{found}, and a comparison needs {GROUPS}.", *left_out, more, *shorter)
+    if len(is_kept) < wanted and (count or kept < _FEW_PROMPTS):
+        source.notes.append(f"{found} only. More data would narrow the intervals.")
+    return [passages.select(is_kept) for passages in drawn]
+
+
+def judge_of(generator: Generator, theirs: BaseTokenizer, progress: Progress) -> JudgeOfIds:
+    """A judge for a `Trial`, from its generator and its tokenizer."""
+    size = min(theirs.vocab_size, generator.vocab_size)
+    statistics = statistics_of(generator, size, "Running the judge")
+
+    def log_p(rows: Sequence[Array], ours: BaseTokenizer) -> list[Array]:
+        judge = Judge(statistics, None if ours is theirs else Translation(ours, theirs))
+        return [values[:, LOG_P] for values in judge(rows, progress)]
+
+    return log_p

@@ -1,0 +1,171 @@
+"""Each measure against a naive count, or on text with a planted fault."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from compare.writers import ALPHABET, ids_of, scaled, text_of
+
+from rewardcli.corpus.layout import corpus_at
+from rewardcli.corpus.load import CorpusOptions, load_corpus
+from rewardcli.generation.draw import Sampling
+from rewardcli.generation.generator import open_generator
+from rewardcli.models.loading import open_base_model
+from rewardcli.quality.estimates import GROUPS, Estimate, errors_for, groups_of, ratio
+from rewardcli.quality.measures import GramModel, Yardstick
+from rewardcli.quality.passages import passages_of_stream
+from rewardcli.quality.texts import Speller, Texts
+from rewardcli.quality.trial import Entrant, Trial
+from rewardcli.quality.variety import Tally
+from rewardcli.quality.verdict import decide
+from rewardcli.tokenization.registry import build_tokenizer
+
+SPELLER = Speller(build_tokenizer("char", vocabulary=list(ALPHABET)))
+TRAIN = text_of(3000, 1)
+
+
+def cut_up(text, count=128):
+    return [text[40 * i : 40 * i + 40] for i in range(count)]
+
+
+def texts_of(strings):
+    return Texts.of([ids_of(s) for s in strings], np.full(len(strings), 8), SPELLER)
+
+
+@pytest.fixture(scope="module")
+def yardstick():
+    natural = texts_of(cut_up(text_of(2000, 2)))
+    return Yardstick(natural, [SPELLER.symbols(ids_of(TRAIN))], SPELLER)
+
+
+def test_critical_values_are_students():
+    assert [errors_for(0.05), errors_for(0.001)] == pytest.approx([2.040, 3.633], abs=0.005)
+
+
+def test_intervals_hold_the_truth_nineteen_times_in_twenty():
+    flips = np.random.default_rng(0).random((1000, 200)) < 0.3
+    figures = [ratio(row, np.ones(200), groups_of(200)).figure() for row in flips]
+    assert 0.93 < np.mean([figure.low < 0.3 < figure.high for figure in figures]) < 0.97
+
+
+def test_distinct_items_are_those_of_a_random_part():
+    rng = np.random.default_rng(0)
+    items = rng.zipf(1.5, 4000)
+    naive = np.mean([len(set(rng.choice(items, 500, replace=False))) for _ in range(200)])
+    estimate = Tally.of(items, groups_of(4000)).distinct(500)
+    assert 500 * estimate.value == pytest.approx(naive, rel=0.02)
+
+
+def test_ngrams_never_predict_text_from_its_own_group():
+    ours, theirs, group = cut_up(text_of(800, 3), 64), cut_up(text_of(800, 4), 64), groups_of(64)
+
+    def naive(without):
+        bits = []
+        for g in set(range(GROUPS)) - {without}:
+            known = [s for s, own in zip(ours, group, strict=True) if own not in (g, without)]
+            grams = Counter(s[i - n : i + 1] for s in known for i in range(8, 40) for n in (0, 1))
+            contexts = Counter(gram[:-1] for gram in grams.elements())
+            for s, i in ((s, i) for s in theirs[2 * g : 2 * g + 2] for i in range(8, 40)):
+                chance = 1 / 256
+                for gram in (s[i], s[i - 1 : i + 1]):
+                    chance = (grams[gram] + 5 * chance) / (contexts[gram[:-1]] + 5)
+                bits.append(-math.log2(chance))
+        return np.mean(bits)
+
+    values = GramModel(texts_of(ours), 2, 256, group).loss(texts_of(theirs)).values
+    assert [values[0], values[6]] == pytest.approx([naive(None), naive(5)], rel=1e-5)
+
+
+def test_words_that_the_cut_or_the_limit_breaks_are_not_counted():
+    speller = Speller(build_tokenizer("char", vocabulary=list("abc'É 漢字")))
+    ids = np.asarray(speller.tokenizer.encode("ab c'a É漢字 ab"))
+    prompt, new, words = speller.spell(ids, 1)
+    assert words == ["c'a", "é", "漢", "字"]
+    assert (prompt.tobytes(), new.tobytes()) == (b"a", "b c'a É漢字 ab".encode())
+
+
+def test_more_natural_text_measures_as_the_corpus_does(yardstick):
+    corpus = yardstick.measure(yardstick.natural).estimates
+    found = yardstick.measure(texts_of(cut_up(text_of(2000, 5))))
+    for name, estimate in found.estimates.items():
+        gap = estimate - corpus[name]
+        assert abs(gap.value) <= 4 * gap.error + 1e-9, name
+    assert corpus["detector"].value == 0.5 and not found.overused
+
+
+def test_planted_faults_are_measured(yardstick):
+    copied = yardstick.measure(texts_of(cut_up(TRAIN[3:])))
+    assert copied.estimates["copied"].value == 1 and all(len(c) == 32 for c in copied.copies)
+    looping = yardstick.measure(texts_of(["ab them " * 5] * 128))
+    assert looping.estimates["repetition"].value == (40 - 8 - yardstick.phrase_width + 1) / 32
+    assert looping.estimates["detector"].value == 1
+    assert {word.word for word in looping.overused} == {"ab", "them"}
+    assert looping.estimates["coverage"].value > 2 * copied.estimates["coverage"].value
+
+
+@pytest.fixture(scope="module")
+def in_memory(words, weak):
+    """A trial on the end of the training split, as a training loop would set one up."""
+    loaded = load_corpus(corpus_at(words.data), CorpusOptions())
+    train, rng = loaded.splits["train"], np.random.default_rng(0)
+    passages = passages_of_stream(train.part(8000, len(train)), loaded.tokenizer, 128, 24, 32, rng)
+    trial = Trial(passages, train.part(0, 8000), Sampling(vocab_size=len(ALPHABET)))
+    entrant = Entrant("model", open_generator(open_base_model(weak), 0), passages)
+    return trial, entrant, trial.baseline(entrant, trial.measure(entrant))
+
+
+def test_the_loss_at_any_temperature_is_that_of_the_scaled_model(words, in_memory):
+    _, entrant, baseline = in_memory
+    rows, loss = torch.from_numpy(np.stack(entrant.passages.rows)), baseline.base.loss
+
+    def naive(temperature):
+        logits = scaled(words.weak, 1 / temperature)(rows[:, :-1])[:, 7:]
+        return F.cross_entropy(logits.flatten(0, 1), rows[:, 8:].flatten()).item()
+
+    assert loss.per_token.value == pytest.approx(naive(1), rel=1e-5)
+    assert loss.at(0.68).value * math.log(2) == pytest.approx(naive(0.68), rel=3e-3)
+    best = loss.best_temperature
+    assert naive(best) < min(naive(best * 1.05), naive(best / 1.05))
+
+
+def test_weights_in_memory_get_a_verdict(words, in_memory):
+    trial, entrant, baseline = in_memory
+    entrant.generator.load(words.good.state_dict())
+    assert decide(trial.measure(entrant), baseline).outcome == "better"
+
+
+def test_samples_are_better_only_off_the_curve_and_nearer_the_corpus(in_memory):
+    baseline = in_memory[2]
+    base, corpus = baseline.base, baseline.corpus.estimates
+
+    def outcome(temperature=1, **estimates):
+        samples = replace(base.samples, estimates=base.samples.estimates | estimates)
+        return decide(
+            replace(base, samples=samples), replace(baseline, temperature=temperature)
+        ).outcome
+
+    assert outcome(quality=corpus["quality"]) == "better"
+    assert outcome(**baseline.curve[0.85].estimates) == "trade-off"
+    assert outcome(0, **baseline.curve[0.85].estimates) == "better"  # as if they were greedy
+    assert outcome(distinct_words=Estimate.exact(1.0)) == "worse"
+    assert outcome(quality=corpus["quality"], copied=Estimate.exact(0.5)) == "worse"
+
+
+def test_too_likely_text_is_a_fault_unless_it_comes_with_more_variety(in_memory):
+    baseline = in_memory[2]
+
+    def model(bits, variety):
+        samples = baseline.base.samples
+        changed = {"quality": Estimate.exact(bits), "distinct_ngrams": Estimate.exact(variety)}
+        return replace(
+            baseline.base, samples=replace(samples, estimates=samples.estimates | changed)
+        )
+
+    greedy = replace(baseline, base=model(0.9, 0.1), temperature=0)
+    assert decide(model(0.5, 0.1), greedy).outcome == "worse"
+    assert decide(model(0.5, 0.3), greedy).outcome == "better"
+    assert decide(model(9.0, 0.3), greedy).outcome == "worse"

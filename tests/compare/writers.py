@@ -1,0 +1,60 @@
+"""A made-up language, and small models that write it well, badly, or by heart."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from helpers import checkpoint_of, random_gpt, write_bins, write_meta
+
+from rewardcli.models.transformer import Transformer
+
+ALPHABET = " abcdefghijklmnopqrstuvwxyz"
+CONTEXT = 32
+
+
+def text_of(words, seed, them=0.0):
+    """Words by Zipf's law, of which the share `them` is replaced by that word."""
+    rng = np.random.default_rng(0)
+    lexicon = ["".join(rng.choice(list(ALPHABET[1:]), rng.integers(2, 6))) for _ in range(60)]
+    lexicon[20], chances = "them", 1 / np.arange(4, 64)
+    rng = np.random.default_rng(seed)
+    drawn = rng.choice(lexicon, words, p=chances / chances.sum())
+    return " ".join(np.where(rng.random(words) < them, "them", drawn))
+
+
+def ids_of(text):
+    return np.array([ALPHABET.index(char) for char in text])
+
+
+def trained(gpt, text, steps):
+    gpt, ids, rng = gpt.trainable(), ids_of(text), np.random.default_rng(0)
+    optimizer = torch.optim.Adam(gpt.parameters(), 0.02)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = 0.02 * min(1, 2 - 2 * step / steps)
+        starts = rng.integers(len(ids) - CONTEXT, size=(16, 1))
+        rows = torch.from_numpy(ids[starts + np.arange(CONTEXT + 1)])
+        optimizer.zero_grad()
+        F.cross_entropy(gpt(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten()).backward()
+        optimizer.step()
+    return Transformer.copied(gpt.spec, gpt.weights)
+
+
+def scaled(gpt, factor):
+    """The same model, with its logits multiplied by `factor`."""
+    last = {name: w * factor for name, w in gpt.weights.items() if name.startswith("ln_f")}
+    return Transformer(gpt.spec, gpt.weights | last)
+
+
+class World:
+    def __init__(self, folder):
+        self.folder, self.train, self.val = folder, text_of(3000, 1), text_of(2500, 2)
+        self.data = write_bins(folder / "data/words", ids_of(self.train), ids_of(self.val))
+        write_meta(self.data / "meta.pkl", ALPHABET)
+        spec = {"layers": 1, "width": 32, "hidden": 64, "spread": 0.05, "rotary_base": 100.0}
+        self.weak = trained(random_gpt(len(ALPHABET), CONTEXT, **spec), self.train, 40)
+        self.good = trained(self.weak, self.train, 200)
+
+    def save(self, name, gpt):
+        path = self.folder / name / "ckpt.pt"
+        path.parent.mkdir(exist_ok=True)
+        torch.save(checkpoint_of(gpt, dataset="words"), path)
+        return path
