@@ -26,12 +26,14 @@ if TYPE_CHECKING:
     from rewardcli.errors import TokenizationError as TokenizationError
     from rewardcli.errors import TokenizationMismatchError as TokenizationMismatchError
     from rewardcli.reward.grpo import reward_function as reward_function
+    from rewardcli.services.generate import generate as generate
     from rewardcli.services.migrate import migrate as migrate
     from rewardcli.services.prepare.config import RewardDataConfig as RewardDataConfig
     from rewardcli.services.prepare.run import prepare as prepare
     from rewardcli.services.prepare.validation import (
         ConfigurationValidator as ConfigurationValidator,
     )
+    from rewardcli.services.train_api import train_reward as train_reward
     from rewardcli.tokenization.base import BaseTokenizer as BaseTokenizer
     from rewardcli.tokenization.info import TokenizationInfo as TokenizationInfo
     from rewardcli.tokenization.registry import build_tokenizer as build_tokenizer
@@ -56,11 +58,13 @@ _EXPORTS = {
     "TokenizationMismatchError": "errors",
     "build_tokenizer": "tokenization.registry",
     "create_reward_dataloaders": "dataset.loader",
+    "generate": "services.generate",
     "migrate": "services.migrate",
     "prepare": "services.prepare.run",
     "print_dataset_info": "dataset.summary",
     "reward_function": "reward.grpo",
     "save_reward_dataset": "dataset.save",
+    "train_reward": "services.train_api",
 }
 __all__ = list(_EXPORTS)
 

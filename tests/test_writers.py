@@ -35,6 +35,10 @@ class Writer:
 
 
 PREPARE = "prepare --model tiny.pt --data ids --max-blocks 1 --samples-per-chunk 1 --output-dir out"
+GENERATE = (
+    "generate --model tiny.pt --meta-path ids/meta.pkl --prompt to --max-tokens 4"
+    " --output out/samples.jsonl"
+)
 
 WRITERS = {
     "prepare": Writer(
@@ -86,6 +90,13 @@ WRITERS = {
         "score --reward reward text.txt text.txt --output out/scored.jsonl --overwrite",
         ("scored.jsonl",),
         output="out/scored.jsonl",
+        is_named=True,
+    ),
+    "generate": Writer(
+        f"{GENERATE} --seed 1",
+        f"{GENERATE} --count 2 --overwrite",
+        ("samples.jsonl",),
+        output="out/samples.jsonl",
         is_named=True,
     ),
     "inspect": Writer(

@@ -25,6 +25,7 @@ _COMMANDS: list[tuple[str, str, str]] = [
     ("export", _DATA, "data/reward_dataset --layout pairs"),
     ("train", _REWARD, "data/reward_dataset --output-dir out-reward"),
     ("score", _REWARD, "--reward out-reward --explain speech.txt"),
+    ("generate", _REWARD, "--model out-shakespeare-char --prompt ROMEO:"),
     ("audit", _MORE, "path/to/trainer --markdown"),
     ("demo", _MORE, ""),
 ]

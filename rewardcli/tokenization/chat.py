@@ -134,6 +134,11 @@ class ChatEncoder:
                 raise TemplateRefusalError(f"it writes {lack} message {i + 1}")
             yield Turn(ids[: start + ends[0] + 1], start)
 
+    def prompt(self, messages: Messages, tools: Any = None) -> Ids:
+        """The ids that ask the assistant to answer these messages."""
+        messages, tools = self._shielded(list(messages)), self._shielded(tools)
+        return self._encode(self._render(messages, tools, add_generation_prompt=True))
+
     def _render(self, messages: Messages, tools: Any, add_generation_prompt: bool = False) -> str:
         try:
             return self._compiled(

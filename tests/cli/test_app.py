@@ -169,6 +169,7 @@ def test_output_to_a_full_disk_is_a_plain_error(workspace, words, message):
         "export loop",
         "train loop",
         "score --reward loop",
+        "generate --model loop",
         "audit loop",
         "demo loop",
     ],

@@ -16,6 +16,7 @@ RUNS = {
     "export": DATASET,
     "train": f"{DATASET} --epochs 1",
     "score": "--reward out-reward --explain text.txt",
+    "generate": "--model out-shakespeare-char --max-tokens 4",
     "audit": "script.py --fail-on never",
     "demo": "",
 }

@@ -52,22 +52,50 @@ def conversation_of(record: Record) -> Conversation:
         case ChatShape.COMPLETION:
             messages = _turns(record, "prompt", "user") + _turns(record, "completion", "assistant")
         case ChatShape.ALPACA:
-            messages = _alpaca(record)
+            messages = [*_alpaca_question(record), _message("assistant", record.text("output"))]
         case _:
             raise InputError(
                 f"{record.place}, is not a chat record: its fields are {list(record.fields)[:20]}.",
                 "Give every record one of: messages; conversations; prompt and completion; "
                 "instruction and output.",
             )
-    if _value(record, "system") and not any(m["role"] == "system" for m in messages):
-        messages.insert(0, _message("system", record.text("system")))
-    return Conversation(messages, _list(record, "tools") if _value(record, "tools") else None)
+    return Conversation(_with_system(record, messages), _tools(record))
 
 
 def conversation_in(record: Record, prompt_field: str, answer_field: str) -> Conversation:
     """The conversation in two named fields. Each holds text or a list of messages."""
     prompt = _turns(record, prompt_field, "user", "--prompt-field")
     return Conversation(prompt + _turns(record, answer_field, "assistant", "--answer-field"))
+
+
+def question_in(record: Record, field: str | None = None) -> Conversation:
+    """What a record asks: the text or messages in a field, without any answer at their end.
+
+    With no `field`, the record is a chat record, or has an instruction, a prompt or a text.
+    """
+    if field is None and shape_of(record):
+        whole = conversation_of(record)
+        messages, tools = whole.messages, whole.tools
+    else:
+        if field is None and record.key("instruction"):
+            messages = _alpaca_question(record)
+        else:
+            name = field or next(filter(record.key, ("prompt", "text")), "prompt")
+            messages = _turns(record, name, "user")
+        messages, tools = _with_system(record, messages), _tools(record)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    return Conversation(messages, tools)
+
+
+def _with_system(record: Record, messages: list[Message]) -> list[Message]:
+    if _value(record, "system") and not any(m["role"] == "system" for m in messages):
+        return [_message("system", record.text("system")), *messages]
+    return messages
+
+
+def _tools(record: Record) -> list[Any] | None:
+    return _list(record, "tools") if _value(record, "tools") else None
 
 
 def _message(role: str, content: str) -> Message:
@@ -109,7 +137,7 @@ def _turns(record: Record, name: str, role: str, flag: str = "--prompt-field") -
     return [_message(role, record.text(name, flag))]
 
 
-def _alpaca(record: Record) -> list[Message]:
+def _alpaca_question(record: Record) -> list[Message]:
     messages = []
     for pair in _list(record, "history") if _value(record, "history") else []:
         if not (isinstance(pair, list) and [type(text) for text in pair] == [str, str]):
@@ -117,7 +145,7 @@ def _alpaca(record: Record) -> list[Message]:
         messages += [_message("user", pair[0]), _message("assistant", pair[1])]
     parts = [record.text("instruction"), record.text("input") if _value(record, "input") else ""]
     request = "\n\n".join(filter(None, parts))
-    return [*messages, _message("user", request), _message("assistant", record.text("output"))]
+    return [*messages, _message("user", request)]
 
 
 def _messages(record: Record, name: str) -> list[Message]:

@@ -1,0 +1,52 @@
+"""What `generate` shows."""
+
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from rewardcli.cli.render.output import Output, facts, plain
+from rewardcli.units import duration
+
+if TYPE_CHECKING:
+    from rewardcli.services.generate import Generation, Sample
+
+
+def show_generation(out: Output, result: "Generation") -> None:
+    samples = result.samples
+    if result.output:
+        ended = sum(sample.ended for sample in samples)
+        rows = [
+            (
+                "Samples",
+                f"{len(samples):,}" + f", of which the model ended {ended:,}" * (ended > 0),
+            ),
+            ("Tokens", f"{result.generated_tokens:,} in {duration(result.seconds)}"),
+            ("Steered by", result.reward),
+            ("Saved in", result.output),
+        ]
+        out.show(facts(row for row in rows if row[1]))
+    elif not out.as_json:
+        for number, sample in enumerate(samples, 1):
+            if len(samples) > 1:
+                out.show(
+                    *[""] * (number > 1), plain(f"--- {number:,} of {len(samples):,} ---", "cyan")
+                )
+            _show_sample(out, sample)
+    out.remarks(result.warnings, result.notes)
+    out.json(result)
+
+
+def _show_sample(out: Output, sample: "Sample") -> None:
+    """The prompt is dimmed. The terminal wraps the lines, so that the text is copied as it is."""
+    if sample.text is None:
+        prompt, text = ("".join(f"{i} " for i in ids) for ids in (sample.prompt_ids, sample.ids))
+    else:
+        prompt, text = sample.prompt or "", sample.text
+    if sample.messages:
+        prompt = "".join(f"> {line}\n" for line in prompt.split("\n")) + "\n"
+    # Tabs are harmless, and code needs them.
+    prompt, text = ("\t".join(plain(p).plain for p in part.split("\t")) for part in (prompt, text))
+    if out.stdout.is_terminal:
+        out.stdout.print(Text.assemble((prompt, "dim"), text), soft_wrap=True)
+    else:
+        out.write(f"{prompt}{text}\n")

@@ -1,0 +1,364 @@
+"""`generate`: continue prompts with a model, and steer it with a reward if one is given."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from numbers import Integral
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from rewardcli.corpus.load import claims_beside
+from rewardcli.corpus.records.chat import Message
+from rewardcli.corpus.records.record import Record, TextOptions
+from rewardcli.corpus.records.writer import writing_records
+from rewardcli.corpus.rows.load import MODEL_TEMPLATE, NO_TEMPLATE
+from rewardcli.errors import ConfigurationError, ModelError, OutputError, TokenizationError
+from rewardcli.files import StrPath
+from rewardcli.generation.draw import Sampling
+from rewardcli.generation.generator import open_generator
+from rewardcli.generation.request import Integers, Request, keys_of
+from rewardcli.generation.sliding import generate_any_length, tokens_run
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.loading import check_tokenizer, evidence_of, open_base_model
+from rewardcli.models.runtime import using_threads
+from rewardcli.progress import Progress, silent
+from rewardcli.reward.boundary.model import BoundaryModel
+from rewardcli.reward.steering import Steering
+from rewardcli.reward.store import Reward, open_reward
+from rewardcli.services.prepare.config import RewardDataConfig, choice_of
+from rewardcli.services.prepare.validation import ConfigurationValidator
+from rewardcli.services.prompts import Given, Prompt, PromptEncoder, read_prompts
+from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.chat import ChatEncoder, template_for
+from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice, weigh
+from rewardcli.tokenization.fit import check_fit
+from rewardcli.tokenization.registry import restore
+
+_CANDIDATES, _CANDIDATE_TOKENS = 16, 4
+_LIMITS = {"count": 10**6, "max_tokens": 10**6, "candidates": 1024, "candidate_tokens": 10**6}
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    prompt: str | None
+    text: str | None
+    """What the model wrote, without the prompt or an end token. None if it cannot be decoded."""
+    ids: list[int]
+    """What the model wrote, with the end token if there is one."""
+    prompt_ids: list[int]
+    prompt_index: int
+    ended: bool
+    """Whether the model ended it, before the limit on new tokens did."""
+    messages: list[Message] | None
+    """What the chat template was given, if one was used."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    model: str
+    reward: Path | None
+    output: Path | None
+    samples: list[Sample]
+    generated_tokens: int
+    seconds: float
+    """Spent sampling, without loading."""
+    warnings: list[str]
+    notes: list[str]
+
+
+def generate(
+    model: StrPath,
+    prompt: Given | None = None,
+    *,
+    prompts: StrPath | Iterable[Given] | None = None,
+    prompt_field: str | None = None,
+    ids: bool = False,
+    system: str | None = None,
+    chat_template: StrPath | None = None,
+    count: int = 1,
+    max_tokens: int = 200,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 42,
+    bos: bool | None = None,
+    ignore_eos: bool = False,
+    reward: StrPath | None = None,
+    candidates: int | None = None,
+    candidate_tokens: int | None = None,
+    output: StrPath | None = None,
+    overwrite: bool = False,
+    tokenization: str = "auto",
+    meta_path: StrPath | None = None,
+    tokenizer_path: StrPath | None = None,
+    tokenizer_options: Mapping[str, Any] | None = None,
+    encoding: str = "utf-8",
+    allow_special: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+    kernel: str = "auto",
+    threads: int | None = None,
+    progress: Progress = silent,
+) -> Generation:
+    """Write `count` samples for each prompt. The arguments are the flags of `rewardcli generate`.
+
+    A prompt is text, token ids or chat messages. `prompts` is a list of them, or a file.
+    """
+    # These flags mean what they do in `prepare`, so its validator checks them.
+    shared = RewardDataConfig(
+        model,
+        output_dir=".",
+        chat_template=chat_template,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        tokenization=tokenization,
+        meta_path=meta_path,
+        tokenizer_path=tokenizer_path,
+        tokenizer_options=tokenizer_options or {},
+        encoding=encoding,
+        device=device,
+        precision=precision,
+        kernel=kernel,
+        threads=threads,
+    )
+    warnings = list(ConfigurationValidator().check(shared))
+    _check_sizes(count=count, max_tokens=max_tokens)
+    candidates, candidate_tokens = _steering_sizes(shared, reward, candidates, candidate_tokens)
+    if prompt is not None and prompts is not None:
+        raise ConfigurationError("--prompt and --prompts are both given.", "Give only one of them.")
+    if prompt is not None and len(prompt):
+        prompts = [prompt]
+    if output and Path(output).is_file() and not overwrite:
+        raise OutputError(f"{output} already exists.", "Add --overwrite, or choose another name.")
+
+    with ExitStack() as stack:
+        save = stack.enter_context(writing_records(Path(output))) if output else None
+        stack.enter_context(using_threads(threads))
+        records: list[Record] = []
+        if prompts is not None:
+            records, remarks = read_prompts(prompts, TextOptions(encoding=encoding), prompt_field)
+            warnings += remarks
+        progress("Loading", 0, 0)
+        base, total = open_base_model(model), max(1, len(records)) * count * max_tokens
+        if bos is not None:
+            base.choose_bos(bos)
+        guide = open_reward(reward, device, 8 * candidates * total) if reward else None
+        steering = _steering(guide, candidates, candidate_tokens) if guide else None
+        tokenizer, remarks = _tokenizer(base, choice_of(shared), guide)
+        warnings += [*base.warnings, *(guide.warnings if guide else ()), *remarks]
+        encoder = PromptEncoder(
+            model=base,
+            tokenizer=tokenizer,
+            chat=_chat(base, tokenizer, chat_template, allow_special),
+            system=system,
+            field=prompt_field,
+            as_ids=ids,
+            allow_special=allow_special,
+        )
+        starts = [encoder.encode(record) for record in records] or [encoder.nothing()]
+        if system is not None and not any(start.messages for start in starts):
+            raise ConfigurationError(
+                "--system needs a prompt in text and a chat template.",
+                "Give --prompt and a chat model, or drop --system.",
+            )
+        cost = steering.tokens_run if steering else tokens_run
+        work = count * sum(cost(len(start.ids), max_tokens, base.context) for start in starts)
+        generator = open_generator(base, work, device=device, precision=precision, kernel=kernel)
+        write = steering.generate if steering else generate_any_length
+
+        sampling = Sampling(
+            vocab_size=min(tokenizer.vocab_size, base.vocab_size),
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+        )
+        stops = () if ignore_eos else _stops(encoder)
+        samples: list[Sample] = []
+        started, done = monotonic(), 0
+
+        def advance(tokens: int) -> None:
+            nonlocal done
+            done += tokens
+            progress("Generating", min(done, total), total, "tokens")
+
+        for which, number in _lots(len(starts), count, max(1, _ROWS_AT_ONCE // candidates)):
+            pairs = zip(which.tolist(), keys_of(seed, which, number).tolist(), strict=True)
+            requests = [Request(starts[i].ids, max_tokens, key, stops) for i, key in pairs]
+            written = zip(
+                which.tolist(), write(generator, requests, sampling, advance), strict=True
+            )
+            lot = [_sample(starts[i], i, new, stops, tokenizer) for i, new in written]
+            samples += lot
+            advance(len(samples) * max_tokens - done)  # some may have ended early
+            if save:
+                save([vars(sample) for sample in lot])
+        seconds = monotonic() - started
+
+    notes = [
+        *generator.notes,
+        *(guide.models.notes if guide else ()),
+        *_chat_notes(encoder, starts),
+    ]
+    lengths = [(len(sample.prompt_ids), len(sample.ids)) for sample in samples]
+    if (context := generator.context) and any(sum(pair) > context + 1 for pair in lengths):
+        if cut := sum(len(start.ids) > context for start in starts):
+            warnings.append(
+                f"The model reads at most {context:,} tokens, so it did not see the start of "
+                f"{cut:,} of {len(starts):,} prompts."
+            )
+        notes.append(
+            f"Past its context of {context:,} tokens, the model sees only the latest ones, and "
+            "writes more slowly."
+        )
+    return Generation(
+        model=base.name,
+        reward=guide.source if guide else None,
+        output=Path(output) if output else None,
+        samples=samples,
+        generated_tokens=sum(new for _, new in lengths),
+        seconds=seconds,
+        warnings=warnings,
+        notes=list(dict.fromkeys(notes)),
+    )
+
+
+def _check_sizes(**sizes: int) -> None:
+    for name, value in sizes.items():
+        if not (isinstance(value, Integral) and 1 <= value <= _LIMITS[name]):
+            raise ConfigurationError(
+                f"--{name.replace('_', '-')} is {value}; it must be a whole number from 1 to "
+                f"{_LIMITS[name]:,}."
+            )
+
+
+def _steering_sizes(
+    shared: RewardDataConfig, reward: StrPath | None, candidates: int | None, tokens: int | None
+) -> tuple[int, int]:
+    """How many candidates there are at each step, and their length."""
+    if not reward:
+        if candidates is not None or tokens is not None:
+            flag = "--candidates" if candidates is not None else "--candidate-tokens"
+            raise ConfigurationError(
+                f"{flag} is given without --reward.", "Add --reward with a folder from `train`."
+            )
+        return 1, 1
+    if shared.temperature == 0 or shared.top_k == 1:
+        raise ConfigurationError(
+            "--reward chooses among random candidates, but greedy sampling makes them all alike.",
+            "Use a --temperature above 0, and no --top-k 1.",
+        )
+    candidates = _CANDIDATES if candidates is None else candidates
+    tokens = _CANDIDATE_TOKENS if tokens is None else tokens
+    _check_sizes(candidates=candidates, candidate_tokens=tokens)
+    return candidates, tokens
+
+
+def _steering(reward: Reward, candidates: int, tokens: int) -> Steering:
+    if not isinstance(reward.scorer, BoundaryModel):
+        raise ModelError(
+            f"{reward.source} is a classic reward model. It scores only whole texts, so it cannot "
+            "steer.",
+            "Train one with the default --recipe.",
+        )
+    return Steering(scorer=reward.scorer, candidates=candidates, tokens=tokens)
+
+
+def _tokenizer(
+    model: LanguageModel, choice: TokenizerChoice, reward: Reward | None
+) -> tuple[BaseTokenizer, list[str]]:
+    """From the flags, the model, a meta file beside it, or the reward. Also returns warnings."""
+    evidence, path = evidence_of(model), Path(model.name)
+    beside = path if evidence.model is None and path.is_file() else None
+    evidence = replace(evidence, claims=claims_beside(beside, choice))
+    detection, recorded = weigh(choice, evidence), reward.tokenization if reward else None
+    is_known = detection.confidence != "assumed"
+    if reward and recorded and (not is_known or detection.info.difference(recorded)):
+        # This also covers a model that only adds tokens to the reward's. Those are not sampled.
+        check_tokenizer(model, recorded, f"{reward.source} was trained with it")
+        tokenizer, warnings = reward.tokenizer(choice), []
+    elif not is_known and choice == NO_CHOICE:
+        raise TokenizationError(
+            f"Nothing names the tokenizer of {model.name}, which has a vocabulary of "
+            f"{model.vocab_size:,}.",
+            "Give it with --meta-path or --tokenizer-path, or add --tokenization ids to see ids.",
+        )
+    else:
+        assumed = check_fit(detection, evidence, model.name)
+        tokenizer, warnings = restore(detection.info), [*detection.contradictions, assumed]
+    return tokenizer, list(filter(None, [*warnings, tokenizer.decoding_doubt]))
+
+
+def _chat(
+    model: LanguageModel, tokenizer: BaseTokenizer, choice: StrPath | None, allow_special: bool
+) -> ChatEncoder | None:
+    if choice == NO_TEMPLATE or (choice is None and tokenizer.input_kind != "text"):
+        return None
+    file = None if choice is None or choice == MODEL_TEMPLATE else Path(choice)
+    template = template_for(tokenizer.info(), model.name, file)
+    if template is None and choice is not None:
+        raise TokenizationError(
+            f"{model.name} has no chat template.",
+            "Use the model's instruct version, or give a template with --chat-template FILE.",
+        )
+    try:
+        return ChatEncoder(template, tokenizer, allow_special) if template else None
+    except TokenizationError as error:
+        plain = f"To continue the prompt as plain text, add --chat-template {NO_TEMPLATE}."
+        raise TokenizationError(error.message, *error.hints, plain) from error
+
+
+def _chat_notes(encoder: PromptEncoder, prompts: list[Prompt]) -> Iterator[str]:
+    if (chat := encoder.chat) and any(prompt.messages for prompt in prompts):
+        yield (
+            f"The model answers through the chat template in {chat.template.origin}. To have it "
+            f"continue plain text, add --chat-template {NO_TEMPLATE}."
+        )
+    if not (encoder.allow_special or encoder.as_ids):
+        markers, plain = encoder.tokenizer.special_tokens, (p for p in prompts if not p.messages)
+        found = (marker for p in plain for marker in markers if marker in (p.text or ""))
+        if marker := next(found, chat.marker_seen if chat else None):
+            yield (
+                f"A prompt holds {marker}, which is encoded as ordinary text. --allow-special "
+                "makes it the special id."
+            )
+
+
+def _stops(encoder: PromptEncoder) -> tuple[int, ...]:
+    if encoder.chat:
+        return encoder.chat.stops
+    end = encoder.tokenizer.end_of_text
+    return () if end is None else (end,)
+
+
+def _lots(prompts: int, count: int, size: int) -> Iterator[tuple[Integers, Integers]]:
+    """For a bounded number of samples at a time: each one's prompt, and its number for that."""
+    for first in range(0, prompts * count, size):
+        yield np.divmod(np.arange(first, min(first + size, prompts * count)), count)
+
+
+def _sample(
+    prompt: Prompt, index: int, new: Integers, stops: Sequence[int], tokenizer: BaseTokenizer
+) -> Sample:
+    ids, prompt_ids = new.tolist(), prompt.ids.tolist()
+    ended, text = ids[-1] in stops, None
+    if not tokenizer.decoding_doubt:
+        shown = ids[:-1] if ended else ids
+        # Some tokenizers drop a space at the start of a text, so decode it after the prompt.
+        before = [] if prompt.messages or not prompt.text else prompt_ids[-8:]
+        whole, start = tokenizer.decode(before + shown), tokenizer.decode(before)
+        text = whole[len(start) :] if whole.startswith(start) else tokenizer.decode(shown)
+    return Sample(
+        prompt=prompt.text,
+        text=text,
+        ids=ids,
+        prompt_ids=prompt_ids,
+        prompt_index=index,
+        ended=ended,
+        messages=prompt.messages,
+    )

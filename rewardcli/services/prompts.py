@@ -1,0 +1,175 @@
+"""The prompts of `generate`: from an argument, a file or nothing, to the model's ids."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rewardcli.corpus.records.chat import Conversation, Message, question_in
+from rewardcli.corpus.records.reader import Container, read_records
+from rewardcli.corpus.records.record import BadRecord, Record, TextOptions
+from rewardcli.errors import ConfigurationError, InputError, TokenizationError, first_line
+from rewardcli.files import StrPath
+from rewardcli.generation.request import Integers
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.chat import ChatEncoder, TemplateRefusalError
+
+Given = str | Sequence[int] | Sequence[Mapping[str, Any]]
+"""One prompt: text, token ids or chat messages."""
+
+_ID_FIELDS = ("prompt_ids", "input_ids", "ids", "prompt", "text")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: Integers
+    text: str | None
+    """As it was given. For chat it is the last message, and for ids it is what they decode to."""
+    messages: list[Message] | None = None
+    """What the chat template was given, if one was used."""
+
+
+def read_prompts(
+    prompts: StrPath | Iterable[Given], options: TextOptions, field: str | None
+) -> tuple[list[Record], list[str]]:
+    """A record for each prompt, and any warnings. In plain text, each line is a prompt."""
+    if not isinstance(prompts, str | os.PathLike):
+        records = [
+            Record({field or "prompt": _as_json(prompt)}, number, "Prompt")
+            for number, prompt in enumerate(prompts, 1)
+        ]
+        if not records:
+            raise ConfigurationError("The list of prompts is empty.", "Give None for no prompt.")
+        return records, []
+    origin = sys.stdin.buffer if str(prompts) == "-" else Path(prompts)
+    with read_records(origin, replace(options, text_field=field or "prompt")) as file:
+        records = list(_each_prompt(file, file.container is Container.TEXT))
+        if not records:
+            raise InputError(f"{file.name} holds no prompts.")
+        return records, file.warnings
+
+
+def _as_json(prompt: Any) -> Any:
+    """Lists, whatever kind of sequence or array was given."""
+    if hasattr(prompt, "tolist"):
+        return prompt.tolist()
+    if isinstance(prompt, list | tuple):
+        return [_as_json(item) for item in prompt]
+    return prompt
+
+
+def _each_prompt(records: Iterable[Record | BadRecord], is_text: bool) -> Iterator[Record]:
+    for record in records:
+        if isinstance(record, BadRecord):
+            raise record.error
+        if not is_text:
+            yield record
+            continue
+        ((name, text),) = record.fields.items()
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.strip():
+                yield Record({name: line}, number, record.counted_in)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptEncoder:
+    model: LanguageModel
+    tokenizer: BaseTokenizer
+    chat: ChatEncoder | None
+    system: str | None
+    field: str | None
+    as_ids: bool
+    allow_special: bool
+
+    def encode(self, record: Record) -> Prompt:
+        if (field := self._field_of_ids(record)) is not None:
+            ids = self._ids_in(record, field)
+            return Prompt(
+                ids, None if self.tokenizer.decoding_doubt else self.tokenizer.decode(ids)
+            )
+        if self.tokenizer.input_kind != "text":
+            raise TokenizationError(
+                f"The tokenizer ({self.tokenizer.info()}) does not read text.",
+                "Give the prompts as numbers, with --ids.",
+            )
+        question = question_in(record, self.field)
+        if not any(message["content"] for message in question.messages):
+            raise InputError(f"{record.place} has an empty prompt.")
+        try:
+            prompt = self._chat(question, self.chat) if self.chat else self._plain(question, record)
+        except TemplateRefusalError as error:
+            raise InputError(
+                f"{record.place}: the chat template fails on this prompt: {error.message}",
+                "Edit the prompt, or give another template with --chat-template FILE.",
+            ) from error
+        except TokenizationError as error:
+            raise TokenizationError(f"{record.place}: {error.message}", *error.hints) from error
+        if not len(prompt.ids):
+            raise InputError(f"{record.place} has a prompt that encodes to no tokens.")
+        return prompt
+
+    def nothing(self) -> Prompt:
+        """With no prompt, start from BOS as transformers does, or a newline as nanoGPT does."""
+        tokenizer = self.tokenizer
+        for bos in (self.model.bos, self.model.listed_bos):
+            if bos is not None and bos < tokenizer.vocab_size:
+                return Prompt(np.array([bos]), "")
+        try:
+            ids = list(tokenizer.encode_checked("\n")) if tokenizer.input_kind == "text" else []
+        except TokenizationError:
+            ids = []
+        if not ids and tokenizer.end_of_text is not None:
+            ids = [tokenizer.end_of_text]
+        if not ids:
+            how = "" if tokenizer.input_kind == "text" else " and --ids"
+            raise ConfigurationError(
+                f"{self.model.name} needs a prompt, because it has no BOS token, newline or "
+                "end-of-text token to start from.",
+                f"Give one with --prompt{how}.",
+            )
+        return Prompt(np.array(ids, np.int64), "")
+
+    def _field_of_ids(self, record: Record) -> str | None:
+        """Under --ids any field is read as ids. Otherwise only a prompt that lists numbers is."""
+        if self.as_ids:
+            return self.field or next(filter(record.key, _ID_FIELDS), _ID_FIELDS[0])
+        name = self.field or "prompt"
+        value = record.fields.get(record.key(name) or "")
+        return name if isinstance(value, list) and value and type(value[0]) is int else None
+
+    def _ids_in(self, record: Record, field: str) -> Integers:
+        value = record.fields.get(record.key(field) or "")
+        text = str(value) if isinstance(value, list) else record.text(field, "--prompt-field")
+        try:
+            numbers = [int(word) for word in text.strip("[] \n").replace(",", " ").split()]
+            ids = np.array(self.tokenizer.checked(numbers), np.int64)
+        except (ValueError, OverflowError) as error:
+            raise InputError(
+                f"{record.place} is not a list of this model's ids: {first_line(error)}",
+                "--ids takes whole numbers with spaces or commas between them.",
+            ) from error
+        if not len(ids):
+            raise InputError(f"{record.place} has an empty prompt.")
+        return ids
+
+    def _chat(self, question: Conversation, chat: ChatEncoder) -> Prompt:
+        messages = question.messages
+        if self.system is not None and not any(m["role"] == "system" for m in messages):
+            messages = [{"role": "system", "content": self.system}, *messages]
+        ids = chat.prompt(messages, question.tools).astype(np.int64)
+        return Prompt(ids, messages[-1]["content"], messages)
+
+    def _plain(self, question: Conversation, record: Record) -> Prompt:
+        if len(question.messages) > 1 or question.tools:
+            raise InputError(
+                f"{record.place} has a conversation, but no chat template is in use.",
+                "Use the model's instruct version, or give a template with --chat-template FILE.",
+            )
+        text = question.messages[0]["content"]
+        ids = self.tokenizer.encode_checked(text, allow_special=self.allow_special)
+        return Prompt(np.asarray(ids, np.int64), text)
