@@ -84,7 +84,7 @@ def within_budget(val: Examples, judge: Judge | None, judge_tokens: int | None) 
     if not (judge and judge_tokens):
         return val
     distinct = val.natural.length.sum() + val.samples.is_sampled.sum()
-    share = judge_tokens / (distinct * judge.tokens_per_id(val.natural.ids))
+    share = judge_tokens / (distinct * judge.tokens_per_id(val.natural))
     return val.of_blocks(spread(val.blocks, max(2, int(val.blocks * share)))) if share < 1 else val
 
 

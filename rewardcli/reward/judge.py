@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rewardcli.dataset.samples import NaturalRows
 from rewardcli.errors import TokenizationError
 from rewardcli.progress import Progress, silent
 from rewardcli.reward.scorer import Array
@@ -69,7 +70,8 @@ class Judge:
     def translate(self, ids: Array) -> tuple[Array, Array]:
         return self.translation(ids) if self.translation else (ids, np.arange(len(ids)))
 
-    def tokens_per_id(self, rows: Array) -> float:
+    def tokens_per_id(self, natural: NaturalRows) -> float:
         """How many tokens it reads for each id of ours, going by a few of these rows."""
-        few = rows[:: 1 + len(rows) // 50]
-        return max(1, sum(len(self.translate(row)[0]) for row in few)) / few.size
+        rows = range(0, len(natural), 1 + len(natural) // 50)
+        few = [natural.ids[row, : natural.length[row]] for row in rows]
+        return max(1, sum(len(self.translate(row)[0]) for row in few)) / sum(map(len, few))

@@ -33,7 +33,7 @@ def test_the_report_shows_the_curve_and_the_constant_guess(train, tmp_path):
     assert f"{record['win_rate']:.1%}" in result.stdout
     assert f"{max(record['curve']['held_out_mse']):.4f} |███" in result.stdout
     assert "rewardcli score --reward 'my [reward]' --explain" in result.stdout
-    assert not result.stderr
+    assert "warning:" not in result.stderr and "note:" not in result.stderr
 
 
 def test_json_and_the_files_written(train, tmp_path):

@@ -42,6 +42,18 @@ def test_counts_match_a_naive_count_with_and_without_the_rows_own_fold():
         assert left_out[r, t, n, s] == level(sum(by_fold) - by_fold[folds[r]])
 
 
+@given(st.sets(st.integers(0, 2**32 - 1) | st.integers(0, 40)), st.lists(st.integers(0, 40)))
+def test_a_table_finds_exactly_the_keys_that_it_holds(held, others):
+    known = {key: [key % 251 + 1, key % 7] for key in sorted(held)}
+    levels = np.array([*known.values()], np.uint8).reshape(-1, 2)
+    table, wanted = (
+        ngrams.CountTable(np.array([*known], np.uint32), levels),
+        [*held, *others, 2**32 - 1],
+    )
+    found = table.look_up(np.array([wanted], np.uint32))[0].tolist()
+    assert found == [known.get(key, [0, 0]) for key in wanted]
+
+
 def test_orders_that_never_recur_are_not_kept():
     rows = np.random.default_rng(0).integers(300, size=(100, 16))
     tables, _ = ngrams.count(rows, np.ones((100, 16, 2), bool), np.arange(100) // 10, silent)

@@ -183,7 +183,7 @@ def test_a_judge_that_loses_text_is_a_warning(dataset, tmp_path, lacking, count)
     judge = Judge(None, Translation(world.TOKENIZER, lossy))
     natural = load_examples([open_dataset(dataset)], "train", 10**6).natural
     assert len(advice.misreadings(judge, natural)) == count
-    assert judge.tokens_per_id(natural.ids) > 0  # budgets are divided by it
+    assert judge.tokens_per_id(natural) > 0  # budgets are divided by it
 
 
 def test_a_sampler_that_the_reward_loses_to_is_a_warning(trained):

@@ -12,6 +12,7 @@ from rewardcli import build_tokenizer, save_reward_dataset
 from rewardcli.dataset.reader import open_dataset
 from rewardcli.dataset.samples import Samples
 from rewardcli.errors import ModelError
+from rewardcli.models.runtime import using_threads
 from rewardcli.progress import silent
 from rewardcli.reward.evaluation import Evaluation
 from rewardcli.reward.examples import Examples, load_examples
@@ -82,6 +83,15 @@ def test_a_score_does_not_depend_on_the_other_texts(scorer):
     texts = [imitate(prose(5, n), n, n)[:n] for n in (1, 2, 17, 25, 32, 33, 60, 200)]
     alone = [scores(scorer, [text])[0] for text in texts]
     assert scores(scorer, texts) == pytest.approx(alone, abs=1e-5)
+
+
+def test_threads_change_no_score_and_are_given_back(scorer):
+    texts = [prose(200, seed) for seed in range(100)]
+    with using_threads(2):
+        together = scores(scorer, texts)
+        assert torch.get_num_threads() == 2
+    with using_threads(1):
+        assert together.tolist() == scores(scorer, texts).tolist()
 
 
 def test_shuffled_labels_leave_the_constant_guess(tmp_path):

@@ -1,8 +1,10 @@
 """The default reward model. It weighs each token, then infers where natural text ends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from safetensors.numpy import load_file, save
 from rewardcli.dataset.manifest import RowsRecord
 from rewardcli.errors import ModelError, first_line
 from rewardcli.files import write_atomically
+from rewardcli.models.runtime import using_threads
 from rewardcli.progress import Progress, silent
 from rewardcli.reward.boundary import inference, ngrams
 from rewardcli.reward.boundary.endings import Endings
@@ -23,6 +26,9 @@ from rewardcli.reward.language_models import LanguageModels
 from rewardcli.reward.scorer import Array, Assessment, Scorer, batches, lengths_of, padded, windows
 from rewardcli.reward.statistics import RANK
 
+T = TypeVar("T")
+
+_MOST_THREADS = 8  # past that, they wait for the interpreter's lock
 _BATCH_TOKENS = 1 << 12
 _LEAST_CONTEXT = 1024  # tokens before a stretch in which its repeats are looked for
 
@@ -67,7 +73,6 @@ class BoundaryModel(Scorer):
         evidence = self.evidence(texts, starts, progress)
         return inference.assess(evidence, self.net.prior, self.block_size, self.net.memories)
 
-    @torch.inference_mode()
     def evidence(
         self, texts: Sequence[Array], starts: Sequence[int], progress: Progress = silent
     ) -> list[Array]:
@@ -85,13 +90,19 @@ class BoundaryModel(Scorer):
         )
         lengths = lengths_of(pieces)
         done, total = 0, int(lengths.sum())
-        for indices, mask in batches(lengths, _BATCH_TOKENS):
+
+        @torch.inference_mode()
+        def weigh(batch: tuple[Array, Array]) -> int:
+            indices, mask = batch
             rows = padded(pieces, indices, mask)
             measured = (padded(m, indices, mask) if m else None for m in (base, judge))
             features = self.features(rows, ngrams.look_up(self.tables, rows), *measured)
             for i, values in zip(indices.tolist(), self.net(features).numpy(), strict=True):
                 targets[i][:] = values[len(pieces[i]) - len(targets[i]) : len(pieces[i])]
-            done += int(mask.sum())
+            return int(mask.sum())
+
+        for tokens in _on_all_threads(weigh, list(batches(lengths, _BATCH_TOKENS))):
+            done += tokens
             progress("Scoring", done, total, "tokens")
         return result
 
@@ -102,6 +113,20 @@ class BoundaryModel(Scorer):
         if self.endings:
             arrays |= {f"endings.{name}": values for name, values in vars(self.endings).items()}
         write_atomically(path, save(arrays | {"common": self.common}))
+
+
+def _on_all_threads(work: Callable[[T], int], items: list[T]) -> Iterator[int]:
+    """Each of torch's threads takes whole items, since the operations are too small to share."""
+    threads = min(torch.get_num_threads(), len(items) // 2, _MOST_THREADS)
+    if threads < 2:
+        yield from map(work, items)
+        return
+    with using_threads(1):
+        pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+        try:
+            yield from pool.map(work, items)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def compact(statistics: Array) -> Array:

@@ -56,13 +56,18 @@ class CountNet(nn.Module):
     def hidden(self, features: Features, surprise: Tensor, others: Tensor) -> Tensor:
         """[R, L, WIDTH]"""
         levels = features.levels
-        counts = torch.cat([levels / (4 * LEVELS_PER_NAT), (levels == 0).float(), surprise / 3], -1)
+        inputs = [levels / (4 * LEVELS_PER_NAT), (levels == 0).float(), surprise / 3]
         at_least = features.repeats[..., None] > torch.arange(len(REPEAT_ORDERS))
-        hidden = F.gelu(
-            self.counts(torch.cat([counts.flatten(2), others], -1))
-            + self.repeats(at_least.float())
-            + self.common(features.common.long())
+        # The weights are stored by order and then by input. Moving them is far cheaper than
+        # interleaving the inputs.
+        counts, rest = self.counts.weight.tensor_split([3 * levels[0, 0].numel()], 1)
+        counts = counts.reshape(WIDTH, -1, 3, 2).transpose(1, 2).flatten(1)
+        hidden = F.linear(
+            torch.cat([*(part.flatten(2) for part in inputs), others, at_least.float()], -1),
+            torch.cat([counts, rest, self.repeats.weight], 1),
+            self.counts.bias,
         )
+        hidden = F.gelu(hidden.add_(self.common(features.common.long())))
         for depth, layer in enumerate(self.layers):
             hidden = hidden + F.gelu(layer(torch.cat([hidden, earlier(hidden, 2**depth)], -1)))
         return hidden

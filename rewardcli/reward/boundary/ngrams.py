@@ -5,6 +5,7 @@ Everything here looks only at a token and those before it, so padding on the rig
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, pairwise
 
 import numpy as np
@@ -27,6 +28,33 @@ class CountTable:
 
     keys: Array  # [entries] uint32, sorted
     levels: Array  # [entries, 2] uint8: in natural text, in sampled text
+
+    def look_up(self, keys: Array) -> Array:
+        """The levels [..., 2] of these keys, and 0 for those that it lacks."""
+        shift, first, entries = self._index
+        wanted = keys.ravel()
+        at = first.take(wanted >> shift)
+        found = entries.take(at)
+        behind = np.flatnonzero(found >> 16 < wanted)
+        while len(behind):
+            at[behind] += 1
+            found[behind] = entries.take(at[behind])
+            behind = behind[found[behind] >> 16 < wanted[behind]]
+        levels: Array = (found * (found >> 16 == wanted)).astype("<u2")
+        return levels.view(np.uint8).reshape(*keys.shape, 2)
+
+    @cached_property
+    def _index(self) -> tuple[int, Array, Array]:
+        """Keys are hashes, so their top bits say where to start: far quicker than a binary search.
+
+        It is a shift, the first entry for each value of the top bits, and the entries, each a key
+        with its two levels in its low bytes. A last entry is larger than every key.
+        """
+        shift = 32 - min(max(len(self.keys).bit_length(), 1), 24)
+        counts = np.bincount(self.keys >> shift, minlength=1 << 32 - shift)
+        levels = np.ascontiguousarray(self.levels).view("<u2")[:, 0]
+        entries = np.append(self.keys.astype(np.int64) << 16 | levels, 1 << 48)
+        return shift, (np.cumsum(counts) - counts).astype(np.int32), entries
 
 
 def count(
@@ -65,8 +93,7 @@ def look_up(tables: list[CountTable], rows: Array) -> Array:
     """Levels [R, L, orders, 2] of the n-grams that end at each token."""
     levels = np.zeros((*rows.shape, len(tables), 2), np.uint8)
     for i, (table, keys) in enumerate(zip(tables, _keys(rows), strict=False)):
-        at = np.searchsorted(table.keys, keys).clip(max=len(table.keys) - 1)
-        levels[:, i:, i] = table.levels[at] * (table.keys[at] == keys)[..., None]
+        levels[:, i:, i] = table.look_up(keys)
     return levels
 
 
@@ -80,8 +107,9 @@ def repeats(rows: Array, reach: int) -> Array:
     for order, keys in enumerate(islice(_keys(rows), REPEAT_ORDERS[-1]), start=1):
         if order not in REPEAT_ORDERS:
             continue
-        positions = np.argsort(keys, axis=1, kind="stable")
-        in_order = np.take_along_axis(keys, positions, axis=1)
+        # Each key carries its position, because a plain sort is far quicker than a stable argsort.
+        tagged = np.sort(keys.astype(np.int64) << 31 | np.arange(keys.shape[1]), axis=1)
+        in_order, positions = tagged >> 31, tagged & (1 << 31) - 1
         again = in_order[:, 1:] == in_order[:, :-1]
         if order != REPEAT_ORDERS[-1]:
             again &= np.diff(positions, axis=1) < reach

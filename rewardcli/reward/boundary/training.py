@@ -33,6 +33,7 @@ _MOST_JUDGED_EPOCHS = 8
 _LEARNING_RATE, _WARM_UP_STEPS = 5e-3, 30
 _RIDGE = 1.0  # with a judge, on the square of what the networks add to the models' log-ratio
 _SCALES = np.geomspace(1 / 8, 1, 10)
+_NEARLY = 0.9
 
 # How likely each source is beforehand, beside 1 for the datasets' own samplers together, and how
 # likely each alarm's source is to take over at a token. Larger values doubt more natural text.
@@ -122,7 +123,7 @@ def _statistics(pool: Pool, job: TrainingJob) -> tuple[Array | None, Array | Non
     """The base model's and the judge's, and which rows the judge read: all, if there is none."""
     base, judge, is_judged = job.models.base, job.models.judge, np.ones(len(pool.rows), bool)
     if judge:
-        is_judged = pool.within(job.judge_tokens / judge.tokens_per_id(job.examples.natural.ids))
+        is_judged = pool.within(job.judge_tokens / judge.tokens_per_id(job.examples.natural))
     results: list[Array | None] = []
     for model, columns, rows in (
         (base, COLUMNS, np.arange(len(pool.rows))),
@@ -237,11 +238,14 @@ def _trust(net: EvidenceNet, samples: _Rows) -> float:
     """The factor for all log-odds that best places the boundaries of held-out samples.
 
     Natural blocks and junk teach something even when the labels say nothing. So this is 0 unless
-    the samples alone show a gain of two standard errors over having no evidence.
+    the samples alone show a gain of two standard errors over having no evidence. Only
+    factors with nearly the best such gain compete, since a few samples can flatter a bold one.
     """
     evidence = _evidence(net, samples)
     errors = [_errors(scale * evidence, samples, net.prior) for scale in (0, *_SCALES)]
     gains = torch.stack([errors[0][0] - squared for squared, _ in errors[1:]])
-    if (gains.mean(1) <= 2 * gains.std(1, correction=0) / math.sqrt(gains.shape[1])).all():
+    sure = gains.mean(1) - 2 * gains.std(1, correction=0) / math.sqrt(gains.shape[1])
+    if sure.max() <= 0:
         return 0.0
-    return float(_SCALES[np.argmin([float(surprise.mean()) for _, surprise in errors[1:]])])
+    surprise = torch.stack([values.mean() for _, values in errors[1:]])
+    return float(_SCALES[surprise.masked_fill(sure < _NEARLY * sure.max(), torch.inf).argmin()])
