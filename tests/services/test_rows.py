@@ -123,6 +123,26 @@ def test_spans_labels_and_prefixes_hold_for_any_lengths(
     assert report.generated_tokens == sum((s.length - s.k).sum() for s in both)
 
 
+@settings(max_examples=12)
+@given(st.lists(st.tuples(st.integers(1, 14), st.integers(1, 14)), max_size=5), st.integers(3, 14))
+def test_spans_labels_and_prefixes_hold_for_any_prompts(gpt2, tmp_path_factory, lengths, size):
+    folder, lengths = tmp_path_factory.mktemp("any"), [*lengths, (1, 1)]
+    records = [{"q": " a" * p, "a": " b" * a} for p, a in lengths] + [{"q": " c", "a": " d"}]
+    flags = {"block_size": size, "samples_per_chunk": 3, "output_dir": folder / "out"}
+    data = write_records(folder / "a.jsonl", records)
+    prepare(RewardDataConfig(gpt2, data_path=data, prompt_field="q", answer_field="a", **flags))
+
+    a, b = build_tokenizer("bpe").encode(" a b").tolist()
+    rows = [(p, ([a] * p + [b] * answer + [GPT2_END])[:size]) for p, answer in lengths if p < size]
+    samples = samples_in(folder / "out", "train")
+    assert natural_rows(folder / "out", "train") == [row for _, row in rows]
+    for i, (p, k, length) in enumerate(samples.spans.tolist()):
+        prompt_length, natural = rows[i // 3]
+        assert prompt_length == p <= k < length <= size and k < len(natural)
+        assert samples.ids[i, :k].tolist() == natural[:k]
+        assert samples.labels[i] * (length - p) == pytest.approx([k - p, length - k])
+
+
 def test_samples_are_those_of_a_naive_loop(config):
     prepare(config)
     job, samples = plan_job(config, silent), samples_in(config.output_dir, "train")
