@@ -49,6 +49,8 @@ class Passages:
             )
             if not self.stops and len(early := places[places <= cuts[i]]):
                 cuts[i] = early[-1]
+            last = cuts[i] + self.limits[i]
+            row, places = row[:last], places[places <= last]
             is_whole = row[-1] in self.stops or not (places > cuts[i]).any()
             rows.append(row if is_whole else row[: places[-1]])
         limits = self.limits if self.stops else np.array([len(row) for row in rows]) - cuts
