@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from rewardcli.errors import TokenizationError as TokenizationError
     from rewardcli.errors import TokenizationMismatchError as TokenizationMismatchError
     from rewardcli.reward.grpo import reward_function as reward_function
+    from rewardcli.services.compare import compare as compare
     from rewardcli.services.generate import generate as generate
     from rewardcli.services.migrate import migrate as migrate
     from rewardcli.services.prepare.config import RewardDataConfig as RewardDataConfig
@@ -57,6 +58,7 @@ _EXPORTS = {
     "TokenizationManager": "compat",
     "TokenizationMismatchError": "errors",
     "build_tokenizer": "tokenization.registry",
+    "compare": "services.compare",
     "create_reward_dataloaders": "dataset.loader",
     "generate": "services.generate",
     "migrate": "services.migrate",

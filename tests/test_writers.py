@@ -39,6 +39,7 @@ GENERATE = (
     "generate --model tiny.pt --meta-path ids/meta.pkl --prompt to --max-tokens 4"
     " --output out/samples.jsonl"
 )
+COMPARE = "compare tiny.pt --data long --count 32 --html out/page.html"
 
 WRITERS = {
     "prepare": Writer(
@@ -105,6 +106,7 @@ WRITERS = {
         ("page.html",),
         output="out/page.html",
     ),
+    "compare": Writer(f"{COMPARE} --seed 1", COMPARE, ("page.html",), output="out/page.html"),
     "audit": Writer(
         "audit clean.py --markdown out/review.md",
         "audit trip.py --fail-on never --markdown out/review.md",
@@ -123,6 +125,8 @@ def inputs(tmp_path_factory, fixtures):
     write_old(folder / "legacy", healthy((3, 1), size=16))
     write_bins(folder / "ids", *(split.natural for split in healthy((2, 1)).values()))
     write_meta(folder / "ids/meta.pkl", ALPHABET)
+    write_bins(folder / "long", *(split.natural for split in healthy((4, 4)).values()))
+    write_meta(folder / "long/meta.pkl", ALPHABET)
     save_checkpoint(folder / "tiny.pt", rows=len(ALPHABET), context=8, layers=1)
     save_checkpoint(folder / "base.pt", rows=len(ALPHABET), context=16, layers=1)
     (folder / "text.txt").write_text("to be or not to be\n" * 5)

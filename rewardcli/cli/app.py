@@ -26,6 +26,7 @@ _COMMANDS: list[tuple[str, str, str]] = [
     ("train", _REWARD, "data/reward_dataset --output-dir out-reward"),
     ("score", _REWARD, "--reward out-reward --explain speech.txt"),
     ("generate", _REWARD, "--model out-shakespeare-char --prompt ROMEO:"),
+    ("compare", _REWARD, "out/ckpt.pt out-tuned/ckpt.pt --data data/mine"),
     ("audit", _MORE, "path/to/trainer --markdown"),
     ("demo", _MORE, ""),
 ]

@@ -170,6 +170,7 @@ def test_output_to_a_full_disk_is_a_plain_error(workspace, words, message):
         "train loop",
         "score --reward loop",
         "generate --model loop",
+        "compare loop --data loop",
         "audit loop",
         "demo loop",
     ],

@@ -17,6 +17,7 @@ RUNS = {
     "train": f"{DATASET} --epochs 1",
     "score": "--reward out-reward --explain text.txt",
     "generate": "--model out-shakespeare-char --max-tokens 4",
+    "compare": f"out-shakespeare-char --data {CHAR} --count 32 --max-tokens 8",
     "audit": "script.py --fail-on never",
     "demo": "",
 }
