@@ -158,6 +158,11 @@ def naive_continuation(network, request, sampling):
     return new[: next((i + 1 for i, token in enumerate(new) if token in request.stops), None)]
 
 
+def cropping_continuation(network, context, request, sampling):
+    """The same in the manner of nanoGPT's sample.py: the model is shown only the last `context`."""
+    return naive_continuation(lambda ids: network(ids[:, -context:]), request, sampling)
+
+
 def ragged_requests(count, vocab_size, context, stops=(), seed=0):
     """Prompts of any length, cut from three texts, with any limit that fits the context."""
     from rewardcli.generation.request import Request

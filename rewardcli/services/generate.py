@@ -37,7 +37,7 @@ from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice, weigh
 from rewardcli.tokenization.fit import check_fit
 from rewardcli.tokenization.registry import restore
 
-_CANDIDATES, _CANDIDATE_TOKENS = 16, 4
+_CANDIDATES, _CANDIDATE_TOKENS = 8, 8
 _LIMITS = {"count": 10**6, "max_tokens": 10**6, "candidates": 1024, "candidate_tokens": 10**6}
 _ROWS_AT_ONCE = 4096
 

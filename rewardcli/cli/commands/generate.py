@@ -90,12 +90,12 @@ def generate(
     candidates: Annotated[
         int | None,
         _option(
-            "N", "Choose among this many candidates at each step. The default is 16.", _STEERING
+            "N", "Choose among this many candidates at each step. The default is 8.", _STEERING
         ),
     ] = None,
     candidate_tokens: Annotated[
         int | None,
-        _option("N", "Make each candidate this many tokens long. The default is 4.", _STEERING),
+        _option("N", "Make each candidate this many tokens long. The default is 8.", _STEERING),
     ] = None,
     output: Annotated[
         Path | None,
