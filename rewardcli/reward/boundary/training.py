@@ -37,7 +37,7 @@ _NEARLY = 0.9
 
 # How likely each source is beforehand, beside 1 for the datasets' own samplers together, and how
 # likely each alarm's source is to take over at a token. Larger values doubt more natural text.
-_NEGATIVE_PRIOR, _JUNK_PRIOR, _ALARM_RATES = 0.02, 0.003, (5e-5, 5e-5, 1e-3)
+_NEGATIVE_PRIOR, _JUNK_PRIOR, _ALARM_RATES = 0.02, 0.003, (5e-5, 3e-3, 1e-3)
 
 
 @dataclass(frozen=True)
