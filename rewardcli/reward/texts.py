@@ -9,13 +9,13 @@ import numpy as np
 from rewardcli.corpus.records.chat import shape_of
 from rewardcli.corpus.records.record import Record, TextOptions
 from rewardcli.corpus.rows.answers import AnswerEncoder
-from rewardcli.errors import InputError, TokenizationError, first_line
+from rewardcli.errors import InputError, TokenizationError
 from rewardcli.reward.scorer import Array
 from rewardcli.reward.store import Reward
 from rewardcli.tokenization.base import BaseTokenizer, UnknownCharacterError
 from rewardcli.tokenization.chat import ChatEncoder, template_for
 from rewardcli.tokenization.detection import TokenizerChoice
-from rewardcli.tokenization.ids import IdsTokenizer
+from rewardcli.tokenization.ids import IdsTokenizer, parse_ids
 
 MAX_CHARACTERS = 20_000_000  # in one text, which is held in memory whole
 
@@ -156,14 +156,7 @@ def _passage_of(
     value = record.fields[key or ""]
     text = value if isinstance(value, str) else json.dumps(value, default=repr)
     _check_length(text, name)
-    words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
-    try:
-        ids = np.array(tokenizer.checked([int(word) for word in words]), np.int64)
-    except (ValueError, OverflowError) as error:
-        raise InputError(
-            f"{name} is not a list of this model's ids: {first_line(error)}",
-            "--ids takes whole numbers with spaces or commas between them.",
-        ) from error
+    ids = parse_ids(text, name, tokenizer)
     start = record.fields.get("prompt_length", 0) if key != "prompt_ids" else 0
     if not (str(start).isdecimal() and int(start) <= len(ids)):
         raise InputError(f"{name}: its prompt_length, {start!r:.40}, is not a place in its ids.")

@@ -12,12 +12,13 @@ import numpy as np
 from rewardcli.corpus.records.chat import Conversation, Message, question_in
 from rewardcli.corpus.records.reader import Container, read_records
 from rewardcli.corpus.records.record import BadRecord, Record, TextOptions
-from rewardcli.errors import ConfigurationError, InputError, TokenizationError, first_line
+from rewardcli.errors import ConfigurationError, InputError, TokenizationError
 from rewardcli.files import StrPath
 from rewardcli.generation.request import Integers
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.chat import ChatEncoder, TemplateRefusalError
+from rewardcli.tokenization.ids import parse_ids
 
 Given = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """One prompt: text, token ids or chat messages."""
@@ -145,14 +146,7 @@ class PromptEncoder:
     def _ids_in(self, record: Record, field: str) -> Integers:
         value = record.fields.get(record.key(field) or "")
         text = str(value) if isinstance(value, list) else record.text(field, "--prompt-field")
-        try:
-            numbers = [int(word) for word in text.strip("[] \n").replace(",", " ").split()]
-            ids = np.array(self.tokenizer.checked(numbers), np.int64)
-        except (ValueError, OverflowError) as error:
-            raise InputError(
-                f"{record.place} is not a list of this model's ids: {first_line(error)}",
-                "--ids takes whole numbers with spaces or commas between them.",
-            ) from error
+        ids = parse_ids(text, record.place, self.tokenizer)
         if not len(ids):
             raise InputError(f"{record.place} has an empty prompt.")
         return ids

@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from rewardcli.errors import ConfigurationError, TokenizationError
+import numpy as np
+from numpy.typing import NDArray
+
+from rewardcli.errors import ConfigurationError, InputError, TokenizationError, first_line
 from rewardcli.tokenization.base import BaseTokenizer, Ids, IdsLike
 from rewardcli.tokenization.info import IDS_ONLY
 
@@ -51,3 +54,15 @@ class IdsTokenizer(BaseTokenizer):
 
     def details(self) -> dict[str, str]:
         return {"tokens": "not known; ids are shown as numbers"}
+
+
+def parse_ids(text: str, name: str, tokenizer: BaseTokenizer) -> NDArray[np.int64]:
+    """The numbers in `text`, which must be ids of `tokenizer`. Errors call the text `name`."""
+    words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
+    try:
+        return np.array(tokenizer.checked([int(word) for word in words]), np.int64)
+    except (ValueError, OverflowError) as error:
+        raise InputError(
+            f"{name} is not a list of this model's ids: {first_line(error)}",
+            "--ids takes whole numbers with spaces or commas between them.",
+        ) from error
