@@ -18,7 +18,7 @@ from rewardcli.corpus.rows.load import MODEL_TEMPLATE, NO_TEMPLATE
 from rewardcli.errors import ConfigurationError, ModelError, OutputError, TokenizationError
 from rewardcli.files import StrPath
 from rewardcli.generation.draw import Sampling
-from rewardcli.generation.generator import open_generator
+from rewardcli.generation.generator import Generator, open_generator
 from rewardcli.generation.request import Integers, Request, keys_of
 from rewardcli.generation.sliding import generate_any_length, tokens_run
 from rewardcli.models.language_model import LanguageModel
@@ -40,6 +40,8 @@ from rewardcli.tokenization.registry import restore
 _CANDIDATES, _CANDIDATE_TOKENS = 8, 8
 _LIMITS = {"count": 10**6, "max_tokens": 10**6, "candidates": 1024, "candidate_tokens": 10**6}
 _ROWS_AT_ONCE = 4096
+
+Prompts = StrPath | Iterable[Given]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +76,7 @@ def generate(
     model: StrPath,
     prompt: Given | None = None,
     *,
-    prompts: StrPath | Iterable[Given] | None = None,
+    prompts: Prompts | None = None,
     prompt_field: str | None = None,
     ids: bool = False,
     system: str | None = None,
@@ -130,28 +132,22 @@ def generate(
     warnings = list(ConfigurationValidator().check(shared))
     _check_sizes(count=count, max_tokens=max_tokens)
     candidates, candidate_tokens = _steering_sizes(shared, reward, candidates, candidate_tokens)
-    if prompt is not None and prompts is not None:
-        raise ConfigurationError("--prompt and --prompts are both given.", "Give only one of them.")
-    if prompt is not None and len(prompt):
-        prompts = [prompt]
+    prompts = _given_prompts(prompt, prompts)
     if output and Path(output).is_file() and not overwrite:
         raise OutputError(f"{output} already exists.", "Add --overwrite, or choose another name.")
 
     with ExitStack() as stack:
         save = stack.enter_context(writing_records(Path(output))) if output else None
         stack.enter_context(using_threads(threads))
-        records: list[Record] = []
-        if prompts is not None:
-            records, remarks = read_prompts(prompts, TextOptions(encoding=encoding), prompt_field)
-            warnings += remarks
+        records, unread = _records(prompts, encoding, prompt_field)
+
         progress("Loading", 0, 0)
         base, total = open_base_model(model), max(1, len(records)) * count * max_tokens
         if bos is not None:
             base.choose_bos(bos)
         guide = open_reward(reward, device, 8 * candidates * total) if reward else None
         steering = _steering(guide, candidates, candidate_tokens) if guide else None
-        tokenizer, remarks = _tokenizer(base, choice_of(shared), guide)
-        warnings += [*base.warnings, *(guide.warnings if guide else ()), *remarks]
+        tokenizer, doubts = _tokenizer(base, choice_of(shared), guide)
         encoder = PromptEncoder(
             model=base,
             tokenizer=tokenizer,
@@ -161,71 +157,133 @@ def generate(
             as_ids=ids,
             allow_special=allow_special,
         )
-        starts = [encoder.encode(record) for record in records] or [encoder.nothing()]
-        if system is not None and not any(start.messages for start in starts):
-            raise ConfigurationError(
-                "--system needs a prompt in text and a chat template.",
-                "Give --prompt and a chat model, or drop --system.",
-            )
-        cost = steering.tokens_run if steering else tokens_run
-        work = count * sum(cost(len(start.ids), max_tokens, base.context) for start in starts)
-        generator = open_generator(base, work, device=device, precision=precision, kernel=kernel)
-        write = steering.generate if steering else generate_any_length
-
-        sampling = Sampling(
-            vocab_size=min(tokenizer.vocab_size, base.vocab_size),
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
+        job = _Job(
+            encoder=encoder,
+            prompts=_encode(encoder, records),
+            count=count,
+            max_tokens=max_tokens,
+            stops=() if ignore_eos else _stops(encoder),
+            steering=steering,
         )
-        stops = () if ignore_eos else _stops(encoder)
-        samples: list[Sample] = []
-        started, done = monotonic(), 0
+        generator = open_generator(
+            base, job.work, device=device, precision=precision, kernel=kernel
+        )
+
+        samples, started = [], monotonic()
+        for lot in job.run(generator, shared, progress):
+            samples += lot
+            if save:
+                save([vars(sample) for sample in lot])
+        seconds = monotonic() - started
+
+    cut, slowed = _past_the_context(generator.context, job.prompts, samples)
+    warnings += [*unread, *base.warnings, *(guide.warnings if guide else ()), *doubts, *cut]
+    notes = [*generator.notes, *(guide.models.notes if guide else ())]
+    notes += [*_chat_notes(encoder, job.prompts), *slowed]
+    return Generation(
+        model=base.name,
+        reward=guide.source if guide else None,
+        output=Path(output) if output else None,
+        samples=samples,
+        generated_tokens=sum(len(sample.ids) for sample in samples),
+        seconds=seconds,
+        warnings=warnings,
+        notes=list(dict.fromkeys(notes)),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Job:
+    """The samples to write: `count` for each prompt."""
+
+    encoder: PromptEncoder
+    prompts: list[Prompt]
+    count: int
+    max_tokens: int
+    stops: tuple[int, ...]
+    steering: Steering | None
+
+    @property
+    def work(self) -> int:
+        """The most tokens that the model will have to read."""
+        cost = self.steering.tokens_run if self.steering else tokens_run
+        context = self.encoder.model.context
+        return self.count * sum(cost(len(p.ids), self.max_tokens, context) for p in self.prompts)
+
+    def run(
+        self, generator: Generator, flags: RewardDataConfig, progress: Progress
+    ) -> Iterator[list[Sample]]:
+        """Write the samples in order, a bounded number at a time."""
+        prompts, tokenizer = self.prompts, self.encoder.tokenizer
+        sampling = Sampling(
+            vocab_size=min(tokenizer.vocab_size, self.encoder.model.vocab_size),
+            temperature=flags.temperature,
+            top_k=flags.top_k,
+            top_p=flags.top_p,
+        )
+        write = self.steering.generate if self.steering else generate_any_length
+        size = max(1, _ROWS_AT_ONCE // (self.steering.candidates if self.steering else 1))
+        total, done, finished = len(prompts) * self.count * self.max_tokens, 0, 0
 
         def advance(tokens: int) -> None:
             nonlocal done
             done += tokens
             progress("Generating", min(done, total), total, "tokens")
 
-        for which, number in _lots(len(starts), count, max(1, _ROWS_AT_ONCE // candidates)):
-            pairs = zip(which.tolist(), keys_of(seed, which, number).tolist(), strict=True)
-            requests = [Request(starts[i].ids, max_tokens, key, stops) for i, key in pairs]
-            written = zip(
-                which.tolist(), write(generator, requests, sampling, advance), strict=True
-            )
-            lot = [_sample(starts[i], i, new, stops, tokenizer) for i, new in written]
-            samples += lot
-            advance(len(samples) * max_tokens - done)  # some may have ended early
-            if save:
-                save([vars(sample) for sample in lot])
-        seconds = monotonic() - started
+        for which, number in _lots(len(prompts), self.count, size):
+            indices, keys = which.tolist(), keys_of(flags.seed, which, number).tolist()
+            requests = [
+                Request(prompts[i].ids, self.max_tokens, key, self.stops)
+                for i, key in zip(indices, keys, strict=True)
+            ]
+            written = zip(indices, write(generator, requests, sampling, advance), strict=True)
+            lot = [_sample(prompts[i], i, new, self.stops, tokenizer) for i, new in written]
+            finished += len(lot)
+            advance(finished * self.max_tokens - done)  # some samples may have ended early
+            yield lot
 
-    notes = [
-        *generator.notes,
-        *(guide.models.notes if guide else ()),
-        *_chat_notes(encoder, starts),
-    ]
-    lengths = [(len(sample.prompt_ids), len(sample.ids)) for sample in samples]
-    if (context := generator.context) and any(sum(pair) > context + 1 for pair in lengths):
-        if cut := sum(len(start.ids) > context for start in starts):
-            warnings.append(
-                f"The model reads at most {context:,} tokens, so it did not see the start of "
-                f"{cut:,} of {len(starts):,} prompts."
-            )
-        notes.append(
-            f"Past its context of {context:,} tokens, the model sees only the latest ones, and "
-            "writes more slowly."
+
+def _given_prompts(prompt: Given | None, prompts: Prompts | None) -> Prompts | None:
+    if prompt is not None and prompts is not None:
+        raise ConfigurationError("--prompt and --prompts are both given.", "Give only one of them.")
+    return [prompt] if prompt is not None and len(prompt) else prompts
+
+
+def _records(
+    prompts: Prompts | None, encoding: str, field: str | None
+) -> tuple[list[Record], list[str]]:
+    """The prompts as records, and the warnings from reading them."""
+    if prompts is None:
+        return [], []
+    return read_prompts(prompts, TextOptions(encoding=encoding), field)
+
+
+def _encode(encoder: PromptEncoder, records: list[Record]) -> list[Prompt]:
+    prompts = [encoder.encode(record) for record in records] or [encoder.nothing()]
+    if encoder.system is not None and not any(prompt.messages for prompt in prompts):
+        raise ConfigurationError(
+            "--system needs a prompt in text and a chat template.",
+            "Give --prompt and a chat model, or drop --system.",
         )
-    return Generation(
-        model=base.name,
-        reward=guide.source if guide else None,
-        output=Path(output) if output else None,
-        samples=samples,
-        generated_tokens=sum(new for _, new in lengths),
-        seconds=seconds,
-        warnings=warnings,
-        notes=list(dict.fromkeys(notes)),
+    return prompts
+
+
+def _past_the_context(
+    context: int | None, prompts: list[Prompt], samples: list[Sample]
+) -> tuple[list[str], list[str]]:
+    """The warnings and the notes about samples that are longer than the model can read."""
+    if not context or all(len(s.prompt_ids) + len(s.ids) <= context + 1 for s in samples):
+        return [], []
+    cut = sum(len(prompt.ids) > context for prompt in prompts)
+    warning = (
+        f"The model reads at most {context:,} tokens, so it did not see the start of "
+        f"{cut:,} of {len(prompts):,} prompts."
     )
+    note = (
+        f"Past its context of {context:,} tokens, the model sees only the latest ones, and "
+        "writes more slowly."
+    )
+    return [warning] if cut else [], [note]
 
 
 def _check_sizes(**sizes: int) -> None:
