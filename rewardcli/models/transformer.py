@@ -15,30 +15,37 @@ from rewardcli.models.architecture import (
     TransformerSpec,
     run_layers,
 )
-from rewardcli.models.weights import check_shapes, rotary_speeds
+from rewardcli.models.rotary import Rotation, rotate
+from rewardcli.models.weights import check_shapes
 
-__all__ = ["HEAD", "Transformer", "TransformerSpec", "rotate", "rotation"]
+__all__ = ["HEAD", "Transformer", "TransformerSpec"]
 
-# (layer, query, key, value) -> mixed values; each is [batch, heads, positions, head width]
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-
-
-def causal(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+# (layer, key, value) -> the keys and values so far; each is [batch, KV heads, positions, width]
+Remember = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def rotation(spec: TransformerSpec) -> tuple[Tensor, ...]:
-    """Cosines and sines, each [context, head width / 2]. Empty for learnt positions."""
-    if spec.rotary_base is None:
-        return ()
-    angles = torch.outer(torch.arange(spec.context).float(), rotary_speeds(spec))
-    return angles.cos(), angles.sin()
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, window: int | None, visible: Tensor | None
+) -> Tensor:
+    """Causal attention for whole sequences, or for one new position after its cached keys.
 
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Dimension i is paired with dimension i + width / 2."""
-    a, b = x.chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+    Each tensor is [batch, heads, positions, head width], and keys may have fewer heads.
+    `visible` is [batch, keys], and hides the padding in a cache.
+    """
+    batch, heads, length, width = query.shape
+    if length == 1:
+        if window:
+            key, value = key[:, :, -window:], value[:, :, -window:]
+        mask = None if visible is None else visible[:, None, None, -key.shape[2] :]
+        # A group's heads stand in the place of positions, so that they read their keys once.
+        grouped = query.reshape(batch, key.shape[1], -1, width)
+        return F.scaled_dot_product_attention(grouped, key, value, mask).reshape(query.shape)
+    band = None
+    if window and length > window:
+        band = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+    return F.scaled_dot_product_attention(
+        query, key, value, band, is_causal=band is None, enable_gqa=key.shape[1] < heads
+    )
 
 
 class Transformer:
@@ -48,7 +55,7 @@ class Transformer:
         self.spec = spec
         self.weights = dict(weights)
         self.device = weights[EMBEDDING].device
-        self._rotation = [table.to(self.device) for table in rotation(spec)]
+        self._rotation = Rotation(spec, self.device) if spec.rotary_base else None
 
     @property
     def is_tied(self) -> bool:
@@ -93,16 +100,20 @@ class Transformer:
     def head(self, features: Tensor) -> Tensor:
         return F.linear(features.float(), self.weights[HEAD])
 
-    def features(self, ids: Tensor, start: int | Tensor = 0, attend: Attend = causal) -> Tensor:
-        """The input of the output layer. `start` is the first position, or [batch, 1] of them."""
-        length = ids.shape[1]
-        positions: slice | Tensor = (
-            slice(start, start + length)
-            if isinstance(start, int)
-            else start + torch.arange(length, device=ids.device)
-        )
-        turns = [table[positions].unsqueeze(-3) for table in self._rotation]
-        ops = _TorchOperations(self.spec, self.weights, ids, positions, turns, attend)
+    def features(
+        self,
+        ids: Tensor,
+        start: int | Tensor = 0,
+        remember: Remember | None = None,
+        visible: Tensor | None = None,
+    ) -> Tensor:
+        """The input of the output layer. `start` is the first position, or [batch, 1] of them.
+
+        A decoder passes `remember` to keep the keys, and `visible` if its cache has padding.
+        """
+        positions = start + torch.arange(ids.shape[1], device=ids.device)
+        turns = self._rotation.at(positions.unsqueeze(-2)) if self._rotation else None
+        ops = _TorchOperations(self.spec, self.weights, ids, positions, turns, remember, visible)
         return run_layers(self.spec, ops)
 
 
@@ -113,31 +124,43 @@ class _TorchOperations:
     spec: TransformerSpec
     weights: dict[str, Tensor]
     ids: Tensor
-    positions: slice | Tensor
-    turns: list[Tensor]
-    attention: Attend
+    positions: Tensor
+    turns: tuple[Tensor, Tensor] | None
+    remember: Remember | None
+    visible: Tensor | None
 
     def embed(self) -> Tensor:
         # An embedding that is tied to the head is in float32, whatever the other weights are in.
         x = F.embedding(self.ids, self.weights[EMBEDDING]).to(self.weights["ln_f.weight"].dtype)
-        return x if self.turns else x + self.weights[POSITIONS][self.positions]
+        return x if self.turns else x + F.embedding(self.positions, self.weights[POSITIONS])
 
     def norm(self, name: str, x: Tensor) -> Tensor:
         weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
+        if self.spec.norm == "rms":
+            return F.rms_norm(x, weight.shape, weight, self.spec.eps)
         return F.layer_norm(x, weight.shape, weight, bias, self.spec.eps)
 
     def linear(self, name: str, x: Tensor, activation: Activation | None = None) -> Tensor:
         y = F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
         if activation is None:
             return y
+        if activation == "swiglu":
+            gate, up = y.chunk(2, -1)
+            return F.silu(gate) * up
         return F.gelu(y, approximate="tanh" if activation == "gelu_tanh" else "none")
 
     def add_linear(self, name: str, x: Tensor, residual: Tensor) -> Tensor:
         return residual + self.linear(name, x)
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
-        batch, length = self.ids.shape
-        q, k, v = qkv.view(batch, length, 3, self.spec.heads, -1).permute(2, 0, 3, 1, 4)
+        spec = self.spec
+        heads = qkv.view(*self.ids.shape, -1, spec.head_width).transpose(1, 2)
+        q, k, v = torch.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        if spec.qk_norm:
+            q = F.rms_norm(q, q.shape[3:], self.weights[f"h.{layer}.attn.q_norm.weight"], spec.eps)
+            k = F.rms_norm(k, k.shape[3:], self.weights[f"h.{layer}.attn.k_norm.weight"], spec.eps)
         if self.turns:
             q, k = rotate(q, *self.turns), rotate(k, *self.turns)
-        return self.attention(layer, q, k, v).transpose(1, 2).reshape(batch, length, -1)
+        if self.remember:
+            k, v = self.remember(layer, k, v)
+        return attention(q, k, v, spec.window, self.visible).transpose(1, 2).flatten(2)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rewardcli.errors import ModelError
 from rewardcli.models.architecture import EMBEDDING, HEAD, TransformerSpec
+from rewardcli.models.rotary import rotary_speeds
 
 _WRAPPERS = ("_orig_mod", "module", "transformer", "model", "_checkpoint_wrapped_module")
 
@@ -42,12 +43,6 @@ def without_buffers(
         elif stored.ndim > 1 and (stored == 0).tril().any():
             raise mismatch_error(source, [f"{name} is a mask that hides earlier tokens"])
     return {name: tensor for name, tensor in state.items() if not is_buffer(name)}
-
-
-def rotary_speeds(spec: TransformerSpec) -> Tensor:
-    """[head width / 2]: the angle by which each pair of dimensions turns for each position."""
-    assert spec.rotary_base is not None
-    return spec.rotary_base ** -(torch.arange(0, spec.head_width, 2) / spec.head_width)
 
 
 def check_shapes(

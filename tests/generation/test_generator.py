@@ -18,6 +18,7 @@ from rewardcli.generation.draw import Sampling, draw, probabilities
 from rewardcli.generation.generator import Generator
 from rewardcli.generation.plan import SplitPlan, crossovers
 from rewardcli.generation.request import Request, uniforms
+from rewardcli.models.architecture import RotaryScaling
 from rewardcli.models.decoders.dense import gpt_decoder
 from rewardcli.models.runtime import Runtime
 
@@ -35,10 +36,15 @@ RUNTIMES = [
     on_gpu("cuda", torch.cuda.is_available()),
     on_gpu("mps", torch.backends.mps.is_available()),
 ]
+LLAMA = {"heads": 4, "kv_heads": 2, "norm": "rms", "swiglu": True, "bias": False}
+LLAMA |= {"rotary_base": 100.0, "hidden": 40}
 MODELS = {
     "plain": {},
     "rotary": {"rotary_base": 10000.0, "bias": False, "hidden": 50},
     "padded": {"rows": 704, "gelu": "tanh", "width": 24, "heads": 3},
+    "llama": LLAMA | {"rotary_scaling": RotaryScaling(kind="linear", factor=2)},
+    "qwen": LLAMA | {"head_width": 8, "qkv_bias": True, "qk_norm": True},
+    "mistral": LLAMA | {"window": 5},
 }
 SETTINGS = [{}, {"temperature": 0.6}, {"temperature": 1.7, "top_k": 5}, {"top_p": 0.8}]
 SETTINGS.append({"temperature": 1.3, "top_k": 12, "top_p": 0.9})

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rewardcli.models.decoders.base import (
@@ -121,7 +120,8 @@ class DenseDecoder(Decoder):
 class TorchDecoder(DenseDecoder):
     def __init__(self, gpt: Transformer, runtime: Runtime) -> None:
         spec = gpt.spec
-        super().__init__(runtime.device, 2 * spec.layers * spec.width * runtime.dtype.itemsize)
+        token_bytes = spec.layers * sum(spec.qkv_widths[1:]) * runtime.dtype.itemsize
+        super().__init__(runtime.device, token_bytes)
         self.vocab_size, self.context = spec.vocab_size, spec.context
         self._gpt, self._dtype = gpt.to(runtime.device, runtime.dtype), runtime.dtype
 
@@ -135,26 +135,17 @@ class TorchDecoder(DenseDecoder):
         return read_padded(passages, logits_at, self)
 
     def _run_prefix(self, ids: Tensor) -> None:
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            key, value = self._cache.update(layer, key, value)
-            return F.scaled_dot_product_attention(query, key, value, is_causal=query.shape[2] > 1)
-
-        self._gpt.features(ids, 0, attend)
+        self._gpt.features(ids, 0, self._cache.update)
 
     def _run_step(self, ids: Tensor, positions: Tensor | None, visible: Tensor | None) -> Tensor:
-        mask = None if visible is None else visible[:, None, None]
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            key, value = self._cache.update(layer, key, value)
-            return F.scaled_dot_product_attention(query, key, value, mask)
-
         start = self._cache.column if positions is None else positions
-        return self._gpt.head(self._gpt.features(ids, start, attend)[:, 0])
+        return self._gpt.head(self._gpt.features(ids, start, self._cache.update, visible)[:, 0])
 
 
 def gpt_decoder(gpt: Transformer, runtime: Runtime) -> Decoder:
     notes: tuple[str, ...] = ()
-    if runtime.kernel == "compiled" and gpt.spec.width % 8 == 0:  # its norm takes 8 at a time
+    # The compiled norm takes 8 numbers at a time.
+    if runtime.kernel == "compiled" and gpt.spec.is_gpt2_family and gpt.spec.width % 8 == 0:
         try:
             from rewardcli.models.decoders.compiled.decoder import CompiledDecoder  # slow to import
 

@@ -25,15 +25,10 @@ from rewardcli.models.formats.nanogpt_settings import (
 )
 from rewardcli.models.formats.torch_file import Inert, load_torch_file
 from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.rotary import rotary_speeds
 from rewardcli.models.runtime import Runtime, loading
 from rewardcli.models.transformer import Transformer
-from rewardcli.models.weights import (
-    check_shapes,
-    copy_of,
-    own_names,
-    rotary_speeds,
-    without_buffers,
-)
+from rewardcli.models.weights import check_shapes, copy_of, own_names, without_buffers
 from rewardcli.tokenization.fit import may_be_trained_on
 from rewardcli.tokenization.meta import Claim, find_meta, read_meta
 
@@ -225,6 +220,8 @@ def write_checkpoint(
 
 def nanogpt_obstacle(gpt: Transformer, with_head: bool = True) -> str | None:
     """Why nanoGPT would compute something else from these weights, if it would."""
+    if not gpt.spec.is_gpt2_family:
+        return "its layers are those of the Llama family"
     if gpt.spec.gelu != "none":
         return "it uses GELU's tanh approximation"
     if gpt.spec.eps != 1e-5:

@@ -11,7 +11,8 @@ from rewardcli.models.decoders.base import Indices
 from rewardcli.models.decoders.compiled import linear
 from rewardcli.models.decoders.compiled.attention import LANES, attention_kernel, layer_norm
 from rewardcli.models.decoders.compiled.linear import Floats, Linear, aligned, padded
-from rewardcli.models.transformer import Transformer, rotate, rotation
+from rewardcli.models.rotary import Rotation, rotate
+from rewardcli.models.transformer import Transformer
 
 _FINISHES = {None: linear.SET, "gelu": linear.GELU, "gelu_tanh": linear.GELU_TANH}
 
@@ -30,7 +31,8 @@ class CompiledOperations:
     def __init__(self, gpt: Transformer) -> None:
         self._spec = spec = gpt.spec
         self._threads = share_threads()
-        self._attention, self._rotation = attention_kernel(spec.head_width), rotation(spec)
+        self._attention = attention_kernel(spec.head_width)
+        self._rotation = Rotation(spec) if spec.rotary_base else None
         self._buffers: dict[str, Floats] = {}
         self.pack(gpt)
 
@@ -68,6 +70,8 @@ class CompiledOperations:
         """The input of the output layer. `spans` say which slots of `cache` each token sees."""
         self._ids, self._positions, self._spans, self._cache = ids, positions, spans, cache
         self._keys_only = keys_only
+        if self._rotation:
+            self._turns = self._rotation.at(torch.from_numpy(positions)[:, None])
         self._views: dict[str, Floats] = {}
         self._scores = self.buffer("scores", self._threads, padded(self._spec.context + LANES))
         try:
@@ -106,7 +110,7 @@ class CompiledOperations:
         spec = self._spec
         if self._rotation:
             qk = torch.from_numpy(qkv)[:, : 2 * spec.width].view(len(qkv), 2 * spec.heads, -1)
-            qk.copy_(rotate(qk, *(table[self._positions, None] for table in self._rotation)))
+            qk.copy_(rotate(qk, *self._turns))
         out = self._activations("branch", spec.width)  # the norm's output has been used by now
         spans = self._spans
         if self._keys_only and layer == spec.layers - 1:
