@@ -70,6 +70,7 @@ def test_every_token_equals_the_naive_loops(runtime, model, settings):
         naive_sample(gpt, blocks[i // 5], k, numbers[i], sampling) for i, k in enumerate(crossover)
     ]
     decoder = gpt_decoder(gpt, runtime)
+    assert decoder.kernel == runtime.kernel
     for rows_per_batch in (99, 3):
         assert sample_blocks(decoder, blocks, keys, sampling, rows_per_batch).tolist() == expected
 
@@ -78,10 +79,20 @@ def test_every_token_equals_the_naive_loops(runtime, model, settings):
 @pytest.mark.parametrize("rows", [65, 704])
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_tokens_follow_the_models_distribution(runtime, rows, settings):
-    gpt, block = random_gpt(rows=rows, spread=0.4), np.array([[3, 7, 9]])
-    sampling = Sampling(vocab_size=rows - 5, **settings)
+    gpt = random_gpt(rows=rows, spread=0.4)
+    check_distribution(gpt, gpt_decoder(gpt, runtime), Sampling(vocab_size=rows - 5, **settings))
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("model", ["llama", "qwen", "mistral"])
+def test_the_llama_familys_tokens_follow_its_distribution(runtime, model):
+    gpt = random_gpt(spread=0.4, **MODELS[model])
+    check_distribution(gpt, gpt_decoder(gpt, runtime), Sampling(vocab_size=65))
+
+
+def check_distribution(gpt, decoder, sampling):
     keys = keys_for(1, 3, 12_000)
-    samples = sample_blocks(gpt_decoder(gpt, runtime), block, keys, sampling, 99_999)
+    samples = sample_blocks(decoder, np.array([[3, 7, 9]]), keys, sampling, 99_999)
     crossover = crossovers(keys, 3)
 
     def follows(prefix, tokens):
@@ -165,7 +176,7 @@ def test_logits_that_overflow_stop_the_run(runtime, settings, rows):
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
-@pytest.mark.parametrize("model", ["plain", "rotary"])
+@pytest.mark.parametrize("model", ["plain", "rotary", "qwen", "mistral"])
 @pytest.mark.parametrize("stops", [(), range(0, 65, 4)], ids=["limits", "stops"])
 def test_ragged_requests_equal_the_naive_loops(runtime, model, stops):
     gpt, sampling = random_gpt(**MODELS[model]), Sampling(vocab_size=65)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rewardcli.models.decoders.compiled import linear
-from rewardcli.models.decoders.compiled.linear import Linear, padded
+from rewardcli.models.decoders.compiled.linear import Linear, padded, paired
 
 FINISHES = {
     linear.SET: lambda y: y,
@@ -44,3 +44,14 @@ def test_gelu_is_as_exact_as_float32(finish):
     result = product(x, torch.ones(1, 1), None, finish).double()
     exact = FINISHES[finish](x.double())
     torch.testing.assert_close(result, exact, atol=5e-7, rtol=3e-7, equal_nan=True)
+
+
+@given(rows=st.integers(1, 14), inputs=st.integers(1, 20), hidden=st.integers(1, 70))
+def test_swiglu_of_any_width_matches_torch(rows, inputs, hidden):
+    torch.manual_seed(0)
+    x, weight = torch.randn(rows, inputs), torch.randn(2 * hidden, inputs)
+    bias, out = torch.randn(2 * hidden), np.ones((rows, padded(hidden)), np.float32)
+    Linear(paired(weight.numpy()), paired(bias.numpy()))(x.numpy(), out, linear.SWIGLU)
+    gate, up = F.linear(x, weight, bias).chunk(2, -1)
+    result = torch.from_numpy(out[:, :hidden])
+    torch.testing.assert_close(result, F.silu(gate) * up, atol=2e-5, rtol=1e-5)

@@ -145,7 +145,7 @@ class TorchDecoder(DenseDecoder):
 def gpt_decoder(gpt: Transformer, runtime: Runtime) -> Decoder:
     notes: tuple[str, ...] = ()
     # The compiled norm takes 8 numbers at a time.
-    if runtime.kernel == "compiled" and gpt.spec.is_gpt2_family and gpt.spec.width % 8 == 0:
+    if runtime.kernel == "compiled" and gpt.spec.width % 8 == 0:
         try:
             from rewardcli.models.decoders.compiled.decoder import CompiledDecoder  # slow to import
 

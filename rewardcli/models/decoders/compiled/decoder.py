@@ -32,7 +32,8 @@ class CompiledDecoder(Decoder):
 
     def cache_bytes(self, columns: int, tokens: float) -> float:
         spec = self._spec
-        return 4 * (tokens * 2 * spec.layers * spec.width + 6 * spec.width + spec.hidden)
+        activations = 2 * spec.width + spec.qkv_widths[0] + sum(spec.qkv_widths) + spec.hidden
+        return 4 * (tokens * spec.layers * sum(spec.qkv_widths[1:]) + activations)
 
     def prefill(self, texts: Tensor, rows: Rows) -> None:
         spec, (count, columns) = self._spec, texts.shape
@@ -43,7 +44,7 @@ class CompiledDecoder(Decoder):
             sizes[group] = lengths
         first_slot = np.cumsum(sizes) - sizes  # of each text, then of each row
 
-        shape = spec.layers, 2, spec.heads, int(sizes.sum()), spec.head_width
+        shape = spec.layers, 2, spec.kv_heads, int(sizes.sum()), spec.head_width
         self._cache = self._ops.buffer("cache", *shape)
         self._logits = self._ops.buffer("logits", len(rows.text), padded(spec.vocab_size))
         for group, lengths in groups:
@@ -91,7 +92,7 @@ class CompiledDecoder(Decoder):
         spans = np.stack(
             [slot, first_slot[parent[owner]], shared[owner], first_slot[owner], own + 1], 1
         )
-        cache = self._ops.buffer("cache", spec.layers, 2, spec.heads, len(ids), spec.head_width)
+        cache = self._ops.buffer("cache", spec.layers, 2, spec.kv_heads, len(ids), spec.head_width)
         for part in np.array_split(slot, -(-len(ids) // _PREFILL_TOKENS)):
             is_wanted = positions[part] >= first[owner[part]]
             spans[part, 0] -= part[0]

@@ -11,6 +11,7 @@ from rewardcli.models.decoders.compiled.simd import (
     Vec,
     exp,
     fma,
+    half_of,
     if_less,
     inlined,
     item,
@@ -24,7 +25,7 @@ from rewardcli.models.decoders.compiled.simd import (
 Floats = NDArray[np.float32]
 
 # How x @ weight.T + bias is stored: as it is, added to the output, or after an activation.
-SET, ADD, GELU, GELU_TANH = range(4)
+SET, ADD, GELU, GELU_TANH, SWIGLU = range(5)
 
 _HUGE_PAGE = 1 << 21
 _TILE_ROWS = 6
@@ -43,6 +44,14 @@ def padded(width: int) -> int:
     return -(-width // WIDE) * WIDE
 
 
+def paired(weight: Floats) -> Floats:
+    """Reorder [gate; up] for SWIGLU, so that each panel holds some gates and then their ups."""
+    hidden, rest = len(weight) // 2, weight.shape[1:]
+    halves = np.zeros((2, padded(hidden), *rest), np.float32)
+    halves[:, :hidden] = weight.reshape(2, hidden, *rest)
+    return halves.reshape(2, -1, WIDE // 2, *rest).swapaxes(0, 1).reshape(-1, *rest)
+
+
 class Linear:
     """Weights as panels [out / WIDE, in, WIDE], each of which is read from first to last."""
 
@@ -58,7 +67,7 @@ class Linear:
             self._bias[: self.outputs] = bias
 
     def __call__(self, x: Floats, out: Floats, finish: int = SET) -> None:
-        """x is [rows, >= in] and out is [rows, padded(out)], both contiguous."""
+        """x is [rows, >= in] and out is [rows, padded(out)], or half as wide for SWIGLU."""
         _multiply(x, self._panels, self._bias, out, finish)
 
 
@@ -93,7 +102,7 @@ def _band(
         else:
             sums = _tile(x, row, height, panels, panel * size, start, ahead, pace)
         for i in range(height):
-            _finish(sums[i], out, (row + i) * out.shape[1] + panel * WIDE, finish)
+            _finish(sums[i], out, (row + i) * out.shape[1], panel * WIDE, finish)
 
 
 @inlined
@@ -121,7 +130,12 @@ def _tile(
 
 
 @inlined
-def _finish(y: Vec, out: Floats, at: int, finish: int) -> None:
+def _finish(y: Vec, out: Floats, row_at: int, column: int, finish: int) -> None:
+    if finish == SWIGLU:
+        gate = half_of(y, 0)
+        store(out, row_at + column // 2, gate / (1.0 + exp(0.0 - gate)) * half_of(y, 1))
+        return
+    at = row_at + column
     if finish == ADD:
         y = y + load(out, at, WIDE)
     elif finish == GELU:

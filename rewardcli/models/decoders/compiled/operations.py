@@ -9,12 +9,19 @@ import torch
 from rewardcli.models.architecture import Activation, run_layers
 from rewardcli.models.decoders.base import Indices
 from rewardcli.models.decoders.compiled import linear
-from rewardcli.models.decoders.compiled.attention import LANES, attention_kernel, layer_norm
-from rewardcli.models.decoders.compiled.linear import Floats, Linear, aligned, padded
-from rewardcli.models.rotary import Rotation, rotate
+from rewardcli.models.decoders.compiled.attention import Cache, attention_kernel, within_window
+from rewardcli.models.decoders.compiled.linear import Floats, Linear, aligned, padded, paired
+from rewardcli.models.decoders.compiled.norms import head_norm_kernel, normalize, rotation_kernel
+from rewardcli.models.decoders.compiled.simd import LANES
+from rewardcli.models.rotary import Rotation
 from rewardcli.models.transformer import Transformer
 
-_FINISHES = {None: linear.SET, "gelu": linear.GELU, "gelu_tanh": linear.GELU_TANH}
+_FINISHES = {
+    None: linear.SET,
+    "gelu": linear.GELU,
+    "gelu_tanh": linear.GELU_TANH,
+    "swiglu": linear.SWIGLU,
+}
 
 
 def share_threads() -> int:
@@ -31,7 +38,6 @@ class CompiledOperations:
     def __init__(self, gpt: Transformer) -> None:
         self._spec = spec = gpt.spec
         self._threads = share_threads()
-        self._attention = attention_kernel(spec.head_width)
         self._rotation = Rotation(spec) if spec.rotary_base else None
         self._buffers: dict[str, Floats] = {}
         self.pack(gpt)
@@ -41,15 +47,25 @@ class CompiledOperations:
         self._norms: dict[str, tuple[Floats, Floats]] = {}
         self._linears: dict[str, Linear] = {}
         weights = {name: w.detach().contiguous().numpy() for name, w in gpt.weights.items()}
-        for name, part in self._spec.parts().items():
+        spec = self._spec
+        for name, part in spec.parts().items():
             weight = weights[f"{name}.weight"]
             bias = weights[f"{name}.bias"] if part.has_bias else None
             if part.kind == "table":
                 self._tables[name] = weight
             elif part.kind == "norm":
                 self._norms[name] = weight, np.zeros_like(weight) if bias is None else bias
+            elif spec.swiglu and name.endswith("mlp.c_fc"):
+                self._linears[name] = Linear(paired(weight), bias if bias is None else paired(bias))
             else:
                 self._linears[name] = Linear(weight, bias)
+        self._head_norms = [
+            np.stack(
+                [weights[f"h.{i}.attn.q_norm.weight"]] * spec.heads
+                + [weights[f"h.{i}.attn.k_norm.weight"]] * spec.kv_heads
+            )
+            for i in range(spec.layers if spec.qk_norm else 0)
+        ]
 
     def buffer(self, name: str, *shape: int) -> Floats:
         """Kept between calls, because fresh memory costs a page fault for each page."""
@@ -64,14 +80,15 @@ class CompiledOperations:
         ids: Indices,
         positions: Indices,
         spans: Indices,
-        cache: Floats,
+        cache: Cache,
         keys_only: bool = False,
     ) -> Floats:
         """The input of the output layer. `spans` say which slots of `cache` each token sees."""
-        self._ids, self._positions, self._spans, self._cache = ids, positions, spans, cache
+        self._ids, self._positions, self._cache = ids, positions, cache
+        self._spans = within_window(spans, self._spec.window) if self._spec.window else spans
         self._keys_only = keys_only
         if self._rotation:
-            self._turns = self._rotation.at(torch.from_numpy(positions)[:, None])
+            self._turns = [t.numpy() for t in self._rotation.at(torch.from_numpy(positions))]
         self._views: dict[str, Floats] = {}
         self._scores = self.buffer("scores", self._threads, padded(self._spec.context + LANES))
         try:
@@ -93,12 +110,13 @@ class CompiledOperations:
 
     def norm(self, name: str, x: Floats) -> Floats:
         out = self._activations("branch", self._spec.width)
-        layer_norm(x, *self._norms[name], self._spec.eps, out)
+        normalize(x, *self._norms[name], self._spec.eps, self._spec.norm == "layer", out)
         return out
 
     def linear(self, name: str, x: Floats, activation: Activation | None = None) -> Floats:
         layer = self._linears[name]
-        out = self._activations(name.rpartition(".")[2], layer.outputs)
+        width = layer.outputs // 2 if activation == "swiglu" else layer.outputs
+        out = self._activations(name.rpartition(".")[2], width)
         layer(x, out, _FINISHES[activation])
         return out
 
@@ -107,18 +125,18 @@ class CompiledOperations:
         return residual
 
     def attend(self, layer: int, qkv: Floats) -> Floats:
-        spec = self._spec
+        spec, width = self._spec, self._spec.head_width
+        if spec.qk_norm:
+            head_norm_kernel(width)(qkv, self._head_norms[layer], spec.eps)
         if self._rotation:
-            qk = torch.from_numpy(qkv)[:, : 2 * spec.width].view(len(qkv), 2 * spec.heads, -1)
-            qk.copy_(rotate(qk, *self._turns))
-        out = self._activations("branch", spec.width)  # the norm's output has been used by now
+            rotation_kernel(width)(qkv, spec.heads + spec.kv_heads, *self._turns)
+        out = self._activations("mixed", spec.heads * width)
         spans = self._spans
         if self._keys_only and layer == spec.layers - 1:
             # Nothing reads this output, so each token stores its key and attends only to itself.
-            spans = spans.copy()
-            spans[:, 3] += spans[:, 4] - 1
-            spans[:, 2], spans[:, 4] = 0, 1
-        self._attention(qkv, self._cache[layer], spans, self._scores, out)
+            spans = within_window(spans, 1)
+        attention = attention_kernel(width, self._cache.dtype == np.uint16)
+        attention(qkv, spec.heads // spec.kv_heads, self._cache[layer], spans, self._scores, out)
         return out
 
     def _activations(self, name: str, width: int) -> Floats:

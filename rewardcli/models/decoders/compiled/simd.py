@@ -3,6 +3,7 @@
 A vector may have any width: LLVM spreads it over the machine's registers.
 """
 
+import math
 import operator
 import sys
 from collections.abc import Callable
@@ -14,13 +15,19 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
 F = TypeVar("F", bound=Callable[..., Any])
 Vec = Any  # exists only inside compiled code
 
+LANES = 8
 # Two registers' worth: six rows of this fill twelve of AVX2's sixteen.
 WIDE = 32 if llvmlite.binding.get_host_cpu_features().get("avx512f") else 16
+# Without F16C, LLVM converts float16 by calling a library that numba does not link.
+HAS_FLOAT16 = "+f16c" in (
+    get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+)
 
 signed = cast(Callable[[int], int], np.int64)  # for the index of a `prange`, which is unsigned
 
@@ -96,12 +103,18 @@ def _call(builder: Any, name: str, result: Any, args: list[Any], **flags: Any) -
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **flags)
 
 
+def _as_stored(array: Any, width: int) -> Any:
+    """numba has no float16 arrays, so an array of uint16 stands for one."""
+    return ir.VectorType(ir.HalfType() if array.dtype == types.uint16 else _FLOAT, width)
+
+
 @_primitive
 def load(_: Any, array: Any, index: Any, width: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = ir.VectorType(_FLOAT, width.literal_value).as_pointer()
+        pointer = _as_stored(array, width.literal_value).as_pointer()
         address = builder.bitcast(_address(context, builder, signature, args), pointer)
-        return builder.load(address, align=4)
+        stored = builder.load(address, align=array.dtype.bitwidth // 8)
+        return builder.fpext(stored, ir.VectorType(_FLOAT, width.literal_value))
 
     return _VecType(width.literal_value)(array, index, width), emit
 
@@ -119,8 +132,11 @@ def item(_: Any, array: Any, index: Any) -> Any:
 @_primitive
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _address(context, builder, signature, args)
-        builder.store(args[2], builder.bitcast(address, args[2].type.as_pointer()), align=4)
+        stored = builder.fptrunc(args[2], _as_stored(array, vector.width))
+        address = builder.bitcast(
+            _address(context, builder, signature, args), stored.type.as_pointer()
+        )
+        builder.store(stored, address, align=array.dtype.bitwidth // 8)
 
     return types.void(array, index, vector), emit
 
@@ -144,13 +160,49 @@ def splat(_: Any, value: Any, width: Any) -> Any:
     return _VecType(width.literal_value)(value, width), emit
 
 
+def _part(builder: Any, vector: Any, start: int, width: int) -> Any:
+    lanes = ir.VectorType(_INT, width)(list(range(start, start + width)))
+    return builder.shuffle_vector(vector, vector, lanes)
+
+
+@_primitive
+def half_of(_: Any, vector: Any, which: Any) -> Any:
+    """The first (0) or the second (1) half of a vector."""
+    width = vector.width // 2
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _part(builder, args[0], which.literal_value * width, width)
+
+    return _VecType(width)(vector, which), emit
+
+
+def _sum(builder: Any, vector: Any) -> Any:
+    name = f"llvm.vector.reduce.fadd.v{vector.type.count}f32"
+    return _call(builder, name, _FLOAT, [_FLOAT(-0.0), vector], fastmath=("reassoc",))
+
+
 @_primitive
 def total(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        name = f"llvm.vector.reduce.fadd.v{vector.width}f32"
-        return _call(builder, name, _FLOAT, [_FLOAT(-0.0), args[0]], fastmath=("reassoc",))
+        return _sum(builder, args[0])
 
     return types.float32(vector), emit
+
+
+@_primitive
+def dot(_: Any, a: Any, b: Any) -> Any:
+    """As `total(a * b)`, but with fused multiply-adds, which round differently."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        step = math.gcd(a.width, 2 * LANES)
+        sums = None
+        for at in range(0, a.width, step):
+            x, y = (_part(builder, vector, at, step) for vector in args)
+            name = f"llvm.fmuladd.v{step}f32"
+            sums = _call(builder, name, x.type, [x, y, sums]) if sums else builder.fmul(x, y)
+        return _sum(builder, sums)
+
+    return types.float32(a, b), emit
 
 
 def _lanewise(operation: Callable[..., Any], *kinds: Any) -> Any:
