@@ -19,8 +19,9 @@ INTRODUCTION = """# Commands
 Generated from `--help` by `make docs`.
 
 Results go to stdout; progress, warnings and errors to stderr. Every command takes
-[`--json`](json.md) and `--debug`. Flags may be spelt with underscores, and choices in any letter
-case. Piped output is not wrapped unless `COLUMNS` is set, and a reader that leaves early, such as
+[`--json`](json.md), [`--config`](#flags-in-a-file) and `--debug`. Flags may be spelt with
+underscores, and choices in any letter case.
+Piped output is not wrapped unless `COLUMNS` is set, and a reader that leaves early, such as
 `head`, does not stop the work. If a flag that takes one value is given different ones, the last is
 used, with a warning.
 
@@ -28,6 +29,36 @@ The commands that rewardcli suggests are quoted for a POSIX shell. On Windows th
 both cmd.exe and PowerShell 7, except that a word holding `$`, `%`, a backtick or a double quote is
 quoted for PowerShell alone. That quoting is tested with a stand-in for the platform, and has never
 run on Windows.
+
+## Flags in a file
+
+`--config FILE` reads flags from a TOML file that has a table for each command.
+
+```toml
+[prepare]
+model = "out-shakespeare-char"
+max-blocks = 20
+top-k = 40
+tokenizer-option = { end_of_text = "$" }
+
+[inspect]
+dataset = "data/reward_dataset"
+strict = true
+```
+
+- A key is a flag without its dashes. A switch is `true` or `false`, and a flag that can be repeated
+  takes a list.
+- Arguments have keys too: `dataset` (`inspect`, `export`), `datasets` (`train`, `migrate`), `path`
+  (`detect`, `audit`), `paths` (`validate-bins`), `inputs` (`tokenize`), `files` (`score`), `models`
+  (`compare`), `report` (`audit`) and `folder` (`demo`).
+- What you type wins. It replaces a whole list, except that tokenizer options are merged by name. A
+  flag also sets aside the keys that it cannot be used with, with a note: `--data` does so to
+  `train-bin`, and `--prompt` to `prompts`.
+- `--unset KEY` ignores one key, so that the flag has its default. This turns off a saved switch.
+- Relative paths start from the current folder, as in flags, wherever the file is. `~` is your home
+  folder. No shell reads the file, so a glob works only where a quoted one would.
+- Every table is checked, whichever command runs. An unknown table or key is an error that names the
+  nearest known one. A value of the wrong type is an error too. The file is UTF-8, up to 1 MB.
 """
 
 

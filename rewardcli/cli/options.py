@@ -61,7 +61,7 @@ def tokenizer_choice(
 _TOKENIZER = "Tokenizer"
 _TEXT = "Reading text"
 _ROWS = "Documents, answers and chat"
-SAMPLES, MACHINE = "Samples", "Machine"
+SAMPLES, MACHINE, SAVED = "Samples", "Machine", "Saved flags"
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing result.")]

@@ -4,12 +4,16 @@ import errno
 import re
 from collections.abc import Iterator
 from copy import copy
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from rewardcli.cli.render.output import warnings_from_parser
+from rewardcli.cli.config_file import saved_flags, takes_path
+from rewardcli.cli.options import SAVED
+from rewardcli.cli.render.output import remarks_from_parser
 from rewardcli.errors import InputError
 from rewardcli.torchrun import is_follower
 
@@ -23,29 +27,44 @@ class Group(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> Any:
         # --debug may stand anywhere, and the error boundary has already read it.
         words = [_expand_tilde(word) for word in args if word != "--debug"] or args
-        return super().parse_args(ctx, _move_json_after_command(words))
+        return super().parse_args(ctx, _move_after_command(words))
 
 
 class Command(TyperCommand):
-    """One command. It makes the checks that hold for every command's flags and paths."""
+    """One command. It adds --config, and makes the checks that hold for all flags and paths."""
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self.params += _common_options()
 
     def get_params(self, ctx: Any) -> list[Any]:
         return _hide_switch_types(super().get_params(ctx))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        rest = super().parse_args(ctx, list(args))  # The parser empties the list that it is given.
-        ctx.meta["warnings"] = [] if is_follower() else list(self._repeated_flags(ctx, args))
+        # The parser empties the list that it is given, so each use gets a copy.
+        typed = self.make_parser(ctx).parse_args(list(args))[0]
+        if ctx.resilient_parsing or typed.get("help"):
+            return super().parse_args(ctx, list(args))
+        saved = ctx.meta["saved"] = saved_flags(ctx, typed)
+        ctx.default_map = {param.name: value for param, value in saved.values.items()}
+        if ctx.default_map.get("as_json"):
+            ctx.meta["json"] = not is_follower()
+        rest = super().parse_args(ctx, list(args))
+        for param, value in saved.values.items():
+            if param.metavar == "KEY=VALUE" and typed.get(param.name):
+                ctx.params[param.name] = [*value, *typed[param.name]]  # The last of a key wins.
+        ctx.meta["warnings"] = [*self._repeated_flags(ctx, args), *saved.warnings]
         return rest
 
     def invoke(self, ctx: Any) -> Any:
-        for param in self.params:
+        for param in filter(takes_path, self.params):
             value = ctx.params.get(param.name)
-            # A model or a tokenizer is a string, because it may also be a name on the hub.
-            is_path = param.metavar in ("MODEL", "PATH")
             for item in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(item, Path) or (item and is_path):
+                if item:
                     _refuse_link_loop(Path(item))
-        with warnings_from_parser(ctx.meta["warnings"]):
+        saved = ctx.meta["saved"]
+        remarks = ([], []) if is_follower() else (ctx.meta["warnings"], saved.notes)
+        with remarks_from_parser(*remarks), saved.named_in_errors():
             return super().invoke(ctx)
 
     def _repeated_flags(self, ctx: Any, args: list[str]) -> Iterator[str]:
@@ -67,6 +86,32 @@ class Command(TyperCommand):
                 )
 
 
+@cache
+def _common_options() -> list[Any]:
+    """The options that every command has, and that no command's function receives."""
+    common: dict[str, Any] = {"expose_value": False, "rich_help_panel": SAVED}
+
+    def declare(
+        config: Path | None = typer.Option(  # noqa: B008
+            None,
+            metavar="FILE",
+            help="Read flags from this TOML file, which has a table for each command. Flags that"
+            " you type win over it.",
+            **common,
+        ),
+        unset: list[str] | None = typer.Option(  # noqa: B008
+            None,
+            metavar="KEY",
+            help="Ignore the saved value of this flag, and use its default.",
+            **common,
+        ),
+    ) -> None: ...
+
+    holder = typer.Typer(add_completion=False)
+    holder.command()(declare)
+    return typer.main.get_command(holder).params
+
+
 def _refuse_link_loop(path: Path) -> None:
     try:
         path.stat()
@@ -85,14 +130,17 @@ def _hide_switch_types(params: list[Any]) -> list[Any]:
     return params
 
 
-def _move_json_after_command(words: list[str]) -> list[str]:
-    """--json belongs to the command, but people also type it before the command's name."""
-    command = next((i for i, word in enumerate(words) if not word.startswith("-")), len(words))
-    before, rest = words[:command], words[command:]
-    if "--json" not in before or len(words) == 1:
-        return words
-    before.remove("--json")
-    return [*before, rest[0], "--json", *rest[1:]] if rest else before
+def _move_after_command(words: list[str]) -> list[str]:
+    """--json and --config belong to the command, but people also type them before its name."""
+    before: list[str] = []
+    moved: list[str] = []
+    rest = list(words)
+    while rest and rest[0].startswith("-"):
+        count = 2 if rest[0] == "--config" else 1
+        belongs_to_command = rest[0].partition("=")[0] in ("--json", "--config")
+        (moved if belongs_to_command else before).extend(rest[:count])
+        del rest[:count]
+    return [*before, rest[0], *moved, *rest[1:]] if rest else before or words
 
 
 def _expand_tilde(word: str) -> str:

@@ -20,7 +20,9 @@ _UNSAFE = re.compile(
     "[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 _PIPED_WIDTH = 10_000
-_PARSER_WARNINGS: ContextVar[Sequence[str]] = ContextVar("parser_warnings", default=())
+_PARSER_REMARKS: ContextVar[tuple[Sequence[str], Sequence[str]]] = ContextVar(
+    "parser_remarks", default=((), ())
+)
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _ASCII = str.maketrans(
     {"┃": ">>>", "↵": "\\n", "…": "...", "█": "#"} | dict(zip("▁▂▃▄▅▆▇", "_.:-=+*", strict=True))
@@ -83,7 +85,8 @@ class Output:
         self.as_json = as_json
         self.stdout: Console = _Console()
         self.stderr: Console = _Console(stderr=True)
-        self._remarks: dict[str, list[str]] = {"warnings": [*_PARSER_WARNINGS.get()], "notes": []}
+        warnings, notes = _PARSER_REMARKS.get()
+        self._remarks = {"warnings": list(warnings), "notes": list(notes)}
 
     @property
     def chart_width(self) -> int:
@@ -165,14 +168,14 @@ class Output:
 
 
 @contextmanager
-def warnings_from_parser(warnings: Sequence[str]) -> Iterator[None]:
-    """Print warnings from before the command began, and add them to its JSON result."""
-    Output().remarks(warnings)
-    token = _PARSER_WARNINGS.set(warnings)
+def remarks_from_parser(warnings: Sequence[str], notes: Sequence[str]) -> Iterator[None]:
+    """Print remarks from before the command began, and add them to its JSON result."""
+    Output().remarks(warnings, notes)
+    token = _PARSER_REMARKS.set((warnings, notes))
     try:
         yield
     finally:
-        _PARSER_WARNINGS.reset(token)
+        _PARSER_REMARKS.reset(token)
 
 
 def glyphs(out: Output, drawing: str) -> str:
