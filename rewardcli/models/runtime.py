@@ -21,6 +21,9 @@ class Runtime:
     precision: str = "float32"
     kernel: str = "torch"
     """Either "torch" or, for the CPU kernels, "compiled"."""
+    kv_cache: str | None = None
+    """The compiled kernels keep keys and values in "float16", or with "auto" may change to that
+    after `Decoder.try_half_cache`. With None, they are in the model's precision."""
 
     @property
     def dtype(self) -> torch.dtype:

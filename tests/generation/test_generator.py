@@ -19,6 +19,7 @@ from rewardcli.generation.generator import Generator
 from rewardcli.generation.plan import SplitPlan, crossovers
 from rewardcli.generation.request import Request, uniforms
 from rewardcli.models.architecture import RotaryScaling
+from rewardcli.models.decoders.compiled.simd import HAS_FLOAT16
 from rewardcli.models.decoders.dense import gpt_decoder
 from rewardcli.models.runtime import Runtime
 
@@ -88,6 +89,18 @@ def test_tokens_follow_the_models_distribution(runtime, rows, settings):
 def test_the_llama_familys_tokens_follow_its_distribution(runtime, model):
     gpt = random_gpt(spread=0.4, **MODELS[model])
     check_distribution(gpt, gpt_decoder(gpt, runtime), Sampling(vocab_size=65))
+
+
+@pytest.mark.skipif(not HAS_FLOAT16, reason="this CPU cannot convert float16")
+@pytest.mark.parametrize("model", ["plain", "qwen"])
+def test_a_float16_cache_keeps_the_greedy_tokens_and_the_distribution(model):
+    gpt, greedy = random_gpt(**MODELS[model]), Sampling(vocab_size=65, temperature=0)
+    decoder = gpt_decoder(gpt, Runtime(device=CPU, kernel="compiled", kv_cache="float16"))
+    assert decoder.kv_cache == "float16"
+    requests = ragged_requests(40, 65, 16)
+    written = [ids.tolist() for ids in Generator(decoder).generate(requests, greedy)]
+    assert written == [naive_continuation(gpt, request, greedy) for request in requests]
+    check_distribution(gpt, decoder, Sampling(vocab_size=65))
 
 
 def check_distribution(gpt, decoder, sampling):

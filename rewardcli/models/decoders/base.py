@@ -112,6 +112,10 @@ class Decoder(ABC):
     bos: int | None = None
     """The id that its caller must put before each sequence."""
     kernel = "torch"
+    kv_cache: str | None = None
+    """The precision of its KV cache, if that is not the precision of the model."""
+    is_batch_invariant = False
+    """Whether a row's logits are the same, bit for bit, in any batch."""
     notes: tuple[str, ...] = ()
     """Why it takes a slower path than the one that was asked for."""
 
@@ -119,6 +123,9 @@ class Decoder(ABC):
     def chunk_tokens(self) -> int:
         """The most positions in one chunk of logits from `read`: 32 MB, or 256 MB on a GPU."""
         return max(1, (1 << (23 if self.device.type == "cpu" else 26)) // self.vocab_size)
+
+    def try_half_cache(self, sequences: Sequence[Indices], temperature: float) -> None:  # noqa: B027
+        """Change to a float16 KV cache if it has one, and if these sequences show it harmless."""
 
     @abstractmethod
     def read(self, passages: Sequence[Passage]) -> Iterator[Tensor]:
