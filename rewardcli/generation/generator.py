@@ -1,5 +1,6 @@
 """Continues prompts with a model. It knows only ids, and its randomness comes with each request."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
@@ -23,7 +24,49 @@ _MOST_CPU_ROWS, _MOST_GPU_ROWS = 640, 32768  # larger batches are no faster
 _MOST_READ_TOKENS = 1 << 15
 
 
-class Generator:
+class BaseGenerator(ABC):
+    """What can be asked of a model, whether it runs in this process or on a server."""
+
+    vocab_size: int
+    bos: int | None
+    """The id that the model sees before every prompt and sequence, if any. It may be set."""
+    kernel: str
+    notes: Sequence[str]
+
+    @property
+    @abstractmethod
+    def context(self) -> int | None:
+        """The most tokens that it can read. A prompt and its new tokens may be one longer."""
+
+    @abstractmethod
+    def generate(
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        on_tokens: Callable[[int], None] = lambda count: None,
+    ) -> list[Integers]:
+        """Each request's new ids, with the stop id if one ended it."""
+
+    def check_requests(self, lengths: Integers, limits: Integers) -> None:
+        if limits.min() < 0:
+            raise InputError("The limit on new tokens cannot be negative.")
+        if lengths.min() == 0:
+            raise InputError("The model cannot continue an empty prompt.")
+
+    def check_input(self, sequences: Sequence[Integers], longest: int, most: int | None) -> None:
+        """The compiled kernels check no bounds, and nor does every server, so this must."""
+        if most and longest > most:
+            raise InputError(
+                f"The model would have to read {longest:,} tokens, but its context is {most:,}."
+            )
+        ids = np.concatenate(sequences)
+        if len(outside := ids[(ids < 0) | (ids >= self.vocab_size)]):
+            raise InputError(
+                f"The id {outside[0]:,} is outside the model's vocabulary of {self.vocab_size:,}."
+            )
+
+
+class Generator(BaseGenerator):
     """Owns batching, memory, and the sharing of work between prompts with a common text."""
 
     def __init__(self, decoder: Decoder, *, memory: int | None = None) -> None:
@@ -31,14 +74,12 @@ class Generator:
         self._decoder, self.device = decoder, decoder.device
         self.vocab_size, self.kernel, self.notes = decoder.vocab_size, decoder.kernel, decoder.notes
         self.bos = decoder.bos
-        """The id that the model sees before every prompt and sequence, if any. It may be set."""
         self._given_memory = memory
         most_rows = _MOST_CPU_ROWS if self.device.type == "cpu" else _MOST_GPU_ROWS
         self._batch_size = BatchSize(most_rows, self.device)
 
     @property
     def context(self) -> int | None:
-        """The most tokens that it can read. A prompt and its new tokens may be one longer."""
         return self._decoder.context and self._decoder.context - (self.bos is not None)
 
     @property
@@ -69,11 +110,9 @@ class Generator:
             return []
         everything = Batch.of(requests, self.bos)
         ends = everything.length + everything.limit
-        if everything.limit.min() < 0:
-            raise InputError("The limit on new tokens cannot be negative.")
-        if everything.length.min() == 0:
-            raise InputError("The model cannot continue an empty prompt.")
-        self._check(everything.texts, int(ends.max()) - 1)  # the last token is never an input
+        self.check_requests(everything.length, everything.limit)
+        longest = int(ends.max()) - 1  # the last token is never an input
+        self.check_input(everything.texts, longest, self._decoder.context)
 
         # The longest go first, and the requests of one text stay together.
         text_end = np.zeros(len(everything.texts), np.int64)
@@ -109,7 +148,8 @@ class Generator:
         passages = passages_of(sequences, parent, shared, self.bos)
         if not passages:
             return
-        self._check([p.ids for p in passages], max(len(p.ids) for p in passages))
+        inputs = [passage.ids for passage in passages]
+        self.check_input(inputs, max(map(len, inputs)), self._decoder.context)
         most_tokens = min(_MOST_READ_TOKENS, self._memory / self._decoder.cache_bytes(1, 1))
         yield from read_in_batches(self._decoder, passages, most_tokens, self._batch_size)
 
@@ -141,18 +181,6 @@ class Generator:
             return decode(self._decoder, batch, sampling, on_tokens)
         finally:
             self._decoder.release()
-
-    def _check(self, sequences: Sequence[Integers], longest: int) -> None:
-        """The compiled kernels check no bounds, so this must."""
-        if (context := self._decoder.context) and longest > context:
-            raise InputError(
-                f"The model would have to read {longest:,} tokens, but its context is {context:,}."
-            )
-        ids = np.concatenate(sequences)
-        if len(outside := ids[(ids < 0) | (ids >= self.vocab_size)]):
-            raise InputError(
-                f"The id {outside[0]:,} is outside the model's vocabulary of {self.vocab_size:,}."
-            )
 
 
 def open_generator(

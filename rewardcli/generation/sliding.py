@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from rewardcli.generation.draw import Sampling
-from rewardcli.generation.generator import Generator
+from rewardcli.generation.generator import BaseGenerator
 from rewardcli.generation.request import Integers, Request
 
 
 def generate_any_length(
-    generator: Generator,
+    generator: BaseGenerator,
     requests: Sequence[Request],
     sampling: Sampling,
     on_tokens: Callable[[int], None] = lambda count: None,

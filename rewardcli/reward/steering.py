@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from rewardcli.generation.draw import Sampling
-from rewardcli.generation.generator import Generator
+from rewardcli.generation.generator import BaseGenerator
 from rewardcli.generation.request import Integers, Request, derive, uniforms
 from rewardcli.generation.sliding import generate_any_length
 from rewardcli.reward.boundary.model import BoundaryModel
@@ -30,7 +30,7 @@ class Steering:
 
     def generate(
         self,
-        generator: Generator,
+        generator: BaseGenerator,
         requests: Sequence[Request],
         sampling: Sampling,
         on_tokens: Callable[[int], None] = lambda count: None,

@@ -1,0 +1,1 @@
+"""Sampling through an inference server that takes and returns ids: vLLM, SGLang or llama.cpp."""
