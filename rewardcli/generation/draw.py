@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _CPU_FLOATS = 1 << 20  # in one piece; larger temporary tensors do not stay in the CPU's cache
+_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,17 +42,25 @@ def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
         logits = logits.masked_fill(logits < lowest, -math.inf)
     probs = logits.softmax(-1)
     if sampling.top_p is not None and sampling.top_p < 1:
-        ranked = _descending(probs)
+        ranked = _likeliest(probs, sampling.top_p)
         short = (ranked.cumsum(-1)[..., :-1] < sampling.top_p).sum(-1, keepdim=True)
         probs = probs.masked_fill(probs < ranked.gather(-1, short), 0)
         probs /= probs.sum(-1, keepdim=True)
     return probs
 
 
-def _descending(probs: Tensor) -> Tensor:
-    if probs.device.type == "cpu":  # NumPy's vectorised sort is ten times faster than torch's
-        return torch.from_numpy(np.sort(probs.numpy())).flip(-1)
-    return probs.sort(descending=True).values
+def _likeliest(probs: Tensor, top_p: float) -> Tensor:
+    """The probabilities in descending order, or at least as many of them as add up to `top_p`."""
+    if probs.device.type != "cpu":
+        return probs.sort(descending=True).values
+    # NumPy's vectorised sort is ten times faster than torch's.
+    values, size = probs.numpy(), probs.shape[-1]
+    # Those under this floor add up to less than 1 - top_p, with room for the softmax's rounding.
+    floor = (1 - top_p - _ROUNDING) / size
+    count = max(1, np.count_nonzero(values >= floor, axis=-1).max())
+    if count < size // 2:
+        values = np.partition(values, -count)[..., -count:]
+    return torch.from_numpy(np.sort(values)).flip(-1)
 
 
 def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:

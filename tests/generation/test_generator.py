@@ -167,6 +167,16 @@ def test_a_token_of_no_weight_is_never_drawn(dtype, size, number, seed):
     assert tokens.item() in logits.topk(2).indices
 
 
+@given(st.integers(2, 3000), st.floats(0.1, 8), st.floats(0.01, 0.999), st.integers(0, 99))
+def test_top_p_keeps_the_tokens_that_a_full_sort_would(size, spread, top_p, seed):
+    logits = torch.randn(3, size, generator=torch.Generator().manual_seed(seed)) * spread
+    probs = logits.softmax(-1)
+    ranked = probs.sort(descending=True).values
+    lowest = ranked.gather(-1, (ranked.cumsum(-1)[:, :-1] < top_p).sum(-1, keepdim=True))
+    kept = probabilities(logits, Sampling(vocab_size=size, top_p=top_p)) > 0
+    assert torch.equal(kept, probs >= lowest)
+
+
 def test_a_tiny_temperature_is_greedy():
     logits = torch.randn(50, 50_000, generator=torch.Generator().manual_seed(0)) * 100
     tokens, sound = draw(

@@ -1,6 +1,5 @@
 """The float16 KV cache: when `--precision auto` takes it, and what stays true if it does."""
 
-
 import numpy as np
 import pytest
 import torch
