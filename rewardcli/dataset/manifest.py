@@ -56,6 +56,23 @@ class Settings(Record):
     max_blocks: int | None
 
 
+class InputsRecord(Record):
+    """The flags that the other records do not keep, as they were given to `prepare`."""
+
+    data_path: str | None = None
+    train_bin: str | None = None
+    val_bin: str | None = None
+    input_mode: str | None = None
+    tokenization: str = "auto"
+    meta_path: str | None = None
+    tokenizer_path: str | None = None
+    tokenizer_options: dict[str, str] = Field(default_factory=dict)
+    chat_template: str | None = None
+    block_size: int | None = None
+    bos: bool | None = None
+    memory: str | None = None
+
+
 class RunRecord(Record):
     """How the model was run. A resumed run goes on in the same way."""
 
@@ -108,6 +125,8 @@ class Manifest(VersionedRecord):
     migrated_from: int | None = None
     rows: RowsRecord | None = None
     """None when the rows are blocks."""
+    inputs: InputsRecord | None = None
+    """None if release 0.1.0 made the dataset, or if `prepare` did not."""
 
     @classmethod
     def newest_version(cls) -> int:

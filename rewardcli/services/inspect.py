@@ -25,6 +25,7 @@ from rewardcli.quality.overlap import baseline, leakage
 from rewardcli.quality.preview import Preview, preview, require_index
 from rewardcli.quality.shortcuts import crossovers, crossovers_of_rows, drift, shortcuts
 from rewardcli.quality.variety import variety
+from rewardcli.services.prepare.recorded import Making
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 from rewardcli.tokenization.info import TokenizationInfo
@@ -117,6 +118,8 @@ class Inspection:
     rows: str
     """The kind of rows: blocks, documents, answers or chat."""
     provenance: dict[str, str]
+    command: str | None
+    """The `prepare` command that made it. None if its manifest does not say."""
     splits: tuple[SplitSummary, ...]
     checks: tuple[Check, ...]
     previews: tuple[Preview, ...]
@@ -204,6 +207,7 @@ def inspect_dataset(
     if found.evidence:
         facts["evidence"] = found.evidence
     ok, verdict = _verdict(checks, strict)
+    making = Making.of(dataset.manifest)
     return Inspection(
         ok=ok,
         verdict=verdict,
@@ -211,6 +215,7 @@ def inspect_dataset(
         format_version=dataset.version,
         rows=dataset.rows.kind if dataset.rows else "blocks",
         provenance=facts,
+        command=making.command(dataset.folder) if making else None,
         splits=tuple(_summary(data, scanned) for data in dataset.splits.values()),
         checks=tuple(checks),
         previews=tuple(previews),

@@ -13,6 +13,7 @@ from rewardcli.torchrun import is_one_of_several
 
 if TYPE_CHECKING:
     from rewardcli.services.prepare.config import RewardDataConfig
+    from rewardcli.services.prepare.repeat import Original
     from rewardcli.services.prepare.report import Report
 
 
@@ -21,6 +22,7 @@ def _option(*flags: str, metavar: str, help: str, panel: str | None = None) -> A
 
 
 def prepare(
+    ctx: typer.Context,
     model: o.Model = None,
     data: Annotated[
         Path | None,
@@ -61,6 +63,15 @@ def prepare(
             "--dry-run", help="Show the plan and estimate how long it would take. Write nothing."
         ),
     ] = False,
+    from_dataset: Annotated[
+        Path | None,
+        _option(
+            "--from",
+            metavar="DATASET",
+            help="Make this dataset again from its manifest. Any other flag is taken as a change.",
+            panel=o.SAVED,
+        ),
+    ] = None,
     per_document: o.PerDocument = False,
     prompt_field: o.PromptField = None,
     answer_field: o.AnswerField = None,
@@ -168,7 +179,15 @@ def prepare(
         threads=threads,
     )
     out = Output(as_json)
-    report = run_and_show(config, out)
+    if from_dataset:
+        from rewardcli.services.prepare.repeat import open_original
+
+        original = open_original(from_dataset, config, ctx.meta["saved"].chosen)
+        with original.named_in_errors():
+            report = run_and_show(original.config, out, original)
+        config = original.config_for(report.repeats) if report.repeats else config
+    else:
+        report = run_and_show(config, out)
     if report.rank == 0:
         from rewardcli.services.prepare.config import arguments_of
 
@@ -177,7 +196,9 @@ def prepare(
         out.next(real_run if dry_run else command("inspect", report.output_dir))
 
 
-def run_and_show(config: "RewardDataConfig", out: Output) -> "Report":
+def run_and_show(
+    config: "RewardDataConfig", out: Output, original: "Original | None" = None
+) -> "Report":
     from rewardcli.services.prepare.validation import ConfigurationValidator
 
     # Check the flags before the slow import of torch. Under torchrun the service checks them
@@ -185,6 +206,7 @@ def run_and_show(config: "RewardDataConfig", out: Output) -> "Report":
     if not is_one_of_several():
         ConfigurationValidator().check(config)
     from rewardcli.services.prepare.run import prepare as service
+    from rewardcli.services.prepare.run import repeat
 
     shown: list[str] = []
     with Bar(out) as bar:
@@ -194,7 +216,10 @@ def run_and_show(config: "RewardDataConfig", out: Output) -> "Report":
             show_plan(out, config, plan)
             shown.extend([*plan.warnings, *plan.notes])
 
-        report = service(config, progress=bar, on_plan=on_plan)
+        if original:
+            report = repeat(original, progress=bar, on_plan=on_plan)
+        else:
+            report = service(config, progress=bar, on_plan=on_plan)
     if report.rank == 0:
         # An up-to-date dataset shows no plan, and loading the model may add a note.
         warnings = [text for text in report.warnings if text not in shown]

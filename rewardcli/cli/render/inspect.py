@@ -62,7 +62,10 @@ def side_cells(report: Inspection) -> list[tuple[str, ...]]:
 
 def show_report(out: Output, report: Inspection, whole_samples: bool) -> None:
     known = [(label.capitalize(), value) for label, value in report.provenance.items()]
-    out.show(facts([("Dataset", plain(report.dataset, "bold")), *known]), "")
+    out.show(facts([("Dataset", plain(report.dataset, "bold")), *known]))
+    if report.command:
+        out.next(report.command, "Made by")
+    out.show("")
     out.show(_table(split_headers(report), [split_cells(split) for split in report.splits]), "")
     if parts := part_cells(report):
         out.show(_table(PART_HEADERS, parts), "")

@@ -37,6 +37,9 @@ def _body(report: Inspection) -> Iterator[Html]:
     yield tag("h2", "Dataset")
     known = report.provenance.items()
     yield tag("table", *(tag("tr", tag("th", k.capitalize()), tag("td", v)) for k, v in known))
+    if report.command:
+        yield tag("p", "Made by:", class_="note")
+        yield tag("pre", report.command)
     yield numbers(split_headers(report), [split_cells(split) for split in report.splits])
     if parts := part_cells(report):
         yield numbers(PART_HEADERS, parts)

@@ -33,6 +33,8 @@ def show_plan(out: Output, config: "RewardDataConfig", plan: "Report") -> None:
         "Sampling": ", ".join([*sampling, f"seed {config.seed}"]),
         "Machine": ", ".join(machine + [f"{plan.ranks} ranks"] * (plan.ranks > 1)),
     }
+    if repeats := plan.repeats:
+        rows["Repeats"] = f"{repeats.dataset}: {'; '.join(repeats.changes) or 'no changes'}"
     out.show(facts(rows.items()), "")
     out.remarks(plan.warnings, plan.notes)
     total = sum(plan.samples.values())
@@ -85,4 +87,6 @@ def outcome(report: "Report") -> Text:
         rate = report.generated_tokens / report.sampling_seconds
         headline = f"Wrote {total:,} samples to {report.output_dir}"
         detail = f"in {duration(report.sampling_seconds)} ({rate:,.0f} tokens/s)."
-    return Text.assemble(plain(headline, "bold green"), " ", detail)
+        if report.repeats and report.repeats.same_bytes:
+            detail += f" The data has the same bytes as {report.repeats.dataset}."
+    return Text.assemble(plain(headline, "bold green"), " ", plain(detail))

@@ -18,6 +18,7 @@ from rewardcli.dataset.writer import SplitWriter, publish_dataset
 from rewardcli.files import sha256
 from rewardcli.generation.plan import RowPlan, SplitPlan
 from rewardcli.services.prepare.job import Job
+from rewardcli.services.prepare.recorded import inputs_of
 from rewardcli.tokenization.base import Ids
 
 
@@ -130,6 +131,7 @@ class Assembly:
             settings=record.identity.settings,
             run=record.run,
             rows=rows,
+            inputs=inputs_of(config, record.run, job.model.bos),
         )
         publish_dataset(Path(config.output_dir), manifest)
 

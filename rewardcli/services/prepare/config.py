@@ -13,7 +13,12 @@ from rewardcli.files import StrPath
 from rewardcli.tokenization.detection import TokenizerChoice
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt])(i?)b?", re.IGNORECASE)
-_SHORT_FLAGS = {"model_path": "--model", "input_mode": "--mode", "data_path": "--data"}
+_SHORT_FLAGS = {
+    "model_path": "--model",
+    "input_mode": "--mode",
+    "data_path": "--data",
+    "tokenizer_options": "--tokenizer-option",
+}
 
 
 @dataclass(frozen=True)

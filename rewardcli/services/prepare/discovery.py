@@ -33,9 +33,10 @@ class Candidate:
         return self.corpus.train[0].parent
 
 
-def discover(config: RewardDataConfig) -> Candidate:
+def discover(config: RewardDataConfig, revision: str | None = None) -> Candidate:
     rejected: list[str] = []
-    models = [open_base_model(config.model_path)] if config.model_path else _models(rejected)
+    name = config.model_path
+    models = [open_base_model(name, revision)] if name else _models(rejected)
     given = given_corpus(config)
     corpora = [given] if given else _corpora(config.input_mode, text_options_of(config))
     candidates = [Candidate(model, corpus) for model in models for corpus in corpora]

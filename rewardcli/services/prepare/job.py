@@ -21,6 +21,7 @@ from rewardcli.models.loading import evidence_of
 from rewardcli.progress import Progress
 from rewardcli.services.prepare.config import RewardDataConfig
 from rewardcli.services.prepare.discovery import corpus_options, discover
+from rewardcli.services.prepare.repeat import Repetition
 from rewardcli.services.prepare.validation import ConfigurationValidator, corpus_warnings
 from rewardcli.tokenization.base import Ids, id_dtype
 from rewardcli.tokenization.detection import Detection
@@ -41,6 +42,8 @@ class Job:
     """None when the rows are blocks."""
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
+    repeats: Repetition | None = None
+    """How it compares with the dataset of --from."""
 
     @property
     def block_size(self) -> int:
@@ -150,9 +153,10 @@ def _hash_rows(plan: RowPlan, progress: Progress) -> str:
     return digest.hexdigest()
 
 
-def plan_job(config: RewardDataConfig, progress: Progress) -> Job:
+def plan_job(config: RewardDataConfig, progress: Progress, revision: str | None = None) -> Job:
+    """`revision` pins a hub model to one commit."""
     warnings = list(ConfigurationValidator().check(config))
-    found = discover(config)
+    found = discover(config, revision)
     model, corpus = found.model, found.corpus
     warnings += [*model.warnings, *corpus_warnings(config, corpus)]
     if config.bos is not None:

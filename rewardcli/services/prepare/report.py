@@ -7,6 +7,7 @@ from rewardcli.corpus.layout import TextCorpus
 from rewardcli.models.runtime import Runtime
 from rewardcli.services.prepare import ranks
 from rewardcli.services.prepare.job import Job
+from rewardcli.services.prepare.repeat import Repetition
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,8 @@ class Report:
     """The time for prefill, decoding and writing. Loading is not counted."""
     estimated_seconds: float | None = None
     """How long the real run would take. Only a dry run sets it."""
+    repeats: Repetition | None = None
+    """Only --from sets it."""
 
 
 def report_of(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
@@ -99,4 +102,5 @@ def report_of(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
         warnings=job.warnings,
         notes=job.notes,
         dry_run=job.config.dry_run,
+        repeats=job.repeats,
     )

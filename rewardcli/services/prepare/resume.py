@@ -12,6 +12,7 @@ from rewardcli.dataset.writer import descriptions, update_descriptions
 from rewardcli.errors import DatasetError, OutputError, RewardDataPrepError
 from rewardcli.files import check_folder, sha256
 from rewardcli.services.prepare.config import RewardDataConfig, flag_of
+from rewardcli.services.prepare.recorded import Making
 from rewardcli.units import size
 
 _ELSEWHERE = "Or keep it, and choose another --output-dir."
@@ -128,19 +129,9 @@ def _why_not_this_dataset(folder: Path, identity: Identity, config: RewardDataCo
         dataset = open_dataset(folder)
     except RewardDataPrepError as error:
         return f"which does not open: {error.message}"
-    made = dataset.manifest
-    if not (
-        made and made.model and made.corpus and made.settings and made.run and made.tokenization
-    ):
+    if (made := Making.of(dataset.manifest)) is None:
         return "with no record of how it was made."
-    recorded = Identity(
-        model=made.model,
-        tokenization=made.tokenization,
-        ids_sha256=made.corpus.ids_sha256,
-        settings=made.settings,
-        rows=made.rows,
-    )
-    changes = differences(recorded, identity, made.run.precision, config.precision)
+    changes = differences(made.identity, identity, made.run.precision, config.precision)
     if changes := changes + _bos_differences(made.run, config):
         return f"and this run differs: {'; '.join(changes)}."
     damaged = _first_damaged(dataset)

@@ -18,6 +18,7 @@ from rewardcli.services.prepare.assembly import Assembly
 from rewardcli.services.prepare.config import RewardDataConfig, command_of
 from rewardcli.services.prepare.engine import Engine, pick_runtime
 from rewardcli.services.prepare.job import Job, plan_job
+from rewardcli.services.prepare.repeat import Original
 from rewardcli.services.prepare.report import Report, report_of
 from rewardcli.services.prepare.resume import (
     check_space,
@@ -46,12 +47,36 @@ def prepare(
 
     Under torchrun, call this on every rank.
     """
+    return _run(config, None, progress, on_plan)
+
+
+def repeat(
+    original: Original, *, progress: Progress = silent, on_plan: OnPlan = lambda plan: None
+) -> Report:
+    """Make a dataset again, and say whether the result has the same bytes."""
+    report = _run(original.config, original, progress, on_plan)
+    if report.repeats is None or report.dry_run:
+        return report
+    repeats = replace(report.repeats, same_bytes=original.has_bytes_of(report.output_dir))
+    if repeats.same_bytes or repeats.changes:
+        return replace(report, repeats=repeats)
+    warning = (
+        f"The settings are those of {original.path}, but some bytes differ. Float rounding can "
+        "change a sampled token on another processor, thread count or version of torch."
+    )
+    return replace(report, repeats=repeats, warnings=(*report.warnings, warning))
+
+
+def _run(
+    config: RewardDataConfig, original: Original | None, progress: Progress, on_plan: OnPlan
+) -> Report:
+    revision = original.revision if original else None
     with ranks.join(config.threads) as team:
         if team.rank:
-            return _follow(config, team)
+            return _follow(plan_job(config, silent, revision), team)
         outcome = "failed"
         try:
-            report = _lead(plan_job(config, progress), team, progress, on_plan)
+            report = _lead(plan_job(config, progress, revision), original, team, progress, on_plan)
             outcome = "done"
             return report
         finally:
@@ -59,11 +84,18 @@ def prepare(
             team.post("finished", outcome)
 
 
-def _lead(job: Job, team: ranks.Team, progress: Progress, on_plan: OnPlan) -> Report:
+def _lead(
+    job: Job, original: Original | None, team: ranks.Team, progress: Progress, on_plan: OnPlan
+) -> Report:
     """Rank 0's part: keep a dataset that is up to date, or sample what is missing and publish."""
-    config, folder = job.config, Path(job.config.output_dir)
-    plan = report_of(job, pick_runtime(job, team.local_rank), team)
+    runtime = pick_runtime(job, team.local_rank)  # A bad --device is refused before the hashing.
     identity = job.identity(progress)
+    if original:
+        repeats, warnings = original.compare(identity, job.corpus.files)
+        config, warnings = original.config_for(repeats), [*job.warnings, *warnings]
+        job = replace(job, config=config, repeats=repeats, warnings=tuple(warnings))
+        runtime = pick_runtime(job, team.local_rank)
+    config, folder, plan = job.config, Path(job.config.output_dir), report_of(job, runtime, team)
     if config.dry_run:
         return _dry_run(job, identity, plan, team, progress, on_plan)
     if needs_no_writing(config, identity):  # asked before locking, as the folder may be read-only
@@ -85,7 +117,7 @@ def _lead(job: Job, team: ranks.Team, progress: Progress, on_plan: OnPlan) -> Re
         progress(f"Loading the model{compiling}", 0, 0)
         engine = Engine(job, runtime)
         plan = _as_loaded(plan, engine)
-        assembly = resumed or Assembly(job, _begin(job, identity, engine))
+        assembly = resumed or Assembly(job, _begin(job, identity, engine, original))
         return _sample_and_publish(job, engine, assembly, plan, team, progress)
 
 
@@ -156,9 +188,8 @@ def _sample_and_publish(
     return replace(plan, generated_tokens=generated, sampling_seconds=seconds)
 
 
-def _follow(config: RewardDataConfig, team: ranks.Team) -> Report:
-    job = plan_job(config, silent)
-    identity = job.identity(silent)
+def _follow(job: Job, team: ranks.Team) -> Report:
+    config, identity = job.config, job.identity(silent)
     if orders := json.loads(team.wait("orders")):
         work = Work(Path(config.output_dir), WorkRecord.model_validate(orders["work"]))
         record = work.record
@@ -190,12 +221,14 @@ def _finds_folder(work: Work, units: int, team: ranks.Team) -> bool:
     return True
 
 
-def _begin(job: Job, identity: Identity, engine: Engine) -> Work:
-    folder = Path(job.config.output_dir)
+def _begin(job: Job, identity: Identity, engine: Engine, original: Original | None) -> Work:
+    folder, run = Path(job.config.output_dir), engine.plan_units()
+    if original and job.repeats and not job.repeats.changes:
+        run = original.batched(run)
     staging.discard_work(folder)
     record = WorkRecord(
         identity=identity,
-        run=engine.plan_units(),
+        run=run,
         blocks={split: plan.blocks for split, plan in job.plans.items()},
         command=command_of(job.config),
         started_in=str(Path.cwd()),
