@@ -140,7 +140,8 @@ Precision = Annotated[
         "--precision",
         among=["auto", "float32", "bfloat16", "float16"],
         help="Run the model in this precision."
-        " auto is bfloat16 on a CUDA device that supports it, and float32 elsewhere.",
+        " auto is bfloat16 on a CUDA device that supports it, and float32 elsewhere."
+        " With auto, prepare may keep the KV cache in float16 on the CPU.",
         rich_help_panel=MACHINE,
     ),
 ]

@@ -83,10 +83,13 @@ class RunRecord(Record):
     rows_per_batch: Annotated[int, Field(ge=1)]
     bos_id: Count | None = None
     """The id that the model saw before every sample. It is left out where there was none."""
+    kv_cache: str | None = None
+    """The precision of the KV cache. It is left out where that is `precision`."""
 
     @model_serializer(mode="wrap")
-    def _without_absent_bos(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {k: v for k, v in dump(self).items() if k != "bos_id" or v is not None}
+    def _without_absent(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        optional = "bos_id", "kv_cache"
+        return {k: v for k, v in dump(self).items() if k not in optional or v is not None}
 
 
 class RowsRecord(Record):

@@ -55,6 +55,8 @@ def provenance(dataset: Dataset, info: TokenizationInfo | None) -> dict[str, str
         facts["sampling"] = ", ".join([each, *named])
     if manifest and (run := manifest.run):
         facts["machine"] = f"{run.device}, {run.precision}, {run.kernel}"
+        if run.kv_cache:
+            facts["machine"] += f", {run.kv_cache} KV cache"
         if run.bos_id is not None and "sampling" in facts:
             facts["sampling"] += f", after BOS (id {run.bos_id})"
     return facts

@@ -17,6 +17,7 @@ from helpers import (
     write_meta,
 )
 
+from rewardcli.generation.generator import Generator
 from rewardcli.models.loading import open_model
 from rewardcli.services.demo import ALPHABET
 
@@ -111,6 +112,19 @@ def test_the_compiled_kernel_gives_the_same_bytes_in_any_batch(prepare):
     prepare("--kernel compiled --output-dir b --memory 500kB --threads 2")
     assert manifest("b")["run"]["rows_per_batch"] < 10
     assert bins("a") == bins("b")
+
+
+@pytest.mark.parametrize(("kernel", "expected"), [("compiled", [60]), ("torch", [30, 30])])
+def test_small_units_share_a_batch_where_that_changes_no_id(prepare, monkeypatch, kernel, expected):
+    generate, batches = Generator.generate, []
+
+    def counted(self, requests, *args, **options):
+        batches.append(len(requests))
+        return generate(self, requests, *args, **options)
+
+    monkeypatch.setattr(Generator, "generate", counted)
+    prepare(f"--kernel {kernel}")
+    assert batches[1:] == expected  # the first call warms the kernels up
 
 
 def test_only_a_large_job_waits_for_compilation(cli, prepare):

@@ -1,10 +1,14 @@
 """The float16 KV cache: when `--precision auto` takes it, and what stays true if it does."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
-from helpers import random_gpt
+from helpers import bins, random_gpt, save_checkpoint
 
+from rewardcli.dataset.work import Work
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import Generator
 from rewardcli.generation.request import Request
@@ -72,3 +76,54 @@ def test_new_weights_go_back_to_float32():
     assert decoder.kv_cache == "float16"
     decoder.load(random_gpt(seed=1).weights)
     assert decoder.kv_cache is None
+
+
+@pytest.fixture
+def prepare(cli, workspace):
+    save_checkpoint("tiny.pt")
+
+    def run(folder, flags="", status=0):
+        words = "--model tiny.pt --kernel compiled --max-blocks 30 --samples-per-chunk 40 --json"
+        return cli("prepare", *f"{words} --output-dir {folder} {flags}".split(), status=status)
+
+    return run
+
+
+def recorded(folder):
+    return json.loads(Path(folder, "manifest.json").read_text())["run"].get("kv_cache")
+
+
+def test_auto_takes_it_for_a_long_job_and_the_samples_pass_inspection(cli, prepare):
+    assert prepare("auto").json["kv_cache"] == recorded("auto") == "float16"
+    assert prepare("auto").json["kv_cache"] == "float16"
+    prepare("batched", "--memory 1MB --threads 2")
+    prepare("exact", "--precision float32")
+    assert bins("auto") == bins("batched") != bins("exact")
+    prepare("greedy", "--temperature 0")
+    prepare("short", "--max-blocks 2")
+    assert [recorded(folder) for folder in ("exact", "greedy", "short")] == [None] * 3
+
+    checks = cli("inspect", "auto", "--model", "tiny.pt", "--json", status=None).json["checks"]
+    assert [check["status"] for check in checks if check["name"] == "model"] == ["pass"]
+    for folder in ("auto", "exact"):
+        again = cli("prepare", "--from", folder, "--output-dir", f"{folder}-again", "--json").json
+        assert (again["kv_cache"], bins(f"{folder}-again")) == (recorded(folder), bins(folder))
+    refusal = prepare("auto", "--precision float32", status=1).stderr
+    assert "--precision was auto (with a float16 KV cache) and is now float32" in refusal
+
+
+@pytest.mark.parametrize("first", ["auto", "float32"])
+def test_a_resumed_run_keeps_the_cache_that_it_began_with(prepare, first):
+    save = Work.save
+
+    def save_and_stop(self, unit, x):
+        save(self, unit, x)
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Work, "save", save_and_stop)
+        prepare("resumed", f"--precision {first}", status=130)
+    assert 0 < prepare("resumed").json["resumed_samples"] < 1000
+    prepare("whole", f"--precision {first}")
+    assert bins("resumed") == bins("whole")
+    assert recorded("resumed") == recorded("whole") == {"auto": "float16"}.get(first)

@@ -1,9 +1,11 @@
 """Chooses how a job runs (device, precision, kernel, unit size), and runs its units."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import islice
 
+import numpy as np
 import torch
 
 from rewardcli.dataset.manifest import RunRecord
@@ -12,6 +14,7 @@ from rewardcli.generation.generator import Generator
 from rewardcli.generation.plan import RowPlan, requests_for, samples_of
 from rewardcli.generation.request import Integers, Request
 from rewardcli.models import runtime as runtimes
+from rewardcli.models.bos import after_bos
 from rewardcli.models.runtime import Runtime
 from rewardcli.services.prepare.config import parse_size
 from rewardcli.services.prepare.job import Job
@@ -22,17 +25,37 @@ from rewardcli.torchrun import is_one_of_several
 _CPU = {"usual": 5e11, "most": 1.5e13, "fewest": 160, "plenty": 640}
 _GPU = {"usual": 1e14, "most": 2e15, "fewest": 1024, "plenty": 32768}
 
+# The trial of a float16 KV cache reads one row's length of the corpus, within these limits. A job
+# must be this many times as long as the trial to earn its cost back.
+_FEWEST_TRIAL_TOKENS, _MOST_TRIAL_TOKENS = 256, 2048
+_JOB_TO_TRIAL = 64
+
 
 def pick_runtime(job: Job, local_rank: int, recorded: RunRecord | None = None) -> Runtime:
-    """A resumed run keeps its precision and kernel, so that it writes the same bytes."""
+    """A resumed run keeps its precision, kernel and KV cache, so that it writes the same bytes."""
     config = job.config
     flops = 2 * job.model.parameters() * job.expected_tokens
     precision = recorded.precision if recorded else config.precision
     rank = local_rank if is_one_of_several() else None
     runtime = runtimes.pick_runtime(flops, config.device, precision, config.kernel, rank)
     if recorded and runtime.can_compile:
-        return replace(runtime, kernel=recorded.kernel)
+        return replace(runtime, kernel=recorded.kernel, kv_cache=recorded.kv_cache)
+    is_long = job.expected_tokens >= _JOB_TO_TRIAL * _trial_tokens(job)
+    # Greedy sampling has no small errors: the least change near a tie gives another token.
+    if precision == "auto" and is_long and config.temperature > 0:
+        return replace(runtime, kv_cache="auto")
     return runtime
+
+
+def _trial_tokens(job: Job) -> int:
+    return min(max(job.block_size, _FEWEST_TRIAL_TOKENS), _MOST_TRIAL_TOKENS)
+
+
+def _trial_sequences(job: Job) -> list[Integers]:
+    """The start of the corpus, cut into rows. No flag that shapes the batches can change it."""
+    ids = job.tokens["train"].read(0, _trial_tokens(job)).astype(np.int64)
+    rows = np.split(ids, range(job.block_size, len(ids), job.block_size))
+    return [after_bos(row, job.model.bos)[: job.block_size] for row in rows]
 
 
 class Engine:
@@ -41,7 +64,11 @@ class Engine:
         if runtime.device.type == "cuda":  # or else every rank would also open a context on GPU 0
             torch.cuda.set_device(runtime.device)
         memory = parse_size(job.config.memory) if job.config.memory else None
-        self._generator = Generator(job.model.decoder(runtime), memory=memory)
+        decoder = job.model.decoder(runtime)
+        if runtime.kv_cache == "auto":
+            decoder.try_half_cache(_trial_sequences(job), job.config.temperature)
+        self.kv_cache, self._can_join = decoder.kv_cache, decoder.is_batch_invariant
+        self._generator = Generator(decoder, memory=memory)
         self.kernel, self.notes = self._generator.kernel, self._generator.notes
         self._row_flops = job.model.parameters() * job.plans["train"].expected_tokens(2)
         # Compiles the kernels or wakes the GPU now, so that it is not counted as sampling.
@@ -62,25 +89,56 @@ class Engine:
             device=runtime.device.type,
             precision=runtime.precision,
             kernel=self.kernel,
+            kv_cache=self.kv_cache,
             blocks_per_unit=-(-blocks // units),  # even sizes: a small last unit would be slow
             rows_per_batch=rows,
             bos_id=self._job.model.bos,
         )
 
-    def sample(self, unit: Unit, run: RunRecord, on_tokens: Callable[[int], None]) -> Integers:
+    def groups(self, units: Sequence[Unit], run: RunRecord) -> list[list[Unit]]:
+        """The units to sample together. A small one joins the one before, if that changes no id.
+
+        Each step of a batch reads all the weights, so a few rows cost nearly as much as dozens.
+        """
+        per_block = self._job.config.samples_per_chunk
+        groups: list[list[Unit]] = []
+        room = 0
+        for unit in units:
+            rows = (unit.stop - unit.start) * per_block
+            if self._can_join and rows <= min(room, run.rows_per_batch // 2):
+                groups[-1].append(unit)
+                room -= rows
+            else:
+                groups.append([unit])
+                room = run.rows_per_batch * 3 // 2 - rows
+        return groups
+
+    def sample(
+        self, units: Sequence[Unit], run: RunRecord, on_tokens: Callable[[int], None]
+    ) -> list[Integers]:
+        """Each unit's samples. The units are one of `groups`."""
         job = self._job
         self._generator.bos = run.bos_id  # a run that began without BOS must end without it
-        plan, span = job.plans[unit.split], (unit.start, unit.stop)
+        asked = [self._requests(unit) for unit in units]
+        everything = [request for requests in asked for request in requests]
+        most_rows = run.rows_per_batch if len(units) == 1 else len(everything)
+        written = iter(
+            self._generator.generate(everything, job.sampling, on_tokens, most_rows=most_rows)
+        )
+        samples = []
+        for unit, requests in zip(units, asked, strict=True):
+            plan, own = job.plans[unit.split], list(islice(written, len(requests)))
+            if isinstance(plan, RowPlan):
+                samples.append(plan.samples_of(requests, own))
+            else:
+                samples.append(samples_of(job.blocks(unit.split, unit.start, unit.stop), own))
+        return samples
 
-        def generate(requests: list[Request]) -> list[Integers]:
-            most_rows = run.rows_per_batch
-            return self._generator.generate(requests, job.sampling, on_tokens, most_rows=most_rows)
-
+    def _requests(self, unit: Unit) -> list[Request]:
+        plan, span = self._job.plans[unit.split], (unit.start, unit.stop)
         if isinstance(plan, RowPlan):
-            requests = plan.requests(*span)
-            return plan.samples_of(requests, generate(requests))
-        blocks = job.blocks(unit.split, *span)
-        return samples_of(blocks, generate(requests_for(blocks, plan.keys(*span))))
+            return plan.requests(*span)
+        return requests_for(self._job.blocks(unit.split, *span), plan.keys(*span))
 
     def measure(self, run: RunRecord) -> float:
         """Time one batch, with shorter rows if it would take long. Returns tokens a second."""

@@ -69,7 +69,7 @@ class Making:
             identity.model.name,
             per_document=bool(rows and rows.kind == "documents"),
             device=self.run.device,
-            precision=self.run.precision,
+            precision="auto" if self.run.kv_cache else self.run.precision,
             kernel=self.run.kernel,
             **flags,
         )

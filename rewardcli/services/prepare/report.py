@@ -56,6 +56,8 @@ class Report:
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     dry_run: bool
+    kv_cache: str | None = None
+    """The precision of the KV cache, if it is not `precision`. The plan does not know this yet."""
     up_to_date: bool = False
     resumed_samples: int = 0
     """The samples that an earlier run had already made."""

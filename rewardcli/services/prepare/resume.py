@@ -53,7 +53,7 @@ def examine(config: RewardDataConfig, identity: Identity) -> Found:
     if work is None:
         return Found()
     record = work.record
-    changes = differences(record.identity, identity, record.run.precision, config.precision)
+    changes = differences(record.identity, identity, record.run, config.precision)
     changes += _bos_differences(record.run, config)
     if changes and not config.overwrite:
         raise OutputError(
@@ -91,7 +91,7 @@ def _knows_more(identity: Identity, made: Manifest) -> bool:
     return bool(identity.tokenization.fingerprint and not was_known)
 
 
-def differences(old: Identity, new: Identity, old_precision: str, precision: str) -> list[str]:
+def differences(old: Identity, new: Identity, run: RunRecord, precision: str) -> list[str]:
     changes = []
     if old.model.sha256 != new.model.sha256:
         changes.append(f"the model has changed (it was {old.model.name}, {old.model.sha256[:12]})")
@@ -108,6 +108,7 @@ def differences(old: Identity, new: Identity, old_precision: str, precision: str
         if before[name] != value:
             was, now = ("not set" if v is None else v for v in (before[name], value))
             changes.append(f"{flag_of(name)} was {was} and is now {now}")
+    old_precision = f"auto (with a {run.kv_cache} KV cache)" if run.kv_cache else run.precision
     if precision not in ("auto", old_precision):
         changes.append(f"--precision was {old_precision} and is now {precision}")
     return changes
@@ -131,7 +132,7 @@ def _why_not_this_dataset(folder: Path, identity: Identity, config: RewardDataCo
         return f"which does not open: {error.message}"
     if (made := Making.of(dataset.manifest)) is None:
         return "with no record of how it was made."
-    changes = differences(made.identity, identity, made.run.precision, config.precision)
+    changes = differences(made.identity, identity, made.run, config.precision)
     if changes := changes + _bos_differences(made.run, config):
         return f"and this run differs: {'; '.join(changes)}."
     damaged = _first_damaged(dataset)

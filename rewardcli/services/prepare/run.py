@@ -144,7 +144,9 @@ def _dry_run(
 
 def _as_loaded(plan: Report, engine: Engine) -> Report:
     """Only once the model has been loaded is it known whether it must take a slower path."""
-    return replace(plan, kernel=engine.kernel, notes=(*plan.notes, *engine.notes))
+    return replace(
+        plan, kernel=engine.kernel, kv_cache=engine.kv_cache, notes=(*plan.notes, *engine.notes)
+    )
 
 
 def _with_recorded_bos(plan: Report, run: RunRecord | None) -> Report:
@@ -160,6 +162,7 @@ def _with_recorded_bos(plan: Report, run: RunRecord | None) -> Report:
 
 def _up_to_date(plan: Report, made: Manifest | None, *notes: str) -> Report:
     plan, total = _with_recorded_bos(plan, made.run if made else None), sum(plan.samples.values())
+    plan = replace(plan, kv_cache=made.run.kv_cache if made and made.run else None)
     return replace(plan, up_to_date=True, resumed_samples=total, notes=(*plan.notes, *notes))
 
 
@@ -193,7 +196,7 @@ def _follow(job: Job, team: ranks.Team) -> Report:
     if orders := json.loads(team.wait("orders")):
         work = Work(Path(config.output_dir), WorkRecord.model_validate(orders["work"]))
         record = work.record
-        changes = differences(record.identity, identity, "", "auto")
+        changes = differences(record.identity, identity, record.run, "auto")
         units = [Unit(*unit) for unit in orders["units"]]
         if changes or not _finds_folder(work, len(units), team):
             raise OutputError(

@@ -38,13 +38,20 @@ def sample_units(
             )
             next_report = time.monotonic() + _REPORT_SECONDS
 
+    def sample(group: list[Unit]) -> None:
+        for unit, samples in zip(group, engine.sample(group, run, report), strict=True):
+            work.save(unit, samples)
+
+    # With several ranks, a small unit is better left to a rank that would otherwise be idle.
+    run = work.record.run
+    groups = engine.groups(units, run) if team.size == 1 else [[unit] for unit in units]
     report()
-    while (claimed := team.add("claimed", 1)) <= len(units):
-        unit = units[claimed - 1]
+    while (claimed := team.add("claimed", 1)) <= len(groups):
+        group = groups[claimed - 1]
         # A unit counts for its expected tokens, so the total is known without planning every unit.
-        unwritten = job.plans[unit.split].generated(unit.start, unit.stop)
-        weight = expected(work.samples(unit)) / unwritten
-        work.save(unit, engine.sample(unit, work.record.run, report))
+        unwritten = sum(job.plans[unit.split].generated(unit.start, unit.stop) for unit in group)
+        weight = sum(expected(work.samples(unit)) for unit in group) / unwritten
+        sample(group)
         report(max(0, unwritten))  # the tokens that samples which ended early did not need
         if assembly:
             assembly.fold()
@@ -57,5 +64,5 @@ def sample_units(
         elif time.monotonic() - heard_at > _PATIENCE_SECONDS:
             # A rank on another node has died, and torchrun does not tell this node. Do its work.
             for unit in assembly.missing():
-                work.save(unit, engine.sample(unit, work.record.run, report))
+                sample([unit])
         time.sleep(ranks.POLL_SECONDS)
