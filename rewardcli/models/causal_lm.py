@@ -11,14 +11,11 @@ from torch import nn
 
 from rewardcli.errors import ModelError, RewardDataPrepError, first_line, require
 from rewardcli.models.runtime import is_out_of_memory
-from rewardcli.models.weights import check_finite, is_buffer, mismatch_error
-
-# A model that also takes images or sound has these parts, which play no part in continuing text.
-_OTHER_SENSES = ("vision", "visual", "audio", "multi_modal")
+from rewardcli.models.weights import check_finite, is_unused, mismatch_error
 
 
-def transformers_module() -> Any:
-    return require("transformers", "hf", "A model outside GPT-2's family")
+def transformers_module(purpose: str = "A model outside the GPT-2 and Llama families") -> Any:
+    return require("transformers", "hf", purpose)
 
 
 def load_causal_lm(name: str, folder: Path, precision: str) -> Any:
@@ -43,9 +40,7 @@ def load_causal_lm(name: str, folder: Path, precision: str) -> Any:
         raise ModelError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
     faults = [f"{key} has another shape" for key, *_ in sorted(report["mismatched_keys"])]
     faults += [
-        f"{key} is unknown"
-        for key in sorted(report["unexpected_keys"])
-        if not (is_buffer(key) or any(part in key for part in _OTHER_SENSES))
+        f"{key} is unknown" for key in sorted(report["unexpected_keys"]) if not is_unused(key)
     ]
     if faults:
         raise mismatch_error(name, faults)

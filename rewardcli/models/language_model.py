@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from rewardcli import files
 from rewardcli.errors import ConfigurationError, ModelError
+from rewardcli.models.architecture import TransformerSpec
 from rewardcli.tokenization.meta import Claim
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
     from rewardcli.models.decoders.base import Decoder
     from rewardcli.models.runtime import Runtime
+    from rewardcli.models.transformer import Transformer
 
 
 class Network(Protocol):
@@ -62,10 +64,17 @@ class LanguageModel(ABC):
     def parameters(self) -> int: ...
 
     @abstractmethod
+    def save(self, gpt: "Transformer", folder: Path) -> None:
+        """Write a changed copy of its `transformer()` into `folder`, in the format that it has."""
+
+    @abstractmethod
     def _paths(self) -> list[Path]: ...
 
     @abstractmethod
-    def _network(self, device: "torch.device | str") -> Network: ...
+    def _transformer(self, device: "torch.device | str") -> "Transformer": ...
+
+    def _network(self, device: "torch.device | str") -> Network:
+        return self._transformer(device)
 
     @abstractmethod
     def _decoder(self, runtime: "Runtime") -> "Decoder": ...
@@ -85,6 +94,13 @@ class LanguageModel(ABC):
             network = self._network(device)
         return network if self.bos is None else with_bos(network, self.bos)
 
+    def transformer(self, device: "torch.device | str" = "cpu") -> "Transformer":
+        """The model as our own transformer, in float32. The caller puts any BOS before the ids."""
+        from rewardcli.models.runtime import loading
+
+        with loading(self.name):
+            return self._transformer(device)
+
     def decoder(self, runtime: "Runtime") -> "Decoder":
         from rewardcli.models.runtime import loading
 
@@ -92,6 +108,10 @@ class LanguageModel(ABC):
             decoder = self._decoder(runtime)
         decoder.bos = self.bos
         return decoder
+
+    def _check_same_design(self, gpt: "Transformer", own: TransformerSpec) -> None:
+        if gpt.spec != own:
+            raise ModelError(f"These weights do not fit the settings of {self.name}.")
 
     def files(self) -> list[Path]:
         """The files that decide its output. It is an error if one has changed since it was seen."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rewardcli import hub
 from rewardcli.errors import ModelError, TokenizationMismatchError
-from rewardcli.files import StrPath
+from rewardcli.files import StrPath, stamp
 from rewardcli.models.formats.foreign import ADAPTER_CONFIG
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.tokenization.detection import Detection, Evidence
@@ -25,9 +25,7 @@ def open_model(name: StrPath, revision: str | None = None) -> LanguageModel:
     if path.suffix == ".safetensors" and path.is_file():
         name = path = path.parent
     if path.is_file():
-        from rewardcli.models.formats.nanogpt import read_checkpoint
-
-        return read_checkpoint(path)
+        return _open_checkpoint(path)
     if path.is_dir() or hub.is_hub_name(str(name)):
         from rewardcli.models.formats.huggingface import open_pretrained
 
@@ -36,11 +34,23 @@ def open_model(name: StrPath, revision: str | None = None) -> LanguageModel:
     raise ModelError(f"{name} {what}.", "--model takes a checkpoint, a model folder or a hub name.")
 
 
+def _open_checkpoint(path: Path) -> LanguageModel:
+    from rewardcli.models.formats.llama2c import is_llama2c, llama2c_from
+    from rewardcli.models.formats.nanogpt import checkpoint_from
+    from rewardcli.models.formats.torch_file import load_torch_file
+    from rewardcli.models.runtime import loading
+
+    opened_as = stamp(path)
+    with loading(path):
+        content = load_torch_file(path)
+    return (llama2c_from if is_llama2c(content) else checkpoint_from)(content, path, opened_as)
+
+
 def _checkpoint_in(folder: Path) -> Path | None:
     """A folder's ckpt.pt. A folder of another trainer's checkpoints is refused, and names them."""
     if (folder / "ckpt.pt").is_file():
         return folder / "ckpt.pt"
-    patterns = ("*.pt", "*.pth", "*.ckpt", "*.gguf", "model_*.bin")
+    patterns = ("*.pt", "*.pth", "*.ckpt", "*.gguf", "model_*.bin", "model.bin", "stories*.bin")
     others = sorted(path.name for pattern in patterns for path in folder.glob(pattern))
     if others and not (folder / ADAPTER_CONFIG).is_file():
         raise ModelError(

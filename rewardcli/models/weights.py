@@ -10,13 +10,21 @@ from rewardcli.models.architecture import EMBEDDING, HEAD, TransformerSpec
 from rewardcli.models.rotary import rotary_speeds
 
 _WRAPPERS = ("_orig_mod", "module", "transformer", "model", "_checkpoint_wrapped_module")
+# A model that also takes images or sound has these parts, which play no part in continuing text.
+_OTHER_SENSES = ("vision", "visual", "audio", "multi_modal")
 
 
 def is_buffer(name: str) -> bool:
     """Whether this is a causal mask or a table of rotary speeds, which older code saved too."""
     *_, parent, last = ["", *name.split(".")]
     is_mask = last in ("bias", "masked_bias") and parent in ("attn", "attention")
+    is_mask |= (parent, last) == ("attention", "mask")  # llama2.c, without flash attention
     return is_mask or last in ("inv_freq", "causal_mask")
+
+
+def is_unused(name: str) -> bool:
+    """Whether a Hugging Face model may hold this tensor although its logits never depend on it."""
+    return is_buffer(name) or any(part in name for part in _OTHER_SENSES)
 
 
 def own_names(state: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
@@ -40,7 +48,8 @@ def without_buffers(
             speeds = rotary_speeds(spec) if spec.rotary_base else torch.empty(0)
             if speeds.shape != stored.shape or not stored.allclose(speeds, 0.01, 1e-7):
                 raise mismatch_error(source, [f"{name} is not what its rotary settings give"])
-        elif stored.ndim > 1 and (stored == 0).tril().any():
+        # llama2.c adds its mask to the scores, so there 0 shows a token. Elsewhere 0 hides one.
+        elif stored.ndim > 1 and ((stored == 0) != name.endswith(".mask")).tril().any():
             raise mismatch_error(source, [f"{name} is a mask that hides earlier tokens"])
     return {name: tensor for name, tensor in state.items() if not is_buffer(name)}
 
@@ -68,8 +77,10 @@ def mismatch_error(source: object, faults: list[str]) -> ModelError:
     )
 
 
-def copy_of(weights: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
-    """In float32, and no longer backed by the file. A head equal to the embedding is tied to it."""
+def copy_of(
+    weights: Mapping[str, Tensor], source: object, dtype: torch.dtype = torch.float32
+) -> dict[str, Tensor]:
+    """Copies that no longer map the file. A head that equals the embedding is tied to it."""
     copies = {}
     for name, tensor in weights.items():
         if not tensor.is_floating_point():
@@ -77,9 +88,9 @@ def copy_of(weights: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
                 f"{source}: the weight {name} is stored as {tensor.dtype}, so it is quantised.",
                 "Use the model as it was before it was quantised.",
             )
-        copies[name] = tensor.detach().to(torch.float32, copy=True).contiguous()
+        copies[name] = tensor.detach().to(dtype, copy=True).contiguous()
     check_finite(copies, source)
-    if HEAD in copies and torch.equal(copies[HEAD], copies[EMBEDDING]):
+    if {HEAD, EMBEDDING} <= copies.keys() and torch.equal(copies[HEAD], copies[EMBEDDING]):
         copies[HEAD] = copies[EMBEDDING]
     return copies
 

@@ -66,7 +66,7 @@ def test_greedy_equals_nanogpts_loop_on_a_real_checkpoint(reference):
     assert sample.ids == nanogpt_greedy(checkpoint, sample.prompt_ids, 90)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "mamba"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gpt_neox", "mamba"])
 def test_greedy_equals_transformers_loop_and_stops_where_it_does(tmp_path, kind):
     pytest.importorskip("transformers")
     from models.tiny import save_tiny

@@ -40,7 +40,8 @@ def test_the_tokenizer_says_whether_a_model_needs_bos(tmp_path, processor, setti
 
 
 @pytest.mark.parametrize(
-    ("kind", "kernel"), [("gpt2", "compiled"), ("llama", "torch"), ("mamba", "torch")]
+    ("kind", "kernel"),
+    [("gpt2", "compiled"), ("llama", "torch"), ("gpt_neox", "torch"), ("mamba", "torch")],
 )
 def test_the_network_the_sampler_and_the_reader_all_hide_one_bos(tmp_path, kind, kernel):
     theirs, model = save_tiny(tmp_path, kind), open_model(tmp_path)

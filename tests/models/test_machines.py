@@ -73,7 +73,7 @@ def test_mps_is_used_only_by_name_and_in_half_precision_only_where_that_is_right
     assert pick_runtime(0, "mps", "float16").precision == "float16"
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox"])
 @pytest.mark.parametrize("stage", ["import", "compile"])
 def test_kernels_that_fail_give_way_to_torch(tmp_path, monkeypatch, kind, stage):
     def fail(*arguments):
@@ -147,7 +147,7 @@ def test_running_out_of_memory_while_loading_is_a_plain_error(tmp_path, monkeypa
     def too_much(*arguments, **options):
         torch.empty(2**60, dtype=torch.uint8)
 
-    save_tiny(tmp_path, "llama") if stage == "transformers" else save_checkpoint(
+    save_tiny(tmp_path, "gpt_neox") if stage == "transformers" else save_checkpoint(
         tmp_path / "ckpt.pt"
     )
     target = {
@@ -170,13 +170,13 @@ def test_an_open_checkpoint_is_not_mapped(tmp_path):
     assert network(IDS).isfinite().all()
 
 
-@pytest.mark.parametrize("kind", ["checkpoint", "gpt2", "llama"])
+@pytest.mark.parametrize("kind", ["checkpoint", "gpt2", "llama", "gpt_neox"])
 def test_saving_again_does_not_disturb_weights_that_were_read(tmp_path, kind):
     path = tmp_path / ("ckpt.pt" if kind == "checkpoint" else "model.safetensors")
     if kind == "checkpoint":
         torch.save(checkpoint_of(random_gpt()), path)
     else:
-        save_tiny(tmp_path, kind) if kind == "llama" else write_pretrained(tmp_path, random_gpt())
+        save_tiny(tmp_path, kind) if kind != "gpt2" else write_pretrained(tmp_path, random_gpt())
     model, unread, checksum = (
         open_model(tmp_path),
         open_model(tmp_path),

@@ -13,7 +13,7 @@ from helpers import (
     sample_blocks,
     write_bins,
 )
-from models.tiny import TINY, save_tiny
+from models.tiny import OURS, TINY, save_tiny
 
 from rewardcli import MissingExtraError, ModelError
 from rewardcli.generation.draw import Sampling
@@ -66,9 +66,10 @@ def test_any_architecture_samples_as_the_naive_loop_does(tmp_path, kind, kernel)
 def test_any_architecture_takes_ragged_requests_and_new_weights(tmp_path, kind):
     theirs, sampling = save_tiny(tmp_path, kind), Sampling(vocab_size=90)
     generator = Generator(open_model(tmp_path).decoder(Runtime(device=CPU, kernel="compiled")))
-    if kind != "gpt2":  # whose weights have other names in our own transformer
-        theirs.get_output_embeddings().weight.data.neg_()
-        generator.load(theirs.state_dict())
+    theirs.get_output_embeddings().weight.data.neg_()
+    theirs.save_pretrained(tmp_path / "newer")
+    newer = open_model(tmp_path / "newer").transformer() if kind in OURS else theirs
+    generator.load(newer.state_dict())
     requests = ragged_requests(10, 90, 12, range(0, 90, 3))
     expected = [naive_continuation(lambda ids: theirs(ids).logits, r, sampling) for r in requests]
     assert [ids.tolist() for ids in generator.generate(requests, sampling)] == expected
@@ -92,7 +93,7 @@ def test_prepare_takes_a_hub_name(cli, workspace, name):
 
 
 def test_gpt2_needs_no_transformers(monkeypatch, tmp_path):
-    save_tiny(tmp_path, "llama")
+    save_tiny(tmp_path, "gpt_neox")
     monkeypatch.setitem(sys.modules, "transformers", None)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     model = open_model("distilbert/distilgpt2")
@@ -103,7 +104,7 @@ def test_gpt2_needs_no_transformers(monkeypatch, tmp_path):
 
 
 def test_wide_ids_are_kept_and_a_generation_config_is_ignored(cli, tmp_path):
-    save_tiny(tmp_path / "model", "llama", vocab_size=70_000)
+    save_tiny(tmp_path / "model", "gpt_neox", vocab_size=70_000)
     ids = np.random.default_rng(0).integers(60_000, 70_000, 128)
     data = write_bins(tmp_path / "data", ids[:64], ids[64:], "<u4")
     flags = ["--model", tmp_path / "model", "--data", data, "--dtype", "uint32", "--block-size", 16]

@@ -50,7 +50,7 @@ def test_awkward_architectures_sample_as_the_naive_loop_does(tmp_path, kind):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("kind", ["llama", "mamba"])
+@pytest.mark.parametrize("kind", ["gpt_neox", "mamba"])
 def test_sound_architectures_keep_their_cache(tmp_path, kind, precision):
     save_tiny(tmp_path, kind)
     assert generator_of(tmp_path, precision=precision).notes == ()

@@ -113,9 +113,9 @@ def test_a_buffer_that_reveals_another_model_is_refused(opened, name, buffer, me
         opened(content)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gpt_neox"])
 def test_a_folders_unknown_settings_and_weights_are_named(tmp_path, kind):
-    save_tiny(tmp_path, kind) if kind == "llama" else write_pretrained(tmp_path, random_gpt())
+    save_tiny(tmp_path, kind) if kind != "gpt2" else write_pretrained(tmp_path, random_gpt())
     assert open_model(tmp_path).warnings == ()
     edit_json(tmp_path / "config.json", wobble=2, unsloth_fixed=True, top_k=5)
     (warning,) = open_model(tmp_path).warnings
@@ -132,8 +132,9 @@ def test_a_folders_unknown_settings_and_weights_are_named(tmp_path, kind):
         open_model(tmp_path)
 
 
-def test_leftovers_in_well_known_configs_are_not_refused(tmp_path):
-    save_tiny(tmp_path, "llama")
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
+def test_leftovers_in_well_known_configs_are_not_refused(tmp_path, kind):
+    save_tiny(tmp_path, kind)
     edit_json(
         tmp_path / "config.json", use_mrope=False, is_llama_config=True, rope_interleaved=False
     )
@@ -142,7 +143,7 @@ def test_leftovers_in_well_known_configs_are_not_refused(tmp_path):
     assert "does not apply: use_mrope, sliding_window=4096." in open_model(tmp_path).warnings[0]
 
 
-@pytest.mark.parametrize("kind", ["checkpoint", "gpt2", "llama"])
+@pytest.mark.parametrize("kind", ["checkpoint", "gpt2", "llama", "gpt_neox"])
 def test_float8_weights_run_in_float32(tmp_path, opened, kind):
     def rounded(weights):
         return {name: weight.to(torch.float8_e4m3fn) for name, weight in weights.items()}
@@ -153,7 +154,7 @@ def test_float8_weights_run_in_float32(tmp_path, opened, kind):
         content = checkpoint_of(gpt)
         opened(content | {"model": rounded(content["model"])})
     else:
-        if kind == "llama":
+        if kind != "gpt2":
             theirs = save_tiny(tmp_path, kind)
             theirs.load_state_dict(rounded(theirs.state_dict()))
             expected = theirs(IDS).logits
@@ -231,7 +232,7 @@ def named(*names):
         (named("transformer.wte.weight", "transformer.h.0.attn.c_q.weight"), "a nanochat"),
         ({"code": "", "model": named("_orig_mod.transformer.h.0.attn.c_q.weight")}, "modded-nano"),
         ({"step": 1, "model": named("embed.weight", "lm_head.weight")}, "modded-nanogpt"),
-        ({"model": named("tok_embeddings.weight"), "model_args": {"dim": 2}}, r"llama2\.c"),
+        (named("tok_embeddings.weight"), "Meta's layout"),
         (named("transformer.h.0.norm_1.weight"), "LitGPT"),
         (named("tok_emb.weight", "pos_emb"), "minGPT's first version"),
         (named("model.embed_tokens.weight"), "save_pretrained"),

@@ -1,5 +1,6 @@
 """Names the models that other programs save and that we do not read, each with a way on."""
 
+import struct
 from collections.abc import Collection
 from pathlib import Path
 
@@ -32,11 +33,30 @@ def refuse_foreign_file(path: Path, head: bytes) -> None:
             if kind == "GPT-2"
             else "Give the Hugging Face model that it was made from.",
         )
+    if _is_llama2c_export(head, path.stat().st_size):
+        raise ModelError(
+            f"{path} is a model that llama2.c exported for its C program.",
+            "Give the checkpoint that it was exported from, such as out/ckpt.pt or stories15M.pt.",
+        )
     if head.startswith(b"GGUF"):
         raise ModelError(
             f"{path} is a GGUF model, as llama.cpp and Ollama use.",
             "Give the Hugging Face folder or hub name that it was converted from.",
         )
+
+
+def _is_llama2c_export(head: bytes, size: int) -> bool:
+    """Later versions begin with a magic number. The first has seven sizes, then float32 weights."""
+    if head.startswith(b"24ka"):
+        return True
+    sizes = struct.unpack_from("<7i", head.ljust(28))
+    width, hidden, layers, heads, kv_heads, vocab, context = sizes
+    if heads < 1:
+        return False
+    head_width = width // heads
+    layer = width * (2 + 2 * (heads + kv_heads) * head_width + 3 * hidden)
+    tables = width * (vocab if vocab > 0 else -2 * vocab)  # a negative size means an untied head
+    return bool(size == 28 + 4 * (layers * layer + tables + width + context * head_width))
 
 
 def refuse_foreign_weights(
@@ -63,9 +83,10 @@ def refuse_foreign_weights(
         )
     if "tok_embeddings.weight" in names:
         raise ModelError(
-            f"{path} is a Llama checkpoint in the layout of llama2.c or Meta.",
-            "Convert it to a Hugging Face folder with llama2.c's export.py, or with "
-            "convert_llama_weights_to_hf.py from the transformers repository.",
+            f"{path} holds Llama weights in Meta's layout, which are read only as a language model "
+            "with llama2.c's model_args beside them.",
+            "Convert it to a Hugging Face folder with convert_llama_weights_to_hf.py from the "
+            "transformers repository.",
         )
     if "h.0.norm_1.weight" in names:
         raise ModelError(

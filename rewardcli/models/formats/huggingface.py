@@ -1,9 +1,9 @@
-"""Hugging Face folders and hub names. GPT-2's family runs in our own transformer."""
+"""Hugging Face folders and hub names. The GPT-2 and Llama families run in our own transformer."""
 
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,21 +13,21 @@ from safetensors import SafetensorError, safe_open
 from rewardcli import hub
 from rewardcli.errors import ModelError, first_line
 from rewardcli.files import read_json_object, stamp, write_atomically
-from rewardcli.models.architecture import EMBEDDING, HEAD
 from rewardcli.models.formats.foreign import ADAPTER_CONFIG, adapter_error
 from rewardcli.models.formats.huggingface_config import (
     bos_of,
     check_causal,
     config_warnings,
     context_of,
-    gpt2_spec,
     is_plain_gpt2,
+    is_plain_llama,
     text_config,
 )
+from rewardcli.models.formats.llama_config import is_llama_family, llama_obstacle
 from rewardcli.models.formats.settings import count
 from rewardcli.models.language_model import LanguageModel, Network
 from rewardcli.tokenization.detection import claim_of_folder
-from rewardcli.tokenization.meta import Claim
+from rewardcli.tokenization.meta import META_NAMES, Claim
 
 if TYPE_CHECKING:
     import torch
@@ -37,7 +37,12 @@ if TYPE_CHECKING:
     from rewardcli.models.transformer import Transformer
 
 _LONGEST_DEFAULT_BLOCK = 1024
-_END = 50256
+# What a changed copy of a model needs beside its weights and its config.json.
+_SIDE_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja"),
+    "generation_config.json",
+)
 
 
 @dataclass(kw_only=True)
@@ -45,7 +50,7 @@ class Pretrained(LanguageModel):
     config: dict[str, Any]
     config_path: Path
     _loaded: dict[str, Any] = field(default_factory=dict, init=False)
-    """The transformers model in each precision that has been asked for."""
+    """The model, ours or transformers', in each precision that has been asked for."""
 
     def tokenizer(self) -> Claim | None:
         return claim_of_folder(self.name)
@@ -57,6 +62,13 @@ class Pretrained(LanguageModel):
     def _parameters(self) -> int:
         files = map(self._open, self.files()[1:])
         return sum(math.prod(f.get_slice(key).get_shape()) for f in files for key in f.keys())  # noqa: SIM118
+
+    def save(self, gpt: "Transformer", folder: Path) -> None:
+        """The weights are written in float32, which keeps changes too small for bfloat16."""
+        write_pretrained(folder, gpt, self.config)
+        for name in _SIDE_FILES + (() if self.revision else META_NAMES):
+            if path := hub.fetch(self.name, name, self.revision, optional=True):
+                write_atomically(folder / name, path.read_bytes())
 
     def _paths(self) -> list[Path]:
         return [self.config_path, *self._weight_files]
@@ -83,52 +95,71 @@ class Pretrained(LanguageModel):
         except SafetensorError as error:
             raise ModelError(f"{path} is damaged or cut short: {first_line(error)}") from error
 
+    @property
+    def _is_ours(self) -> bool:
+        return is_plain_gpt2(self.config) or is_plain_llama(self.config)
+
+    @property
+    def _foreign_part(self) -> str:
+        """What keeps it out of our own transformer."""
+        if is_llama_family(self.config):
+            return str(llama_obstacle(self.config))
+        if self.config.get("model_type") == "gpt2":
+            return "another activation or attention scale than GPT-2"
+        return f"model_type={self.config.get('model_type')!r:.40}"
+
+    def _transformer(self, device: "torch.device | str") -> "Transformer":
+        if not self._is_ours:
+            raise ModelError(
+                f"{self.name} has {self._foreign_part}, so it runs only through transformers, "
+                "where rewardcli cannot train it.",
+                "Use a model of the GPT-2, Llama, SmolLM2, Qwen or Mistral design.",
+            )
+        return self._gpt("float32").to(device)
+
     def _network(self, device: "torch.device | str") -> Network:
-        if is_plain_gpt2(self.config):
-            return self._gpt.to(device)
+        if self._is_ours:
+            return self._transformer(device)
         model = self._causal_lm("float32", device)
         return lambda ids: model(input_ids=ids, use_cache=False).logits
 
     def _decoder(self, runtime: "Runtime") -> "Decoder":
-        if is_plain_gpt2(self.config):
+        if self._is_ours:
             from rewardcli.models.decoders.dense import gpt_decoder
 
-            return gpt_decoder(self._gpt, runtime)
+            return gpt_decoder(self._gpt(runtime.precision), runtime)
         from rewardcli.models.decoders.transformers import hf_decoder
 
         model = self._causal_lm(runtime.precision, runtime.device)
         return hf_decoder(self.name, model, runtime, self.context)
 
     def _causal_lm(self, precision: str, device: "torch.device | str") -> Any:
-        from rewardcli.models.causal_lm import detach_from_files, load_causal_lm, shallow_copy
+        from rewardcli.models import causal_lm
 
         if precision not in self._loaded:
+            causal_lm.transformers_module(f"{self.name}, which has {self._foreign_part},")
             self.parameters()  # names a damaged file, and is counted while the files are there
             with self.reading_weights():
-                model = load_causal_lm(self.name, self.config_path.parent, precision)
+                model = causal_lm.load_causal_lm(self.name, self.config_path.parent, precision)
                 if self.revision is None:
-                    detach_from_files(model)
+                    causal_lm.detach_from_files(model)
             self._loaded[precision] = model
-        return shallow_copy(self._loaded[precision], device)
+        return causal_lm.shallow_copy(self._loaded[precision], device)
 
-    @cached_property
-    def _gpt(self) -> "Transformer":
-        from rewardcli.models.transformer import Transformer
-        from rewardcli.models.weights import check_shapes, copy_of, own_names, without_buffers
+    def _gpt(self, precision: str) -> "Transformer":
+        """A large model that will run in half precision is never held in float32."""
+        from rewardcli.models.formats.huggingface_weights import from_stored
 
-        spec = gpt2_spec(self.config, self.name)
-        self.parameters()
-        with self.reading_weights():
-            files = map(self._open, self._weight_files)
-            state = {key: f.get_tensor(key) for f in files for key in f.keys()}  # noqa: SIM118
-            stored = without_buffers(own_names(state, self.name), spec, self.name)
-            weights = {name: w.T if _is_transposed(name, w) else w for name, w in stored.items()}
-            if EMBEDDING in weights and self.config.get("tie_word_embeddings", True):
-                weights.setdefault(
-                    HEAD, weights[EMBEDDING]
-                )  # as in transformers, a stored one wins
-            check_shapes(weights, spec.shapes(), self.name)
-            return Transformer(spec, copy_of(weights, self.name))
+        if "float32" in self._loaded or is_plain_gpt2(self.config):
+            precision = "float32"
+        if precision not in self._loaded:
+            self.parameters()
+            with self.reading_weights():
+                files = map(self._open, self._weight_files)
+                stored = {key: f.get_tensor(key) for f in files for key in f.keys()}  # noqa: SIM118
+                self._loaded[precision] = from_stored(stored, self.config, self.name, precision)
+        gpt: Transformer = self._loaded[precision]
+        return gpt
 
 
 def open_pretrained(name: str, revision: str | None = None) -> Pretrained:
@@ -173,44 +204,17 @@ def open_pretrained(name: str, revision: str | None = None) -> Pretrained:
     )
 
 
-def _is_transposed(name: str, weight: "torch.Tensor") -> bool:
-    """GPT-2 stores the matrices inside its layers as [in, out]."""
-    return name.startswith("h.") and weight.ndim == 2
-
-
 def write_pretrained(
     folder: Path, gpt: "Transformer", config: Mapping[str, Any] | None = None
 ) -> None:
-    """Write a folder that transformers loads as GPT-2. `config` gives its other settings."""
+    """Write a folder that transformers loads.
+
+    `config` gives the other settings. A model of the Llama family needs the one that it came with.
+    """
     from safetensors.torch import save
 
-    spec, weights = gpt.spec, gpt.to("cpu").weights
-    if spec.rotary_base:
-        raise ModelError("A GPT-2 folder cannot hold this model: it has rotary positions.")
-    state = {}
-    for name, shape in replace(spec, bias=True).shapes().items():
-        weight = weights[name].detach() if name in weights else weights[EMBEDDING].new_zeros(shape)
-        if name != HEAD:
-            stored = weight.T if _is_transposed(name, weight) else weight
-            state[f"transformer.{name}"] = stored.contiguous()
-        elif not gpt.is_tied:
-            state[HEAD] = weight.contiguous()
-    # Without these, transformers takes GPT-2's end-of-text id, which a small vocabulary lacks.
-    ends = dict.fromkeys(["bos_token_id", "eos_token_id"], _END if spec.vocab_size > _END else None)
-    settings = (ends | dict(config or {})) | {
-        "model_type": "gpt2",
-        "architectures": ["GPT2LMHeadModel"],
-        "n_layer": spec.layers,
-        "n_head": spec.heads,
-        "n_embd": spec.width,
-        "n_inner": spec.hidden,
-        "n_positions": spec.context,
-        "vocab_size": spec.vocab_size,
-        "activation_function": "gelu_new" if spec.gelu == "tanh" else "gelu",
-        "layer_norm_epsilon": spec.eps,
-        "tie_word_embeddings": gpt.is_tied,
-        "dtype": "float32",
-    }
-    settings.pop("torch_dtype", None)  # the older name of `dtype`
+    from rewardcli.models.formats.huggingface_weights import to_stored
+
+    state, settings = to_stored(gpt, dict(config or {}))
     write_atomically(folder / "model.safetensors", save(state, {"format": "pt"}))
     write_atomically(folder / "config.json", json.dumps(settings, indent=2).encode())

@@ -11,6 +11,7 @@ from typing import Any
 
 from rewardcli.errors import ModelError
 from rewardcli.models.architecture import TransformerSpec
+from rewardcli.models.formats.llama_config import is_llama_family, llama_obstacle, llama_settings
 from rewardcli.models.formats.settings import GELUS, count, number, review
 
 Config = Mapping[str, Any]
@@ -69,6 +70,10 @@ def is_plain_gpt2(config: Config) -> bool:
     )
 
 
+def is_plain_llama(config: Config) -> bool:
+    return is_llama_family(config) and llama_obstacle(config) is None
+
+
 def gpt2_spec(config: Config, name: str) -> TransformerSpec:
     width, heads = count(config, "n_embd", name), count(config, "n_head", name)
     if width % heads:
@@ -114,7 +119,8 @@ def config_warnings(config: Config, name: str) -> list[str]:
     known = _GPT2_SETTINGS
     if not is_plain_gpt2(config):
         kinds = {str(part.get("model_type")) for part in (config, text_config(config))}
-        if not (known := _words_in_transformers(kinds)):
+        known = llama_settings(config) if is_plain_llama(config) else _words_in_transformers(kinds)
+        if not known:
             return []  # loading it will say that transformers is missing, or does not know it
         known |= _LEFTOVERS
         # Models converted from Mistral keep its window, and transformers is their reference code.

@@ -1,6 +1,5 @@
 """Checkpoints of nanoGPT, build-nanogpt and their forks: the reader and the writer."""
 
-import io
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rewardcli.errors import ModelError, RewardDataPrepError
-from rewardcli.files import stamp, write_atomically
+from rewardcli.files import stamp
 from rewardcli.models.architecture import EMBEDDING, HEAD, TransformerSpec
 from rewardcli.models.decoders.base import Decoder
 from rewardcli.models.decoders.dense import gpt_decoder
@@ -23,7 +22,7 @@ from rewardcli.models.formats.nanogpt_settings import (
     settings_warnings,
     spec_of,
 )
-from rewardcli.models.formats.torch_file import Inert, load_torch_file
+from rewardcli.models.formats.torch_file import Inert, load_torch_file, save_torch_file
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.rotary import rotary_speeds
 from rewardcli.models.runtime import Runtime, loading
@@ -67,8 +66,7 @@ class Checkpoint(LanguageModel):
 
     def network(self, device: torch.device | str = "cpu") -> Transformer:
         """A checkpoint names no BOS token, so this is always the transformer itself."""
-        with loading(self.name):
-            return self._network(device)
+        return self.transformer(device)
 
     def tokenizer(self) -> Claim | None:
         """From the data folder that it was trained on, if that is still beside its own."""
@@ -89,20 +87,28 @@ class Checkpoint(LanguageModel):
     def parameters(self) -> int:
         return sum(math.prod(shape) for name, shape in self.shapes.items() if name != HEAD)
 
+    def save(self, gpt: Transformer, folder: Path) -> None:
+        write_checkpoint(folder / "ckpt.pt", gpt, dataset=self.dataset)
+
     def _paths(self) -> list[Path]:
         return [self.path]
 
-    def _network(self, device: torch.device | str) -> Transformer:
+    def _transformer(self, device: torch.device | str) -> Transformer:
         return Transformer(self.spec, self.weights).to(device)
 
     def _decoder(self, runtime: Runtime) -> Decoder:
-        return gpt_decoder(self._network("cpu"), runtime)
+        return gpt_decoder(self._transformer("cpu"), runtime)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     opened_as = stamp(path)
     with loading(path):
         content = load_torch_file(path)
+    return checkpoint_from(content, path, opened_as)
+
+
+def checkpoint_from(content: Any, path: Path, opened_as: tuple[int, int]) -> Checkpoint:
+    """`content` is what the file held when it had the stamp `opened_as`."""
     state = _state_in(content, path)
     refuse_foreign_weights(path, state, content)
     key, settings = _settings_in(content)
@@ -213,9 +219,7 @@ def write_checkpoint(
     content: dict[str, Any] = {"model": state, "model_args": arguments | dict(model_args or {})}
     if dataset:
         content["config"] = {"dataset": dataset}
-    data = io.BytesIO()  # on a full disk, torch's own writer hides the cause
-    torch.save(content, data)
-    write_atomically(path, data.getvalue())
+    save_torch_file(content, path)
 
 
 def nanogpt_obstacle(gpt: Transformer, with_head: bool = True) -> str | None:

@@ -45,6 +45,7 @@ _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["softmax_variant_attn", "softmax_variant_output"], (None, "softmax")),
     "attention_variant": (None, "causal"),
     "position_embedding_type": (None, "absolute", "learned", "learned_absolute"),
+    "use_scaled_rope": _OFF,
     "rope_variant": (None, "rope"),
 }
 

@@ -1,5 +1,6 @@
-"""Reads a file that `torch.save` wrote, without running anything that it names."""
+"""Reads a file that `torch.save` wrote, without running anything that it names, and writes one."""
 
+import io
 import pickle
 import re
 import warnings
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from rewardcli.errors import ModelError, first_line
-from rewardcli.files import refuse_lfs_pointer
+from rewardcli.files import refuse_lfs_pointer, write_atomically
 from rewardcli.models.formats.foreign import refuse_foreign_file
 from rewardcli.models.runtime import is_out_of_memory
 
@@ -96,3 +97,9 @@ def load_torch_file(path: Path) -> Any:
         raise ModelError(
             f"{path} is damaged, or is not a torch checkpoint: {first_line(Exception(cause))}"
         ) from error
+
+
+def save_torch_file(content: object, path: Path) -> None:
+    data = io.BytesIO()  # on a full disk, torch's own writer hides the cause
+    torch.save(content, data)
+    write_atomically(path, data.getvalue())

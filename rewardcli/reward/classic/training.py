@@ -48,7 +48,7 @@ def train(job: TrainingJob) -> tuple[ClassicModel, Curve]:
 def _trunk(model: LanguageModel, device: torch.device) -> Transformer:
     """The model as the fork would run it, so that what is measured is what is saved."""
     network = model.network(device)
-    if not isinstance(network, Transformer):
+    if not (isinstance(network, Transformer) and network.spec.is_gpt2_family):
         raise ModelError(
             f"The classic recipe needs a model of GPT-2's design, and {model.name} is not one "
             f"({model.summary}).",
