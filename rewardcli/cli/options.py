@@ -61,7 +61,7 @@ def tokenizer_choice(
 _TOKENIZER = "Tokenizer"
 _TEXT = "Reading text"
 _ROWS = "Documents, answers and chat"
-SAMPLES, MACHINE, SAVED = "Samples", "Machine", "Saved flags"
+SAMPLES, MACHINE, SERVER, SAVED = "Samples", "Machine", "Server", "Saved flags"
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing result.")]
@@ -265,5 +265,35 @@ AllowSpecial = Annotated[
         "--allow-special",
         help="Encode text such as <|endoftext|> as the special token that it names.",
         rich_help_panel=_TEXT,
+    ),
+]
+Server = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--server",
+        metavar="URL",
+        help="Sample on this vLLM, SGLang or llama.cpp server. --model then gives only the"
+        " tokenizer. Repeat the flag for more servers. Any API key is read from"
+        " REWARDCLI_SERVER_KEY.",
+        rich_help_panel=SERVER,
+    ),
+]
+ServerConcurrency = Annotated[
+    int | None,
+    typer.Option(
+        "--server-concurrency",
+        metavar="N",
+        help="Send each server at most this many requests at once. The default is 128, or twice"
+        " the slots of a llama.cpp server.",
+        rich_help_panel=SERVER,
+    ),
+]
+ServerTimeout = Annotated[
+    float | None,
+    typer.Option(
+        "--server-timeout",
+        metavar="SECONDS",
+        help="Wait this long for a reply, and for failing servers to recover. The default is 600.",
+        rich_help_panel=SERVER,
     ),
 ]

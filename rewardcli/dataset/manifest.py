@@ -25,11 +25,35 @@ class FileRecord(Record):
     sha256: str
 
 
+class ServerRecord(Record):
+    """What a server said about the model that it ran. Its URL is not recorded."""
+
+    software: str
+    model: str
+    weights: str
+    reproducible: bool = False
+    """A server's samples depend on its batching, so another run would write other bytes."""
+
+
 class ModelRecord(Record):
     name: str
     sha256: str
+    """Of its files or, where a server ran it, of what `server` says."""
     rows: int
     revision: str | None = None
+    server: ServerRecord | None = None
+    """If there is one, `name` gave only the tokenizer. It is left out where there was none."""
+
+    @model_serializer(mode="wrap")
+    def _without_absent_server(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if k != "server" or v is not None}
+
+    @property
+    def origin(self) -> str:
+        """Where the samples came from, for messages."""
+        if server := self.server:
+            return f"{server.model} ({server.weights}) on {server.software}"
+        return f"{self.name}, {self.sha256[:12]}"
 
 
 class CorpusRecord(Record):

@@ -36,6 +36,8 @@ def provenance(dataset: Dataset, info: TokenizationInfo | None) -> dict[str, str
             facts["left out"] = "; ".join(left_out)
     if manifest and (model := manifest.model):
         facts["model"] = f"{model.name}, SHA-256 {model.sha256[:12]}"
+        if model.server:
+            facts["model"] = f"{model.origin}, with the tokenizer of {model.name}"
     if manifest and (corpus := manifest.corpus):
         first, *others = [source.path for source in corpus.sources] or ["no files"]
         names = [first, *(PurePath(path).name for path in others[: _SOURCES_NAMED - 1])]
@@ -57,6 +59,8 @@ def provenance(dataset: Dataset, info: TokenizationInfo | None) -> dict[str, str
         facts["machine"] = f"{run.device}, {run.precision}, {run.kernel}"
         if run.kv_cache:
             facts["machine"] += f", {run.kv_cache} KV cache"
+        if manifest.model and manifest.model.server:
+            facts["machine"] = "a server, so the samples cannot be reproduced byte for byte"
         if run.bos_id is not None and "sampling" in facts:
             facts["sampling"] += f", after BOS (id {run.bos_id})"
     return facts

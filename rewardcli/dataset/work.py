@@ -112,6 +112,25 @@ class Work:
             checksum.write_bytes(_checksum(data))
         with replacing(self.unit_path(unit), writer=uuid.uuid4().hex) as file:
             file.write(data)
+        self._replies_path(unit).unlink(missing_ok=True)
+
+    def save_reply(self, unit: Unit, sample: int, new: Ids) -> None:
+        """Keep a server's part of one sample until its whole unit is saved. It is not synced."""
+        line, path = b" ".join(b"%d" % n for n in [sample, *new.tolist()]), self._replies_path(unit)
+        # The line break comes first, since a kill may have cut the last line short.
+        with naming(path), path.open("ab") as file:
+            file.write(b"\n" + _checksum(line) + b" " + line)
+
+    def replies(self, unit: Unit) -> dict[int, list[int]]:
+        """What `save_reply` has kept, by the sample's number in its unit, less any damaged line."""
+        if not (path := self._replies_path(unit)).exists():
+            return {}
+        lines = (line.partition(b" ") for line in path.read_bytes().split(b"\n"))
+        kept = (list(map(int, rest.split())) for crc, _, rest in lines if crc == _checksum(rest))
+        return {numbers[0]: numbers[1:] for numbers in kept if numbers}
+
+    def _replies_path(self, unit: Unit) -> Path:
+        return self.unit_path(unit).with_suffix(".replies")
 
     def is_intact(self, unit: Unit, x: Ids) -> bool:
         """Whether `x`, read back from the disk, is what was saved for this unit."""
@@ -137,14 +156,18 @@ class Work:
         return self.record.identity.settings.block_size * self._dtype.itemsize
 
     def samples_done(self) -> int:
-        """How far the run has got, by file sizes alone. A unit being folded counts once."""
+        """How far the run has got, without checking its rows. A unit being folded counts once."""
         staged = {s: self.path / staging.data_names(s)[0] for s in self.record.blocks}
         rows = {
             s: p.stat().st_size // self._row_bytes if p.exists() else 0 for s, p in staged.items()
         }
         per_block = self.record.identity.settings.samples_per_chunk
-        done = (u for u in self.units() if u.stop * per_block <= rows[u.split] or self.is_saved(u))
-        return sum(map(self.samples, done))
+        return sum(
+            self.samples(unit)
+            if unit.stop * per_block <= rows[unit.split] or self.is_saved(unit)
+            else len(self.replies(unit))
+            for unit in self.units()
+        )
 
 
 def _checksum(data: bytes) -> bytes:

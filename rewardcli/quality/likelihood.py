@@ -29,6 +29,7 @@ _SIGMAS, _SIGMAS_IF_SUSPECT = 3.5, 2.0
 # What rounding may explain, by the precision of sampling: a gap in nats, and a share of tokens that
 # float32 would not have drawn. Near a tie, rounding changes the token that greedy sampling takes.
 _ROUNDING = {"float32": (0.02, 0.02), "float16": (0.02, 0.03), "bfloat16": (0.04, 0.08)}
+_ROUNDING["unknown"] = _ROUNDING["bfloat16"]  # a server's, which is seldom any finer
 _REACH = 16  # the profile covers this many tokens on each side of K
 
 
@@ -72,7 +73,9 @@ def likelihood(
     if not settings:
         finding += " No settings are on record, so this takes temperature 1 and no truncation."
     sigmas = _SIGMAS
-    if manifest and manifest.model and manifest.model.sha256 != model.sha256():
+    if manifest and manifest.model and manifest.model.server:
+        finding += f" They came from {manifest.model.origin}, whose weights may be quantized."
+    elif manifest and manifest.model and manifest.model.sha256 != model.sha256():
         sigmas = _SIGMAS_IF_SUSPECT  # only stricter, since a re-saved model is still the same
         finding += f" The model's files are not those of {manifest.model.name}, the recorded model."
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from rewardcli.errors import ModelError
-from rewardcli.generation.generator import Generator
+from rewardcli.generation.generator import BaseGenerator, Generator
+from rewardcli.generation.server.generator import ServerGenerator
 from rewardcli.progress import Progress
 from rewardcli.quality.check import Array
 from rewardcli.quality.estimates import Estimate, blend
@@ -21,12 +22,21 @@ _CPU_LOGITS = 1 << 19  # at once, so that they stay in the processor's cache
 @dataclass(frozen=True)
 class Loss:
     per_token: Estimate
-    """In nats, at temperature 1."""
+    """In nats, at temperature 1. It is NaN if `bits` is empty."""
     bits: tuple[Estimate, ...]
-    """For each symbol of the text, at each of TEMPERATURES."""
+    """For each symbol of the text, at each of TEMPERATURES.
+
+    A server gives no logits, so it has only temperature 1 here, or nothing at all.
+    """
+
+    @property
+    def can_scale(self) -> bool:
+        return len(self.bits) == len(TEMPERATURES)
 
     def at(self, temperature: float) -> Estimate:
         """Bits for each symbol, from the parabola through the three nearest temperatures."""
+        if temperature == 1 and not self.can_scale:
+            return self.bits[0]
         place = float(np.clip(math.log(temperature, _STEP), -_STEPS, _STEPS)) + _STEPS
         middle = int(np.clip(round(place), 1, 2 * _STEPS - 1))
         x = place - middle
@@ -45,11 +55,24 @@ class Loss:
         )
 
 
+def _nats_from_server(
+    generator: ServerGenerator, passages: Passages, name: str, progress: Progress
+) -> Array:
+    """[1, passages], or no rows if the server gives no log-probabilities for a prompt."""
+    log_p = generator.log_probabilities(passages.rows, f"Reading with {name}", progress)
+    if log_p is None:
+        return np.zeros((0, len(passages)))
+    return np.array([[-row[cut:].sum() for row, cut in zip(log_p, passages.cuts, strict=True)]])
+
+
 @torch.inference_mode()
 def nats_by_temperature(
-    generator: Generator, passages: Passages, vocab_size: int, name: str, progress: Progress
+    generator: BaseGenerator, passages: Passages, vocab_size: int, name: str, progress: Progress
 ) -> Array:
     """[TEMPERATURES, passages]: the loss on each continuation, summed over its tokens."""
+    if isinstance(generator, ServerGenerator):
+        return _nats_from_server(generator, passages, name, progress)
+    assert isinstance(generator, Generator)
     rows, cuts = passages.rows, passages.cuts
     following = torch.from_numpy(np.concatenate([row[1:] for row in rows]))
     sizes = [len(row) - 1 for row in rows]

@@ -8,11 +8,11 @@ import numpy as np
 
 from rewardcli.corpus.shard import TokenSequence
 from rewardcli.generation.draw import Sampling
-from rewardcli.generation.generator import Generator
+from rewardcli.generation.generator import BaseGenerator
 from rewardcli.generation.request import Request, keys_of
 from rewardcli.progress import Progress, silent
 from rewardcli.quality.check import Array
-from rewardcli.quality.estimates import ratio
+from rewardcli.quality.estimates import Estimate, ratio
 from rewardcli.quality.loss import Loss, nats_by_temperature
 from rewardcli.quality.measures import SampleMeasures, Yardstick
 from rewardcli.quality.passages import Passages, spread_pieces
@@ -31,7 +31,7 @@ _MOST_TRAIN_SYMBOLS = 1 << 24
 @dataclass(frozen=True)
 class Entrant:
     name: str
-    generator: Generator
+    generator: BaseGenerator
     passages: Passages
     """The trial's passages, in this model's ids."""
     stream: int = 0
@@ -75,8 +75,9 @@ class Trial:
         )
         tokens = np.array([len(row) for row in passages.rows]) - passages.cuts
         symbols = self.yardstick.natural.lengths
+        unknown = Estimate.exact(math.nan)
         loss = Loss(
-            per_token=ratio(nats[len(nats) // 2], tokens, group),
+            per_token=ratio(nats[len(nats) // 2], tokens, group) if len(nats) else unknown,
             bits=tuple(ratio(row / math.log(2), symbols, group) for row in nats),
         )
         rows = self._sample(entrant, self.sampling)
@@ -95,8 +96,9 @@ class Trial:
             sampling, curve = replace(sampling, top_k=None, top_p=None), {}
         else:
             curve = {sampling.temperature: measured.samples}
-            own = sampling.temperature * measured.loss.best_temperature
-            wanted = [own / other.loss.best_temperature for other in others] + wanted
+            if measured.loss.can_scale:
+                own = sampling.temperature * measured.loss.best_temperature
+                wanted[:0] = [own / x.loss.best_temperature for x in others if x.loss.can_scale]
         for temperature in wanted:
             if all(abs(temperature / known - 1) > _NEAR for known in curve):
                 rows = self._sample(base, replace(sampling, temperature=temperature))

@@ -1,7 +1,7 @@
 """Decides whether a model is better than its base, or only as good as the base made sharper."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
@@ -57,7 +57,7 @@ class Measured:
 
     @property
     def estimates(self) -> dict[str, Estimate]:
-        return {LOSS: self.loss.at(1), **self.samples.estimates}
+        return ({LOSS: self.loss.at(1)} if self.loss.bits else {}) | self.samples.estimates
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class _Test:
     errors: float
 
     def __call__(self, ours: Estimates, theirs: Estimates) -> dict[str, Change]:
-        changes = {name: self._change(name, ours[name], theirs[name]) for name in theirs}
+        changes = {n: self._change(n, ours[n], theirs[n]) for n in theirs if n in ours}
         # Too likely a text is a fault because it is dull, which one that gained variety is not.
         if changes.get("quality") == "worse" and changes["distinct_ngrams"] == "better":
             bits, variety = (
@@ -122,8 +122,23 @@ class _Test:
 def decide(model: Measured, baseline: Baseline, comparisons: int = 1) -> Verdict:
     """`comparisons` is how many models are judged in all, since each is a chance to be fooled."""
     errors = errors_for(_FALSE_ALARM_RATE / (len(MEASURES) * comparisons))
-    test, ours, loss = _Test(baseline.corpus.estimates, errors), model.estimates, baseline.base.loss
-    changes = test(ours, baseline.base.estimates)
+    test = _Test(baseline.corpus.estimates, errors)
+    changes = test(model.estimates, baseline.base.estimates)
+    if LOSS not in changes:
+        caveat = "This rests on the samples alone, since a server gave no validation loss."
+    elif changes[LOSS] == "better" and not baseline.base.loss.can_scale:
+        caveat = (
+            "That leaves out its lower validation loss, since the base model's server gives no "
+            "logits to show whether scaling them does as well."
+        )
+    else:
+        return _weigh(model, baseline, test, changes)
+    verdict = _weigh(model, baseline, test, {n: c for n, c in changes.items() if n != LOSS})
+    return replace(verdict, reason=f"{verdict.reason} {caveat}", changes=changes)
+
+
+def _weigh(model: Measured, baseline: Baseline, test: _Test, changes: dict[str, Change]) -> Verdict:
+    ours, loss = model.estimates, baseline.base.loss
     gains, losses = ([n for n in changes if changes[n] == kind] for kind in ("better", "worse"))
     if not gains and not losses:
         return Verdict("same", "No measure differs clearly from the base model's.", changes)
@@ -132,7 +147,7 @@ def decide(model: Measured, baseline: Baseline, comparisons: int = 1) -> Verdict
         return Verdict("worse", f"It is worse in {fault}.", changes)
 
     def loss_against(temperature: float) -> Change:
-        return test(ours, {LOSS: loss.at(temperature)})[LOSS]
+        return test(ours, {LOSS: loss.at(temperature)})[LOSS] if loss.can_scale else "same"
 
     has_lower_loss = LOSS in gains and loss_against(loss.best_temperature) == "better"
     against = [(t, set(test(ours, scaled).values())) for t, scaled in baseline.scalings()]

@@ -153,7 +153,8 @@ def _follow_writer(base: LanguageModel, datasets: list[Dataset]) -> list[str]:
     """Run the base model as it ran for the dataset that it wrote. Returns warnings about it."""
     made = [(m.model, m.run) for d in datasets if (m := d.manifest) and m.model]
     for writer, run in made:
-        if writer.sha256 == base.sha256():
+        # A server's weights have no checksum, so there the name has to do.
+        if writer.name == base.name if writer.server else writer.sha256 == base.sha256():
             base.bos = run.bos_id if run else base.bos
             return list(base.warnings)
     other = [
@@ -183,6 +184,8 @@ def _chat_template(
 def _recorded_model(dataset: Dataset) -> LanguageModel | None:
     """The model that wrote a dataset, if it is still where the manifest says, and unchanged."""
     if not (dataset.manifest and (record := dataset.manifest.model)):
+        return None
+    if record.server:  # its weights may be far too large to fetch, or to run here
         return None
     if not (record.revision or Path(record.name).exists()):  # a lost path is no hub name
         return None

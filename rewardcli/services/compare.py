@@ -8,7 +8,8 @@ from typing import Any
 from rewardcli.errors import ConfigurationError
 from rewardcli.files import StrPath
 from rewardcli.generation.draw import Sampling
-from rewardcli.generation.generator import Generator, open_generator
+from rewardcli.generation.generator import BaseGenerator
+from rewardcli.generation.server.model import ServedModel, generator_for
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.runtime import using_threads
 from rewardcli.progress import Progress, silent
@@ -32,17 +33,19 @@ from rewardcli.services.compare_inputs import (
     judge_of,
     load_source,
     open_compared,
+    servers_by_model,
     tokenizer_of,
 )
 from rewardcli.services.prepare.config import RewardDataConfig
 from rewardcli.services.prepare.validation import ConfigurationValidator
+from rewardcli.tokenization.base import BaseTokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelReport:
     name: str
-    val_loss: float
-    """In nats for each of the model's own tokens."""
+    val_loss: float | None
+    """In nats for each of the model's own tokens. None if its server cannot give it."""
     measures: dict[str, Figure]
     overused: tuple[Overuse, ...]
     copies: tuple[str, ...]
@@ -102,7 +105,8 @@ def compare(
     """Sets each model beside the corpus, and gives each of `others` a verdict against `base`.
 
     `settings` are the fields of `RewardDataConfig` that say how to read the corpus and how to
-    sample, such as `temperature`, `seed` and `per_document`.
+    sample, such as `temperature`, `seed` and `per_document`. In `server`, a URL serves `base`, and
+    "MODEL=URL" serves the model or judge of that name.
     """
     config = _config_of(data, settings)
     for flag, value, least in (
@@ -114,9 +118,15 @@ def compare(
             raise ConfigurationError(
                 f"--{flag} cannot be {value!r}.", f"Give a whole number from {least} up."
             )
+    urls = servers_by_model(config.server, [base, *others, *([] if judge is None else [judge])])
+    config = replace(config, server=[url for some in urls for url in some])
     warnings = ConfigurationValidator().check(config)
-    models = [open_compared(name, config.bos) for name in (base, *others)]
-    judge_model = None if judge is None else open_compared(judge, None)
+    served = [replace(config, server=some) for some in urls]
+    models = [
+        open_compared(name, config.bos, served[i], progress)
+        for i, name in enumerate((base, *others))
+    ]
+    judge_model = None if judge is None else open_compared(judge, None, served[-1], progress)
     source = load_source(config, models, progress)
     source.warnings.extend(warnings)
     for model in filter(None, [*models, judge_model]):
@@ -130,9 +140,9 @@ def compare(
     passages = choose_passages(source, models, tokenizers, count, max_tokens, weights, config.seed)
     tokens = runs * int((passages[0].cuts + passages[0].limits).sum())
 
-    def generator_of(model: LanguageModel) -> Generator:
+    def generator_of(model: LanguageModel) -> BaseGenerator:
         progress(f"Loading {model.name}", 0, 0)
-        generator = open_generator(
+        generator = generator_for(
             model, tokens, device=config.device, precision=config.precision, kernel=config.kernel
         )
         source.notes.extend(generator.notes)
@@ -144,10 +154,14 @@ def compare(
         top_k=config.top_k,
         top_p=config.top_p,
     )
+    for model, tokenizer in zip(models, tokenizers, strict=True):
+        source.warnings.extend(_check_server(model, tokenizer, sampling))
     with using_threads(config.threads):
         by_judge = None
         if judge_model:
             theirs = tokenizer_of(judge_model, source, is_judge=True)
+            plain = Sampling(vocab_size=theirs.vocab_size)
+            source.warnings.extend(_check_server(judge_model, theirs, plain))
             by_judge = judge_of(generator_of(judge_model), theirs, progress)
         trial = Trial(
             passages[0],
@@ -171,6 +185,12 @@ def compare(
             "split, spread evenly over it, so there may be more."
         )
     measured.insert(0, baseline.base)
+    source.warnings.extend(
+        f"The validation loss of {model.name} is not known, because its server gives no "
+        "log-probabilities for a prompt. vLLM and SGLang give them."
+        for model, x in zip(models, measured, strict=True)
+        if not x.loss.bits
+    )
     reports = (
         _report(m.name, x, baseline, len(others)) for m, x in zip(models, measured, strict=True)
     )
@@ -209,15 +229,22 @@ def _config_of(data: StrPath, settings: Mapping[str, Any]) -> RewardDataConfig:
     return RewardDataConfig(data_path=data or ".", output_dir=".", **settings)
 
 
+def _check_server(model: LanguageModel, tokenizer: BaseTokenizer, sampling: Sampling) -> list[str]:
+    if not isinstance(model, ServedModel):
+        return []
+    return model.check(tokenizer, replace(sampling, vocab_size=tokenizer.vocab_size))
+
+
 def _figures(estimates: Estimates) -> dict[str, Figure]:
     return {name: estimate.figure(is_share=is_share(name)) for name, estimate in estimates.items()}
 
 
 def _report(name: str, measured: Measured, baseline: Baseline, comparisons: int) -> ModelReport:
+    loss = {"val_loss": measured.loss.per_token} if measured.loss.bits else {}
     report = ModelReport(
         name=name,
-        val_loss=measured.loss.per_token.value,
-        measures=_figures({"val_loss": measured.loss.per_token, **measured.estimates}),
+        val_loss=measured.loss.per_token.value if loss else None,
+        measures=_figures(loss | measured.estimates),
         overused=measured.samples.overused,
         copies=measured.samples.copies,
     )

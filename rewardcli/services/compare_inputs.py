@@ -1,7 +1,9 @@
 """What `compare` works on: the models, the corpus, and the passages in each model's ids."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -11,10 +13,11 @@ from rewardcli.corpus.rows.load import LoadedRows, RowOptions, load_rows
 from rewardcli.corpus.shard import TokenSequence
 from rewardcli.errors import ConfigurationError, InputError, ModelError, TokenizationMismatchError
 from rewardcli.files import StrPath
-from rewardcli.generation.generator import Generator
+from rewardcli.generation.generator import BaseGenerator, Generator
+from rewardcli.generation.server.generator import ServerGenerator
 from rewardcli.models.language_model import LanguageModel
-from rewardcli.models.loading import check_tokenizer, evidence_of, open_base_model
-from rewardcli.progress import Progress
+from rewardcli.models.loading import check_tokenizer, evidence_of
+from rewardcli.progress import Progress, silent
 from rewardcli.quality.check import Array
 from rewardcli.quality.estimates import GROUPS
 from rewardcli.quality.passages import Passages, passages_of_rows, passages_of_stream
@@ -23,7 +26,7 @@ from rewardcli.quality.trial import JudgeOfIds
 from rewardcli.reward.judge import Judge, Translation
 from rewardcli.reward.statistics import LOG_P, statistics_of
 from rewardcli.services.prepare.config import RewardDataConfig
-from rewardcli.services.prepare.discovery import corpus_options
+from rewardcli.services.prepare.discovery import corpus_options, open_given_model
 from rewardcli.services.prepare.validation import given_corpus
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.debug import for_display
@@ -49,9 +52,33 @@ class Source:
     notes: list[str]
 
 
-def open_compared(name: StrPath, bos: bool | None) -> LanguageModel:
+def servers_by_model(servers: Sequence[str], names: Sequence[StrPath]) -> list[list[str]]:
+    """The URLs for each of `names`. A bare URL is the first model's, and MODEL=URL that model's."""
+    urls: list[list[str]] = [[] for _ in names]
+    # Where a name is given twice, a bare URL already reaches the first.
+    place = {Path(name): i for i, name in enumerate(names)}
+    for server in servers:
+        if not (named := re.fullmatch("((?:(?!://).)+)=(https?://.*)", server)):
+            urls[0].append(server)
+        elif Path(named[1]) in place:
+            urls[place[Path(named[1])]].append(named[2])
+        else:
+            raise ConfigurationError(
+                f"--server names {named[1]}, which is neither a compared model nor the judge.",
+                "Write MODEL=URL with the model's name exactly as it is given.",
+            )
+    return urls
+
+
+def open_compared(
+    name: StrPath,
+    bos: bool | None,
+    served: RewardDataConfig | None = None,
+    progress: Progress = silent,
+) -> LanguageModel:
+    """If `served` has URLs, the model runs on those servers."""
     try:
-        model = open_base_model(name)
+        model = open_given_model(replace(served or RewardDataConfig(), model_path=name), progress)
     except ModelError as error:
         if not any("--model" in hint for hint in error.hints):
             raise
@@ -193,13 +220,34 @@ def choose_passages(
     return [passages.select(is_kept) for passages in drawn]
 
 
-def judge_of(generator: Generator, theirs: BaseTokenizer, progress: Progress) -> JudgeOfIds:
+def judge_of(generator: BaseGenerator, theirs: BaseTokenizer, progress: Progress) -> JudgeOfIds:
     """A judge for a `Trial`, from its generator and its tokenizer."""
+    if isinstance(generator, ServerGenerator):
+        return _served_judge(generator, theirs, progress)
+    assert isinstance(generator, Generator)
     size = min(theirs.vocab_size, generator.vocab_size)
     statistics = statistics_of(generator, size, "Running the judge")
 
     def log_p(rows: Sequence[Array], ours: BaseTokenizer) -> list[Array]:
         judge = Judge(statistics, None if ours is theirs else Translation(ours, theirs))
         return [values[:, LOG_P] for values in judge(rows, progress)]
+
+    return log_p
+
+
+def _served_judge(server: ServerGenerator, theirs: BaseTokenizer, progress: Progress) -> JudgeOfIds:
+    def log_p(rows: Sequence[Array], ours: BaseTokenizer) -> list[Array]:
+        translate = Translation(ours, theirs)
+        pairs = [(row, np.arange(len(row))) if ours is theirs else translate(row) for row in rows]
+        read = server.log_probabilities([ids for ids, _ in pairs], "Running the judge", progress)
+        if read is None:
+            raise ModelError(
+                f"The judge's server ({server.kernel}) gives no log-probabilities for a prompt.",
+                "Serve the judge with vLLM or SGLang, or let it run here.",
+            )
+        return [
+            np.bincount(place, values, len(row))
+            for row, (_, place), values in zip(rows, pairs, read, strict=True)
+        ]
 
     return log_p

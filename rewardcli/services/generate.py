@@ -18,17 +18,19 @@ from rewardcli.corpus.rows.load import MODEL_TEMPLATE, NO_TEMPLATE
 from rewardcli.errors import ConfigurationError, ModelError, OutputError, TokenizationError
 from rewardcli.files import StrPath
 from rewardcli.generation.draw import Sampling
-from rewardcli.generation.generator import Generator, open_generator
+from rewardcli.generation.generator import BaseGenerator
 from rewardcli.generation.request import Integers, Request, keys_of
+from rewardcli.generation.server.model import ServedModel, generator_for
 from rewardcli.generation.sliding import generate_any_length, tokens_run
 from rewardcli.models.language_model import LanguageModel
-from rewardcli.models.loading import check_tokenizer, evidence_of, open_base_model
+from rewardcli.models.loading import check_tokenizer, evidence_of
 from rewardcli.models.runtime import using_threads
 from rewardcli.progress import Progress, silent
 from rewardcli.reward.boundary.model import BoundaryModel
 from rewardcli.reward.steering import Steering
 from rewardcli.reward.store import Reward, open_reward
 from rewardcli.services.prepare.config import RewardDataConfig, choice_of
+from rewardcli.services.prepare.discovery import open_given_model
 from rewardcli.services.prepare.validation import ConfigurationValidator
 from rewardcli.services.prompts import Given, Prompt, PromptEncoder, read_prompts
 from rewardcli.tokenization.base import BaseTokenizer
@@ -104,6 +106,9 @@ def generate(
     precision: str = "auto",
     kernel: str = "auto",
     threads: int | None = None,
+    server: str | Sequence[str] = (),
+    server_concurrency: int | None = None,
+    server_timeout: float | None = None,
     progress: Progress = silent,
 ) -> Generation:
     """Write `count` samples for each prompt. The arguments are the flags of `rewardcli generate`.
@@ -128,6 +133,9 @@ def generate(
         precision=precision,
         kernel=kernel,
         threads=threads,
+        server=server,
+        server_concurrency=server_concurrency,
+        server_timeout=server_timeout,
     )
     warnings = list(ConfigurationValidator().check(shared))
     _check_sizes(count=count, max_tokens=max_tokens)
@@ -142,7 +150,7 @@ def generate(
         records, unread = _records(prompts, encoding, prompt_field)
 
         progress("Loading", 0, 0)
-        base, total = open_base_model(model), max(1, len(records)) * count * max_tokens
+        base, total = open_given_model(shared, progress), max(1, len(records)) * count * max_tokens
         if bos is not None:
             base.choose_bos(bos)
         guide = open_reward(reward, device, 8 * candidates * total) if reward else None
@@ -165,9 +173,9 @@ def generate(
             stops=() if ignore_eos else _stops(encoder),
             steering=steering,
         )
-        generator = open_generator(
-            base, job.work, device=device, precision=precision, kernel=kernel
-        )
+        if isinstance(base, ServedModel):
+            doubts += base.check(tokenizer, job.sampling(shared))
+        generator = generator_for(base, job.work, device=device, precision=precision, kernel=kernel)
 
         samples, started = [], monotonic()
         for lot in job.run(generator, shared, progress):
@@ -210,17 +218,19 @@ class _Job:
         context = self.encoder.model.context
         return self.count * sum(cost(len(p.ids), self.max_tokens, context) for p in self.prompts)
 
-    def run(
-        self, generator: Generator, flags: RewardDataConfig, progress: Progress
-    ) -> Iterator[list[Sample]]:
-        """Write the samples in order, a bounded number at a time."""
-        prompts, tokenizer = self.prompts, self.encoder.tokenizer
-        sampling = Sampling(
-            vocab_size=min(tokenizer.vocab_size, self.encoder.model.vocab_size),
+    def sampling(self, flags: RewardDataConfig) -> Sampling:
+        return Sampling(
+            vocab_size=min(self.encoder.tokenizer.vocab_size, self.encoder.model.vocab_size),
             temperature=flags.temperature,
             top_k=flags.top_k,
             top_p=flags.top_p,
         )
+
+    def run(
+        self, generator: BaseGenerator, flags: RewardDataConfig, progress: Progress
+    ) -> Iterator[list[Sample]]:
+        """Write the samples in order, a bounded number at a time."""
+        prompts, tokenizer, sampling = self.prompts, self.encoder.tokenizer, self.sampling(flags)
         write = self.steering.generate if self.steering else generate_any_length
         size = max(1, _ROWS_AT_ONCE // (self.steering.candidates if self.steering else 1))
         total, done, finished = len(prompts) * self.count * self.max_tokens, 0, 0

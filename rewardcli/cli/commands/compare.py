@@ -80,6 +80,17 @@ def compare(
     precision: o.Precision = "auto",
     kernel: o.Kernel = "auto",
     threads: o.Threads = None,
+    server: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[MODEL=]URL",
+            help="Run BASE, or the model or judge of that name, on this vLLM, SGLang or llama.cpp"
+            " server. Its name then gives only its tokenizer. Repeat the flag for more servers.",
+            rich_help_panel=o.SERVER,
+        ),
+    ] = None,
+    server_concurrency: o.ServerConcurrency = None,
+    server_timeout: o.ServerTimeout = None,
     as_json: o.Json = False,
 ) -> None:
     """Say whether a model writes better than its base model.
@@ -128,6 +139,9 @@ def compare(
             precision=precision,
             kernel=kernel,
             threads=threads,
+            server=server or (),
+            server_concurrency=server_concurrency,
+            server_timeout=server_timeout,
         )
     out.remarks(report.warnings, report.notes)
     show_report(out, report)

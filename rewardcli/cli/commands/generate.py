@@ -116,6 +116,9 @@ def generate(
     precision: o.Precision = "auto",
     kernel: o.Kernel = "auto",
     threads: o.Threads = None,
+    server: o.Server = None,
+    server_concurrency: o.ServerConcurrency = None,
+    server_timeout: o.ServerTimeout = None,
     as_json: o.Json = False,
 ) -> None:
     """Sample text from a model, and steer it with a reward.
@@ -158,6 +161,9 @@ def generate(
             precision=precision,
             kernel=kernel,
             threads=threads,
+            server=server or (),
+            server_concurrency=server_concurrency,
+            server_timeout=server_timeout,
             progress=bar,
         )
     show_generation(out, result)

@@ -133,6 +133,9 @@ def prepare(
             panel=o.MACHINE,
         ),
     ] = None,
+    server: o.Server = None,
+    server_concurrency: o.ServerConcurrency = None,
+    server_timeout: o.ServerTimeout = None,
     as_json: o.Json = False,
 ) -> None:
     """Write a reward dataset from a corpus and a base model.
@@ -177,6 +180,9 @@ def prepare(
         kernel=kernel,
         memory=memory,
         threads=threads,
+        server=server or (),
+        server_concurrency=server_concurrency,
+        server_timeout=server_timeout,
     )
     out = Output(as_json)
     if from_dataset:

@@ -24,6 +24,8 @@ def show_plan(out: Output, config: "RewardDataConfig", plan: "Report") -> None:
     sampling = [f"{name} {value:.7g}" for name, value in limits.items() if value is not None]
     sampling += [f"after BOS (id {plan.bos_id})"] * (plan.bos_id is not None)
     machine = [plan.device, plan.precision, f"{plan.kernel} kernel"]
+    if plan.servers:
+        machine = list(plan.servers)
     rows = {
         "Model": f"{plan.model} ({plan.model_summary})",
         "Corpus": f"{plan.corpus_summary} ({plan.mode} mode)",

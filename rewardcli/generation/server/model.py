@@ -134,7 +134,7 @@ def _plain_ids(tokenizer: BaseTokenizer, size: int) -> list[int]:
     ]
 
 
-def open_served_model(name: StrPath, pool: Pool) -> ServedModel:
+def open_served_model(name: StrPath, pool: Pool, revision: str | None = None) -> ServedModel:
     """`name` is a model's or a tokenizer's folder or hub name, or a nanoGPT checkpoint.
 
     Of a folder or hub repository, only the small JSON and vocabulary files are read.
@@ -153,7 +153,7 @@ def open_served_model(name: StrPath, pool: Pool) -> ServedModel:
         own = _Settings(local.name, local.tokenizer(), local.vocab_size, local.context)
         own.bos, own.listed_bos, own.dataset = local.bos, local.listed_bos, local.dataset
     else:
-        own = _settings_in(str(name) if path.is_dir() else hub.repo_id(str(name)))
+        own = _settings_in(str(name) if path.is_dir() else hub.repo_id(str(name)), revision)
     size = protocol.vocab_size or own.vocab_size or (own.claim and own.claim.info().vocab_size)
     if not size:
         raise InputError(f"{name} holds no tokenizer and no config.json.", _WRONG_MODEL)
@@ -195,9 +195,9 @@ class _Settings:
     revision: str | None = None
 
 
-def _settings_in(source: str) -> _Settings:
+def _settings_in(source: str, revision: str | None) -> _Settings:
     """The architecture is the server's business, so no setting of it is refused here."""
-    path = hub.fetch(source, "config.json")
+    path = hub.fetch(source, "config.json", revision)
     revision = hub.revision_of(source, path) if path else None
 
     def read(filename: str) -> dict[str, Any] | None:

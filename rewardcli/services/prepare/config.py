@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -84,11 +84,19 @@ class RewardDataConfig:
     """For the sampler's cache, such as "4GB". None: 4GB, or 70% of a GPU's free memory."""
     threads: int | None = None
     """None: torch's choice, or under torchrun this rank's share of the cores."""
+    server: str | Sequence[str] = ()
+    """The URLs of servers that run the model. With any, `model_path` names only its tokenizer."""
+    server_concurrency: int | None = None
+    """The most requests at once for each URL. None: 128, or twice llama.cpp's slots."""
+    server_timeout: float | None = None
+    """Seconds to wait for a reply, and for failing servers to recover. None: 600."""
 
     def __post_init__(self) -> None:
         for name in ("input_mode", "tokenization", "dtype", "device", "precision", "kernel"):
             if isinstance(word := getattr(self, name), str):
                 object.__setattr__(self, name, word.lower())
+        urls = [self.server] if isinstance(self.server, str) else self.server or ()
+        object.__setattr__(self, "server", tuple(urls))
 
 
 def flag_of(name: str) -> str:
@@ -117,6 +125,8 @@ def arguments_of(config: RewardDataConfig) -> list[object]:
     for name, value in changed(config).items():
         if name == "tokenizer_options":
             words += TokenizerChoice(options=value).flags()
+        elif name == "server":
+            words += [word for url in value for word in ("--server", url)]
         elif value is False:
             words.append(flag_of(f"no_{name}"))
         else:

@@ -13,8 +13,11 @@ from rewardcli.errors import (
     RewardDataPrepError,
     TokenizationMismatchError,
 )
+from rewardcli.generation.server.model import open_served_model
+from rewardcli.generation.server.pool import Pool
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import evidence_of, open_base_model
+from rewardcli.progress import Progress, silent
 from rewardcli.services.prepare.config import RewardDataConfig, choice_of, text_options_of
 from rewardcli.services.prepare.validation import given_corpus
 
@@ -33,10 +36,12 @@ class Candidate:
         return self.corpus.train[0].parent
 
 
-def discover(config: RewardDataConfig, revision: str | None = None) -> Candidate:
+def discover(
+    config: RewardDataConfig, revision: str | None = None, progress: Progress = silent
+) -> Candidate:
     rejected: list[str] = []
-    name = config.model_path
-    models = [open_base_model(name, revision)] if name else _models(rejected)
+    is_named = config.model_path or config.server
+    models = [open_given_model(config, progress, revision)] if is_named else _models(rejected)
     given = given_corpus(config)
     corpora = [given] if given else _corpora(config.input_mode, text_options_of(config))
     candidates = [Candidate(model, corpus) for model in models for corpus in corpora]
@@ -72,6 +77,22 @@ def discover(config: RewardDataConfig, revision: str | None = None) -> Candidate
             "Add the flags of the one that you mean.",
         )
     return fitting[0]
+
+
+def open_given_model(
+    config: RewardDataConfig, progress: Progress, revision: str | None = None
+) -> LanguageModel:
+    """The model that --model names, on the servers of --server if there are any."""
+    if not config.server:
+        return open_base_model(config.model_path or "", revision)
+    if not config.model_path:
+        raise ConfigurationError(
+            "--server is given without --model.",
+            "Add --model with the served model's folder or hub name. Only its tokenizer is read.",
+        )
+    most, seconds = config.server_concurrency, config.server_timeout
+    pool = Pool(config.server, concurrency=most, timeout=seconds, progress=progress)
+    return open_served_model(config.model_path, pool, revision)
 
 
 def corpus_options(config: RewardDataConfig) -> CorpusOptions:

@@ -33,6 +33,8 @@ _JOB_TO_TRIAL = 64
 
 def pick_runtime(job: Job, local_rank: int, recorded: RunRecord | None = None) -> Runtime:
     """A resumed run keeps its precision, kernel and KV cache, so that it writes the same bytes."""
+    if job.server:  # this process then runs no model
+        return Runtime(device=torch.device("cpu"))
     config = job.config
     flops = 2 * job.model.parameters() * job.expected_tokens
     precision = recorded.precision if recorded else config.precision

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,20 +11,30 @@ from rewardcli.corpus.load import LoadedCorpus, ModelToFit, load_corpus
 from rewardcli.corpus.rows.advice import notes_on_blocks
 from rewardcli.corpus.rows.load import LoadedRows, RowOptions, load_rows
 from rewardcli.corpus.shard import TokenSequence
-from rewardcli.dataset.manifest import SPLITS, ModelRecord, RowsRecord, Settings, Split
+from rewardcli.dataset.manifest import (
+    SPLITS,
+    ModelRecord,
+    RowsRecord,
+    ServerRecord,
+    Settings,
+    Split,
+)
 from rewardcli.dataset.work import Identity
 from rewardcli.errors import ConfigurationError, InputError
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.plan import RowPlan, SplitPlan
+from rewardcli.generation.server.model import ServedModel
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import evidence_of
 from rewardcli.progress import Progress
-from rewardcli.services.prepare.config import RewardDataConfig
+from rewardcli.services.prepare.config import RewardDataConfig, changed, flag_of
 from rewardcli.services.prepare.discovery import corpus_options, discover
 from rewardcli.services.prepare.repeat import Repetition
 from rewardcli.services.prepare.validation import ConfigurationValidator, corpus_warnings
 from rewardcli.tokenization.base import Ids, id_dtype
+from rewardcli.tokenization.debug import for_display
 from rewardcli.tokenization.detection import Detection
+from rewardcli.torchrun import is_one_of_several
 
 _HASHED_WHOLE = 1 << 27  # ids; past that, a capped run hashes only the blocks that it uses
 _IDS_HASHED_AT_ONCE = 1 << 17
@@ -80,6 +90,13 @@ class Job:
             top_p=config.top_p,
         )
 
+    @property
+    def server(self) -> ServerRecord | None:
+        if not isinstance(self.model, ServedModel):
+            return None
+        software, name, weights = self.model.pool.protocol.identity
+        return ServerRecord(software=software, model=name, weights=weights)
+
     def blocks(self, split: Split, start: int, stop: int) -> Ids:
         """The natural blocks `start` to `stop` of a split's plan."""
         tokens, size, plan = self.tokens[split], self.block_size, self.plans[split]
@@ -98,6 +115,7 @@ class Job:
                 sha256=model.sha256(),
                 rows=model.vocab_size,
                 revision=model.revision,
+                server=self.server,
             ),
             tokenization=self.detection.info,
             ids_sha256={split: self._hash_ids(split, progress) for split in self.plans},
@@ -156,7 +174,9 @@ def _hash_rows(plan: RowPlan, progress: Progress) -> str:
 def plan_job(config: RewardDataConfig, progress: Progress, revision: str | None = None) -> Job:
     """`revision` pins a hub model to one commit."""
     warnings = list(ConfigurationValidator().check(config))
-    found = discover(config, revision)
+    if config.server:
+        warnings += _check_server_flags(config)
+    found = discover(config, revision, progress)
     model, corpus = found.model, found.corpus
     warnings += [*model.warnings, *corpus_warnings(config, corpus)]
     if config.bos is not None:
@@ -193,7 +213,7 @@ def plan_job(config: RewardDataConfig, progress: Progress, revision: str | None 
     warnings += [*loaded.warnings, *(f"{text}." for text in detection.contradictions)]
     if config.top_k and config.top_k >= detection.info.vocab_size:
         warnings.append(f"--top-k has no effect: there are only {detection.info.vocab_size} ids.")
-    return Job(
+    job = Job(
         config=config,
         model=model,
         corpus=corpus,
@@ -204,6 +224,21 @@ def plan_job(config: RewardDataConfig, progress: Progress, revision: str | None 
         warnings=tuple(dict.fromkeys(warnings)),
         notes=notes,
     )
+    if isinstance(model, ServedModel):
+        doubts = model.check(for_display(detection.info)[0], job.sampling)
+        job = replace(job, warnings=(*job.warnings, *doubts))
+    return job
+
+
+def _check_server_flags(config: RewardDataConfig) -> list[str]:
+    """Returns a warning for each flag that is about a model that runs here."""
+    if is_one_of_several():
+        raise ConfigurationError(
+            "--server cannot be used under torchrun.",
+            "Run one process, and repeat --server for each server.",
+        )
+    names = sorted(changed(config).keys() & {"device", "precision", "kernel", "memory"})
+    return [f"{flag_of(name)} has no effect with --server." for name in names]
 
 
 def _plan_blocks(

@@ -65,18 +65,20 @@ class Making:
             flags["block_size"] = inputs.block_size
         if corpus.train_split is not None:
             flags["train_split"] = corpus.train_split
+        if not identity.model.server:
+            flags |= self.run.model_dump(include={"device", "precision", "kernel"})
+        if self.run.kv_cache:
+            flags["precision"] = "auto"
         config = RewardDataConfig(
             identity.model.name,
             per_document=bool(rows and rows.kind == "documents"),
-            device=self.run.device,
-            precision="auto" if self.run.kv_cache else self.run.precision,
-            kernel=self.run.kernel,
             **flags,
         )
         return config if config.data_path or config.train_bin else _with_sources(config, corpus)
 
     def command(self, folder: Path) -> str:
-        return command(*arguments_of(replace(self.config(), output_dir=folder)))
+        urls = ["URL"] if self.identity.model.server else []  # The manifest records none.
+        return command(*arguments_of(replace(self.config(), output_dir=folder, server=urls)))
 
     def unknown_keys(self) -> list[str]:
         """What a later release may have recorded, and this one cannot follow."""

@@ -24,6 +24,7 @@ _TOKENIZER = {"tokenization", "meta_path", "tokenizer_path", "tokenizer_options"
 _PLACES = {"model_path", "chat_template", *_CORPUS, *_TOKENIZER}
 _PATHS = _PLACES - {"input_mode", "tokenization", "tokenizer_options"}
 _NO_CHANGE = {"output_dir", "overwrite", "dry_run", "threads"}
+_NO_CHANGE |= {"server", "server_concurrency", "server_timeout"}  # The served model is compared.
 _SAMPLING = {"samples_per_chunk", "temperature", "top_k", "top_p", "seed", "bos"}
 _MACHINE = {"device", "precision", "kernel", "memory"}
 
@@ -65,6 +66,10 @@ class Original:
         flags = dict(self._changed_flags())
         inputs = list(self._changed_inputs(now, files, flags))
         warnings = [f"This is not an exact repeat of {self.path}: {text}." for text in inputs]
+        if now.model.server and not inputs:
+            warnings.append(
+                f"{self.path} came from a server, whose samples cannot be repeated byte for byte."
+            )
         if unknown := self.making.unknown_keys():
             warnings.append(
                 f"The manifest of {self.path} records {', '.join(unknown)}, which this release "
@@ -97,7 +102,9 @@ class Original:
         self, now: Identity, files: tuple[Path, ...], flags: Collection[str]
     ) -> Iterator[str]:
         old, chosen = self.making.identity, self.chosen
-        if old.model.sha256 != now.model.sha256:
+        if old.model.sha256 != now.model.sha256 and (old.model.server or now.model.server):
+            yield f"the model was {old.model.origin}, and is now {now.model.origin}"
+        elif old.model.sha256 != now.model.sha256:
             if "model_path" not in chosen:
                 raise ModelError(
                     f"{now.model.name} has changed since it made {self.path}: its SHA-256 was "
@@ -159,6 +166,11 @@ def open_original(path: Path, given: RewardDataConfig, flags: Collection[str]) -
     values |= {names[flag]: getattr(given, names[flag]) for flag in excluded(saved, typed)}
 
     model = making.identity.model
+    if model.server and not (given.server or "model_path" in chosen):
+        raise ModelError(
+            f"{path} was sampled from {model.origin}, and a manifest records no URL.",
+            "Give the server with --server, or give --model to run a model here.",
+        )
     if not ("model_path" in chosen or model.revision or Path(str(recorded.model_path)).exists()):
         raise ModelError(  # Otherwise, a lost path might be taken for a name on the hub.
             f"{model.name}, the model that made {path}, does not exist.",

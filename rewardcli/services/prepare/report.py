@@ -50,6 +50,8 @@ class Report:
     device: str
     precision: str
     kernel: str
+    servers: tuple[str, ...]
+    """With any, the device is "server", the precision "unknown", and the kernel their software."""
     ranks: int
     rank: int
     """Only rank 0 knows the outcome."""
@@ -72,7 +74,10 @@ class Report:
 
 
 def report_of(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
-    rows = job.rows
+    rows, machine = job.rows, (str(runtime.device), str(runtime.precision), str(runtime.kernel))
+    device, precision, kernel = (
+        ("server", "unknown", job.server.software) if job.server else machine
+    )
     return Report(
         output_dir=Path(job.config.output_dir),
         model=job.model.name,
@@ -96,9 +101,10 @@ def report_of(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
         expected_tokens=job.expected_tokens,
         bytes=job.dataset_bytes,
         bos_id=job.model.bos,
-        device=str(runtime.device),
-        precision=runtime.precision,
-        kernel=runtime.kernel,
+        device=device,
+        precision=precision,
+        kernel=kernel,
+        servers=tuple(job.config.server),
         ranks=team.size,
         rank=team.rank,
         warnings=job.warnings,

@@ -94,7 +94,7 @@ def _knows_more(identity: Identity, made: Manifest) -> bool:
 def differences(old: Identity, new: Identity, run: RunRecord, precision: str) -> list[str]:
     changes = []
     if old.model.sha256 != new.model.sha256:
-        changes.append(f"the model has changed (it was {old.model.name}, {old.model.sha256[:12]})")
+        changes.append(f"the model has changed (it was {old.model.origin})")
     if difference := old.tokenization.difference(new.tokenization):
         changes.append(f"the tokenizer has changed ({difference})")
     elif (was_kind := _kind_of(old)) != (kind := _kind_of(new)):
@@ -109,7 +109,7 @@ def differences(old: Identity, new: Identity, run: RunRecord, precision: str) ->
             was, now = ("not set" if v is None else v for v in (before[name], value))
             changes.append(f"{flag_of(name)} was {was} and is now {now}")
     old_precision = f"auto (with a {run.kv_cache} KV cache)" if run.kv_cache else run.precision
-    if precision not in ("auto", old_precision):
+    if precision not in ("auto", old_precision) and not old.model.server:
         changes.append(f"--precision was {old_precision} and is now {precision}")
     return changes
 

@@ -12,6 +12,9 @@ from rewardcli.dataset.manifest import Manifest, RunRecord, read_manifest
 from rewardcli.dataset.work import Identity, Unit, Work, WorkRecord
 from rewardcli.errors import ModelError, OutputError
 from rewardcli.files import write_errors
+from rewardcli.generation.server.client import ServerError
+from rewardcli.generation.server.model import ServedModel
+from rewardcli.models.runtime import Runtime
 from rewardcli.progress import Progress, silent
 from rewardcli.services.prepare import ranks
 from rewardcli.services.prepare.assembly import Assembly
@@ -27,9 +30,11 @@ from rewardcli.services.prepare.resume import (
     needs_no_writing,
     refresh,
 )
+from rewardcli.services.prepare.server_engine import ServerEngine
 from rewardcli.services.prepare.worker import sample_units
 
 OnPlan = Callable[[Report], None]
+AnyEngine = Engine | ServerEngine
 
 _SHARED_FOLDER_SECONDS = 60  # by default, NFS remembers this long that a folder was missing
 _WORK_IS_KEPT = (
@@ -58,7 +63,7 @@ def repeat(
     if report.repeats is None or report.dry_run:
         return report
     repeats = replace(report.repeats, same_bytes=original.has_bytes_of(report.output_dir))
-    if repeats.same_bytes or repeats.changes:
+    if repeats.same_bytes or repeats.changes or report.servers:
         return replace(report, repeats=repeats)
     warning = (
         f"The settings are those of {original.path}, but some bytes differ. Float rounding can "
@@ -115,7 +120,7 @@ def _lead(
 
         compiling = ", and compiling if this is the first time" * (runtime.kernel == "compiled")
         progress(f"Loading the model{compiling}", 0, 0)
-        engine = Engine(job, runtime)
+        engine = _open_engine(job, runtime)
         plan = _as_loaded(plan, engine)
         assembly = resumed or Assembly(job, _begin(job, identity, engine, original))
         return _sample_and_publish(job, engine, assembly, plan, team, progress)
@@ -137,12 +142,18 @@ def _dry_run(
         plan = replace(plan, warnings=(*plan.warnings, refusal))
     on_plan(plan)
     progress("Timing a trial", 0, 0)
-    engine = Engine(job, pick_runtime(job, team.local_rank))
+    engine = _open_engine(job, pick_runtime(job, team.local_rank))
     rate = engine.measure(engine.plan_units()) * team.size
     return replace(_as_loaded(plan, engine), estimated_seconds=job.expected_tokens / rate)
 
 
-def _as_loaded(plan: Report, engine: Engine) -> Report:
+def _open_engine(job: Job, runtime: Runtime) -> AnyEngine:
+    if isinstance(job.model, ServedModel):
+        return ServerEngine(job, job.model)
+    return Engine(job, runtime)
+
+
+def _as_loaded(plan: Report, engine: AnyEngine) -> Report:
     """Only once the model has been loaded is it known whether it must take a slower path."""
     return replace(
         plan, kernel=engine.kernel, kv_cache=engine.kv_cache, notes=(*plan.notes, *engine.notes)
@@ -173,21 +184,30 @@ def _with_earlier_work(plan: Report, assembly: Assembly | None) -> Report:
     work, warnings = assembly.work, plan.warnings
     if damaged := sum(map(work.samples, assembly.damaged)):
         warnings += (f"{damaged:,} samples in {work.path} look damaged, and are sampled again.",)
-    done = sum(plan.samples.values()) - sum(map(work.samples, assembly.missing()))
+    left = sum(work.samples(unit) - len(work.replies(unit)) for unit in assembly.missing())
+    done = sum(plan.samples.values()) - left
     return replace(plan, resumed_samples=done, warnings=warnings)
 
 
 def _sample_and_publish(
-    job: Job, engine: Engine, assembly: Assembly, plan: Report, team: ranks.Team, progress: Progress
+    job: Job,
+    engine: AnyEngine,
+    assembly: Assembly,
+    plan: Report,
+    team: ranks.Team,
+    progress: Progress,
 ) -> Report:
     work, units, started = assembly.work, assembly.missing(), time.perf_counter()
     with _resumable(plan.output_dir, work):
         team.post("orders", _orders(work, units))
-        sample_units(job, engine, work, units, team, progress, assembly)
+        if isinstance(engine, ServerEngine):
+            generated = engine.sample_units(units, assembly, progress)
+        else:
+            sample_units(job, engine, work, units, team, progress, assembly)
+            generated = sum(assembly.sampled_tokens[unit] for unit in units)
         seconds = time.perf_counter() - started
         progress("Finishing", 0, 0)
         assembly.publish()
-    generated = sum(assembly.sampled_tokens[unit] for unit in units)
     return replace(plan, generated_tokens=generated, sampling_seconds=seconds)
 
 
@@ -224,7 +244,7 @@ def _finds_folder(work: Work, units: int, team: ranks.Team) -> bool:
     return True
 
 
-def _begin(job: Job, identity: Identity, engine: Engine, original: Original | None) -> Work:
+def _begin(job: Job, identity: Identity, engine: AnyEngine, original: Original | None) -> Work:
     folder, run = Path(job.config.output_dir), engine.plan_units()
     if original and job.repeats and not job.repeats.changes:
         run = original.batched(run)
@@ -255,7 +275,9 @@ def _resumable(folder: Path, work: Work) -> Iterator[None]:
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(f"Finished work is kept. Continue with: {work.resume_command()}")
         raise
-    except ModelError:
+    except ModelError as error:
         if not work.samples_done():  # there is nothing to keep, so a corrected command can start
             staging.discard_work(folder)
+        elif isinstance(error, ServerError):
+            error.add_note(f"Finished work is kept. Continue with: {work.resume_command()}")
         raise

@@ -12,6 +12,7 @@ from rewardcli.corpus.records.record import folded
 from rewardcli.corpus.rows.load import MODEL_TEMPLATE, NO_TEMPLATE
 from rewardcli.corpus.text import TextOptions
 from rewardcli.errors import ConfigurationError, InputError
+from rewardcli.generation.server.client import base_url
 from rewardcli.services.prepare.config import (
     RewardDataConfig,
     changed,
@@ -30,6 +31,7 @@ _WORDS = {
 }
 _SMALLEST = {"samples_per_chunk": 1, "block_size": 2, "max_blocks": 1, "top_k": 1, "threads": 1}
 _MOST_SAMPLES_PER_CHUNK = 100_000
+_MOST_REQUESTS, _LONGEST_TIMEOUT = 1024, 86_400
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,16 @@ def _bad_values(config: RewardDataConfig) -> Iterator[Problem]:
             f"--{given}-bin is given without --{lacking}-bin.",
             "Give both, or give one token file with --data to have it cut by --train-split.",
         )
+    most, seconds = config.server_concurrency, config.server_timeout
+    if most is not None and not (isinstance(most, Integral) and within(most, 1, _MOST_REQUESTS)):
+        yield problem("server_concurrency", f"Give a whole number from 1 to {_MOST_REQUESTS}.")
+    if seconds is not None and not (within(seconds, 0, _LONGEST_TIMEOUT) and seconds):
+        yield problem("server_timeout", f"Give seconds, above 0 and up to {_LONGEST_TIMEOUT}.")
+    try:
+        for url in config.server:
+            base_url(str(url))
+    except ConfigurationError as error:
+        yield Problem(error.message, error.hints[0])
     yield from _conflicting_rows(config)
     try:
         TextOptions(encoding=config.encoding)
@@ -187,6 +199,9 @@ def _flags_with_no_effect(config: RewardDataConfig) -> Iterator[str]:
     if config.temperature == 0:
         for name in sorted(given.keys() & {"top_k", "top_p"}):
             yield f"{flag_of(name)} has no effect at --temperature 0, which is greedy."
+    if not config.server:
+        for name in sorted(given.keys() & {"server_concurrency", "server_timeout"}):
+            yield f"{flag_of(name)} has no effect without --server."
     if config.train_bin and config.val_bin and config.data_path:
         yield "--data is ignored: --train-bin and --val-bin win over it."
     if "text_field" in given and config.prompt_field:
