@@ -1,5 +1,6 @@
 """Progress on stderr: a live bar in a terminal, sparse plain lines anywhere else."""
 
+from bisect import bisect_right
 from time import monotonic
 from typing import TYPE_CHECKING, Self
 
@@ -11,8 +12,39 @@ if TYPE_CHECKING:
 
 _QUIET_SECONDS = 0.3  # A task that ends sooner than this is never drawn.
 _FIRST_LINE_SECONDS = 5.0
-_SETTLING_SECONDS = 10.0  # A rate measured during the first prefill would be far too low.
+_SETTLING_SECONDS = 10.0  # A rate is measured over this long, or over 1% of the task.
 _LONGEST_LINE_GAP = 300.0
+
+
+class _Pace:
+    """The speed of a task, once it is steady enough to predict the rest.
+
+    Sampling begins with a prefill, which writes nothing, and then its rows join the batch one by
+    one. A rate from that time can be thousands of times too low.
+    """
+
+    def __init__(self, done: int) -> None:
+        self._done_at_start, self._is_steady = done, False
+        self._marks: list[tuple[float, int]] = []  # (elapsed, done), from the first advance on
+
+    def rate(self, elapsed: float, done: int, total: int) -> float | None:
+        if not self._marks:
+            self._marks += [(elapsed, done)] * (done > self._done_at_start)
+            return None
+        began, first = self._marks[0]
+        seconds, work = elapsed - began, done - first
+        if seconds <= 0 or work <= 0:
+            return None
+        if not self._is_steady:
+            if seconds > 1.05 * (self._marks[-1][0] - began):  # This keeps the list short.
+                self._marks.append((elapsed, done))
+            middle = bisect_right(self._marks, (began + seconds / 2, done)) - 1
+            self._is_steady = (
+                seconds >= began / 2  # The first wait may come again, with every batch.
+                and (work >= total / 100 or seconds >= _SETTLING_SECONDS)
+                and work / 3 <= self._marks[middle][1] - first <= 2 * work / 3
+            )
+        return work / seconds if self._is_steady else None
 
 
 class Bar:
@@ -23,7 +55,7 @@ class Bar:
         self._live: Progress | None = None
         self._task: str | None = None
         self._started = self._next_line = 0.0
-        self._done_at_start = 0
+        self._pace = _Pace(0)
 
     def __enter__(self) -> Self:
         return self
@@ -41,18 +73,18 @@ class Bar:
         now = monotonic()
         if task != self._task:
             self.clear()
-            self._task, self._started, self._done_at_start = task, now, done
+            self._task, self._started, self._pace = task, now, _Pace(done)
             self._next_line = _FIRST_LINE_SECONDS
         if not total:  # The length of this step is unknown.
             if self._console.is_interactive:
                 self._draw(task, 0, None, "")
             return
         elapsed = now - self._started
+        rate = self._pace.rate(elapsed, done, total)
         if elapsed < (_QUIET_SECONDS if self._console.is_interactive else self._next_line):
             return
-        rate = (done - self._done_at_start) / elapsed
         parts = [f"{done / total:4.0%}"]
-        if rate > 0 and (rate * elapsed >= total / 100 or elapsed >= _SETTLING_SECONDS):
+        if rate:
             speed = f"{size(rate)}/s" if unit == "bytes" else f"{rate:,.{int(rate < 10)}f} {unit}/s"
             parts += [speed] * bool(unit) + [f"{duration((total - done) / rate)} left"]
         status = "  ".join(parts)
