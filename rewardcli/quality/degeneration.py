@@ -75,8 +75,7 @@ def loops(excerpt: Excerpt) -> Check:
         sampled.at_least > _allowed(natural, _LOOP_MARGIN),
         f"{percent(sampled.value)} of sampled tokens repeat an earlier {width}-token phrase of "
         f"their row, against {percent(natural)} of natural tokens.",
-        "A reward model would learn only to spot repetition. Raise --temperature, or loosen "
-        "--top-k and --top-p.",
+        "A reward model would learn only to spot repetition.",
         natural=natural,
         sampled=sampled.value,
     )
@@ -109,8 +108,8 @@ def duplicates(excerpt: Excerpt) -> Check:
         sampled.at_least > _allowed(natural, _DUPLICATE_MARGIN),
         f"{percent(sampled.value)} of samples end in the same {width} tokens as another, against "
         f"{percent(natural)} of natural passages.",
-        "The dataset has fewer distinct samples than its size suggests. Raise --temperature, "
-        "loosen --top-k and --top-p, or lower --samples-per-chunk.",
+        "The dataset has fewer distinct samples than its size suggests, and a lower "
+        "--samples-per-chunk would waste less.",
         natural=natural,
         sampled=sampled.value,
     )

@@ -72,7 +72,7 @@ def shortcuts(excerpt: Excerpt, tokenizer: BaseTokenizer) -> Check:
     detail = (
         f"{percent(share)} of samples give themselves away by an id that the natural text lacks: "
         f"{names}{more}. A reward model can spot these and ignore the rest. Use a base model that "
-        "was tuned on this corpus, or try --top-k."
+        "was tuned on this corpus."
     )
     return Check("shortcuts", "warn", detail, {"ids": telling, "share": share})
 

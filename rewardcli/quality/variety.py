@@ -141,8 +141,7 @@ def variety(excerpt: Excerpt, tokenizer: BaseTokenizer, stops: Sequence[int] = (
         "variety",
         bool(faulty) or ours.figure().high < _VARIETY_LIMIT * usual.value,
         finding,
-        "A reward model would learn only to count words. Raise --temperature, or loosen --top-k "
-        "and --top-p. If the model was tuned on a reward, check it with `rewardcli compare`.",
+        "A reward model would learn only to count words.",
         natural=usual.value,
         sampled=ours.value,
         overused=[word.word for word in named],

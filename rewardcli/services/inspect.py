@@ -23,6 +23,7 @@ from rewardcli.quality.degeneration import duplicates, label_noise, loops
 from rewardcli.quality.excerpt import Excerpt, draw_excerpt
 from rewardcli.quality.overlap import baseline, leakage
 from rewardcli.quality.preview import Preview, preview, require_index
+from rewardcli.quality.sampler_advice import with_sampler_advice
 from rewardcli.quality.shortcuts import crossovers, crossovers_of_rows, drift, shortcuts
 from rewardcli.quality.variety import variety
 from rewardcli.services.prepare.recorded import Making
@@ -252,7 +253,7 @@ def _statistics(
     ]
     if dataset.rows:
         checks += [giveaways.length(excerpt), giveaways.ending(excerpt, dataset.rows, tokenizer)]
-    return checks
+    return with_sampler_advice(checks, dataset.manifest.settings if dataset.manifest else None)
 
 
 def _model(

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from quality.synthetic import ALPHABET, checks, healthy, old_info, tripped, write, write_old
 
+from rewardcli.dataset.manifest import Settings
 from rewardcli.quality import overlap
 from rewardcli.quality.check import rate
 from rewardcli.quality.grams import GramSet, hashes
@@ -100,6 +101,33 @@ def test_loops(tmp_path, splits):
     for found in in_both_formats(tmp_path, splits):
         assert found["loops"].status == "warn"
         assert found["loops"].figures["natural"] < 0.01 < 0.4 < found["loops"].figures["sampled"]
+
+
+@pytest.mark.parametrize(
+    ("has_loops", "sampling", "advice"),
+    [
+        (True, {"top_k": 5}, {"loops": "Raise --top-k from 5."}),
+        (True, {"temperature": 0}, {"loops": "Raise --temperature from 0."}),
+        (True, {"top_p": 1}, {"loops": "base model's own habit"}),
+        (False, {}, {"shortcuts": "Sampling with --top-k"}),
+        (False, {"temperature": 1.5}, {"shortcuts": "Lowering --temperature from 1.5"}),
+        (False, {"top_k": 5}, {}),
+    ],
+)
+def test_advice_on_sampling_has_one_direction_and_fits_the_record(
+    tmp_path, has_loops, sampling, advice
+):
+    splits = healthy((100, 4))
+    train = splits["train"]
+    ids = np.tile(train.x[:, -8:], 8) if has_loops else train.x.copy()
+    ids[::3, -1] = ALPHABET.index("#")
+    train.resample(ids)
+    usual = {"temperature": 1, "top_k": None, "top_p": None, "seed": 0, "max_blocks": None}
+    settings = Settings(block_size=64, samples_per_chunk=4, **usual | sampling)
+    found = checks(write(tmp_path, splits, settings=settings))
+    assert tripped(found) >= {"shortcuts", *advice}
+    assert all(text in found[name].detail for name, text in advice.items())
+    assert ("--" in found["shortcuts"].detail) == ("shortcuts" in advice)
 
 
 def test_loops_that_the_corpus_has_too_are_no_fault(tmp_path, splits):
