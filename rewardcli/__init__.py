@@ -4,11 +4,13 @@ Names load on first use, so that importing the package costs nothing.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
 from rewardcli.version import __version__ as __version__
 
+TYPE_CHECKING = False  # Importing `typing` would delay the program's handler for Ctrl-C.
 if TYPE_CHECKING:
+    from typing import Any
+
     from rewardcli.compat import DataLoader as DataLoader
     from rewardcli.compat import TokenizationManager as TokenizationManager
     from rewardcli.dataset.loader import RewardDataset as RewardDataset
@@ -71,7 +73,7 @@ _EXPORTS = {
 __all__ = list(_EXPORTS)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _EXPORTS:
         raise AttributeError(f"module 'rewardcli' has no attribute {name!r}")
     return getattr(import_module(f"rewardcli.{_EXPORTS[name]}"), name)

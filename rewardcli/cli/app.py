@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from rewardcli.cli import completion
 from rewardcli.cli.error_boundary import ErrorBoundary
 from rewardcli.cli.parser import Command
 from rewardcli.version import __version__
@@ -87,4 +88,5 @@ def main() -> None:
     # another process is busy too, that makes sampling many times slower.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    completion.tidy_words()
     app(prog_name="rewardcli")

@@ -1,16 +1,14 @@
 """The one place where failures and interrupts become messages and exit statuses."""
 
 import io
-import signal
 import sys
-import threading
-from _thread import interrupt_main
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import typer
 
+from rewardcli.cli import interrupts
 from rewardcli.cli.parser import Group
 from rewardcli.cli.render.output import Output, discard
 from rewardcli.errors import ConfigurationError, RewardDataPrepError, public_type
@@ -37,7 +35,7 @@ class ErrorBoundary(Group):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
-        with _reported(ctx), dependable_interrupts():
+        with _reported(ctx), interrupts.dependable():
             return super().invoke(ctx)
 
 
@@ -90,39 +88,3 @@ def explain(error: BaseException) -> tuple[str, str, tuple[str, ...]]:
     if isinstance(error, MemoryError):
         return "MemoryError", "Out of memory.", ()
     return "Bug", f"{type(error).__name__}: {error}", ("This is a bug in rewardcli.",)
-
-
-_RETRY_SECONDS = 0.02
-
-
-@contextmanager
-def dependable_interrupts() -> Iterator[None]:
-    """Treat SIGTERM like Ctrl-C, and send again any interrupt that Python drops."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    usual_hook = sys.unraisablehook
-    retries: list[threading.Timer] = []
-
-    def retry(lost: "sys.UnraisableHookArgs") -> None:
-        # Python drops an interrupt that lands in a C callback, as it often does while numba
-        # compiles. If we resent it at once, it would land in this hook and be dropped again.
-        if lost.exc_type is KeyboardInterrupt:
-            retries.append(threading.Timer(_RETRY_SECONDS, interrupt_main, [signal.SIGTERM]))
-            retries[-1].start()
-        else:
-            usual_hook(lost)
-
-    usual_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.unraisablehook = retry
-    try:
-        yield
-    except Exception:
-        if retries:  # The error comes from the callback that the interrupt cut short.
-            raise KeyboardInterrupt from None
-        raise
-    finally:
-        for timer in retries:
-            timer.cancel()
-        sys.unraisablehook = usual_hook
-        signal.signal(signal.SIGTERM, usual_handler)

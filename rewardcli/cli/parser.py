@@ -11,6 +11,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
+from rewardcli.cli.completion import keep_flag_in_completions
 from rewardcli.cli.config_file import saved_flags, takes_path
 from rewardcli.cli.options import SAVED
 from rewardcli.cli.render.output import remarks_from_parser
@@ -35,6 +36,8 @@ class Command(TyperCommand):
 
     def __init__(self, *args: Any, **settings: Any) -> None:
         super().__init__(*args, **settings)
+        for param in self.params:
+            keep_flag_in_completions(param)
         self.params += _common_options()
 
     def get_params(self, ctx: Any) -> list[Any]:

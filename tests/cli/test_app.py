@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import json
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import save_checkpoint
 from rich.console import Console
@@ -64,6 +66,8 @@ def test_wrong_usage_is_status_2_and_one_json_object(cli, name):
         ("prepare --tokeniza", "--tokenization"),
         ("prepare --mode b", "binary"),
         ("prepare --tokenization ch", "char"),
+        ("prepare --mode = t", "text"),  # This is how bash splits --mode=t.
+        ("prepare --seed = 1 --input_mode = b", "binary"),
     ],
 )
 def test_completion_installs_and_completes(tmp_path, typed, offered):
@@ -74,6 +78,53 @@ def test_completion_installs_and_completes(tmp_path, typed, offered):
     )
     path = f"{SCRIPT.parent}{os.pathsep}{os.environ['PATH']}"
     assert run("bash", "-c", script, HOME=str(tmp_path), PATH=path).stdout.split() == [offered]
+
+
+def test_fish_and_zsh_get_the_flag_back_with_its_value():
+    asked = {"_REWARDCLI_COMPLETE": "complete_fish", "_TYPER_COMPLETE_FISH_ACTION": "get-args"}
+    line = "rewardcli prepare --seed=1 --mode=t"
+    assert run(SCRIPT, **asked, _TYPER_COMPLETE_ARGS=line).stdout == "--mode=text\n"
+
+
+INTERRUPTED_IMPORT = """
+import signal, sys, tomllib
+from importlib.metadata import EntryPoint
+
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            try:
+                signal.raise_signal(signal.{signal})
+            except KeyboardInterrupt:
+                raise ImportError("Some libraries turn it into an error.")
+
+with open({project!r}, "rb") as file:
+    entry = tomllib.load(file)["project"]["scripts"]["rewardcli"]
+sys.meta_path.insert(0, Interrupter())
+EntryPoint("rewardcli", entry, "console_scripts").load()()
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [("typer", "SIGINT"), ("rich", "SIGTERM"), ("numpy", "SIGINT")]
+)
+def test_an_interrupt_while_the_program_loads_prints_no_traceback(workspace, module, name):
+    project = str(Path(__file__).parents[2] / "pyproject.toml")
+    script = INTERRUPTED_IMPORT.format(module=module, signal=name, project=project)
+    script = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler){script}"
+    result = run(sys.executable, "-c", script, "detect", CHAR, "--json")
+    assert (result.returncode, result.stderr) == (130, "error: Interrupted.\n")
+    assert json.loads(result.stdout)["error"]["type"] == "KeyboardInterrupt"
+
+
+def test_an_interrupt_while_python_exits_prints_no_traceback():
+    script = (
+        "import atexit, signal; from rewardcli.__main__ import main\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "atexit.register(signal.raise_signal, signal.SIGINT); main()"
+    )
+    result = run(sys.executable, "-c", script, "--version")
+    assert (result.stdout, result.stderr) == (f"rewardcli {rewardcli.__version__}\n", "")
 
 
 def test_tracebacks_only_under_debug(cli, workspace):
@@ -277,6 +328,25 @@ def test_progress(monkeypatch, is_terminal):
         assert "\x1b" not in text
         assert len(text.splitlines()) == 7
         assert text.splitlines()[-1] == "Sampling:  41%  10 tokens/s  19.7 min left"
+
+
+@pytest.mark.parametrize(
+    ("batches", "prefill", "ramp"), [(1, 30, 20), (1, 0, 40), (6, 12, 8), (20, 0.5, 2)]
+)
+def test_no_estimate_is_wild_while_sampling_warms_up(monkeypatch, batches, prefill, ramp):
+    """A job of three minutes. In each batch, nothing is written at first, and then ever more."""
+    times = np.arange(0, 180, 0.1)
+    speed = ((times % (180 / batches) - prefill) / ramp).clip(0, 1)
+    written, now, shown = np.ceil(1000 * speed.cumsum()).astype(int).tolist(), [0.0], []
+    out = Output()
+    out.stderr = Console(file=io.StringIO(), force_terminal=True, force_interactive=True)
+    monkeypatch.setattr(bar_module, "monotonic", lambda: now[0])
+    monkeypatch.setattr(bar_module, "duration", lambda left: shown.append((now[0], left)))
+    with bar_module.Bar(out) as bar:
+        for now[0], done in zip(times.tolist(), written, strict=True):
+            bar("Sampling", done, written[-1], "tokens")
+    assert shown[0][0] < 90
+    assert all(180 / 2 < elapsed + left < 180 * 2 for elapsed, left in shown)
 
 
 def test_a_terminal_wraps_prose_but_never_a_command():
