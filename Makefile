@@ -36,5 +36,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[dev,hf,parquet,signal]"
+	$(INSTALL) --editable ".[dev,hf,parquet,signal,tensorboard]"
 	touch $@ .venv/.core

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         ConfigurationValidator as ConfigurationValidator,
     )
     from rewardcli.services.train_api import train_reward as train_reward
+    from rewardcli.services.tune.run import tune as tune
     from rewardcli.tokenization.base import BaseTokenizer as BaseTokenizer
     from rewardcli.tokenization.info import TokenizationInfo as TokenizationInfo
     from rewardcli.tokenization.registry import build_tokenizer as build_tokenizer
@@ -69,6 +70,7 @@ _EXPORTS = {
     "reward_function": "reward.grpo",
     "save_reward_dataset": "dataset.save",
     "train_reward": "services.train_api",
+    "tune": "services.tune.run",
 }
 __all__ = list(_EXPORTS)
 

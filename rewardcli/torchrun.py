@@ -7,5 +7,13 @@ def is_one_of_several() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
+def rank_threads(threads: int | None, cores: int) -> int | None:
+    """The threads that were asked for, or else this rank's share of the machine's cores."""
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if not threads and neighbours > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
+        return max(1, cores // neighbours)  # the 1 is torchrun's, not the user's
+    return threads
+
+
 def is_follower() -> bool:
     return is_one_of_several() and os.environ.get("RANK", "0") != "0"

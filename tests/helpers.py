@@ -1,6 +1,7 @@
 """What tests, fixtures and benchmarks share: references to compare with, and makers of inputs."""
 
 import pickle
+import socket
 import struct
 from pathlib import Path
 
@@ -30,6 +31,12 @@ def bins(folder):
 def snapshot(folder):
     """Every path under `folder` with its content, to show that nothing changed."""
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def write_meta(path, alphabet):

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import pickle
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,6 +41,10 @@ GENERATE = (
     " --output out/samples.jsonl"
 )
 COMPARE = "compare tiny.pt --data long --count 32 --html out/page.html"
+TUNE = (
+    "tune --model tiny.pt --data longer --rounds 1 --steps 1 --batch-tokens 16 --temperature 0"
+    " --reward-weight 0 --output-dir out"
+)
 
 WRITERS = {
     "prepare": Writer(
@@ -107,6 +112,12 @@ WRITERS = {
         output="out/page.html",
     ),
     "compare": Writer(f"{COMPARE} --seed 1", COMPARE, ("page.html",), output="out/page.html"),
+    "tune": Writer(
+        f"{TUNE} --seed 1",
+        f"{TUNE} --overwrite",
+        ("ckpt.pt", "metrics.jsonl", "tune.json"),
+        is_resumable=True,
+    ),
     "audit": Writer(
         "audit clean.py --markdown out/review.md",
         "audit trip.py --fail-on never --markdown out/review.md",
@@ -127,6 +138,8 @@ def inputs(tmp_path_factory, fixtures):
     write_meta(folder / "ids/meta.pkl", ALPHABET)
     write_bins(folder / "long", *(split.natural for split in healthy((4, 4)).values()))
     write_meta(folder / "long/meta.pkl", ALPHABET)
+    write_bins(folder / "longer", *(split.natural for split in healthy((20, 4)).values()))
+    write_meta(folder / "longer/meta.pkl", ALPHABET)
     save_checkpoint(folder / "tiny.pt", rows=len(ALPHABET), context=8, layers=1)
     save_checkpoint(folder / "base.pt", rows=len(ALPHABET), context=16, layers=1)
     (folder / "text.txt").write_text("to be or not to be\n" * 5)
@@ -198,7 +211,8 @@ def fill_disk(patch, fatal):
 
 def held(hidden=True):
     names = [name for name in files_in(Path("out")) if hidden or not name.startswith(".")]
-    return {name: Path("out", name).read_bytes() for name in names}
+    timed = re.compile(rb'"seconds": [0-9.e-]+')
+    return {name: timed.sub(b"", Path("out", name).read_bytes()) for name in names}
 
 
 @pytest.mark.parametrize("name", WRITERS)

@@ -28,6 +28,7 @@ _COMMANDS: list[tuple[str, str, str]] = [
     ("score", _REWARD, "--reward out-reward --explain speech.txt"),
     ("generate", _REWARD, "--model out-shakespeare-char --prompt ROMEO:"),
     ("compare", _REWARD, "out/ckpt.pt out-tuned/ckpt.pt --data data/mine"),
+    ("tune", _REWARD, "--model out/ckpt.pt --data data/mine --minutes 5"),
     ("audit", _MORE, "path/to/trainer --markdown"),
     ("demo", _MORE, ""),
 ]

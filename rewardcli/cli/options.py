@@ -68,6 +68,14 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existin
 OutputDir = Annotated[
     Path, typer.Option("--output-dir", metavar="DIR", help="Write the result to this folder.")
 ]
+TensorBoard = Annotated[
+    Path | None,
+    typer.Option(
+        "--tensorboard",
+        metavar="DIR",
+        help="Also log each step to this folder for TensorBoard. It needs the tensorboard extra.",
+    ),
+]
 HtmlPage = Annotated[
     Path | None,
     typer.Option(
@@ -96,6 +104,17 @@ Model = Annotated[
         "--model-path",
         metavar="MODEL",
         help="The base model. Give a checkpoint, a model folder or a Hugging Face Hub name.",
+    ),
+]
+NewTokens = Annotated[
+    int | None,
+    typer.Option(
+        "--max-tokens",
+        metavar="N",
+        help="Continue each prompt by at most this many of the base model's tokens."
+        " The default is 64, or 128 for answers, within three quarters of the context;"
+        " a very small validation split lowers it.",
+        rich_help_panel=SAMPLES,
     ),
 ]
 Temperature = Annotated[

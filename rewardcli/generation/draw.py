@@ -20,6 +20,10 @@ class Sampling:
     top_k: int | None = None
     top_p: float | None = None
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1
+
 
 def logit_copies(sampling: Sampling, device: torch.device) -> int:
     """How many tensors of the size of a batch's logits exist at once while drawing."""

@@ -1,12 +1,14 @@
 """Loads a model through transformers, strictly, and makes copies that share its weights."""
 
 import copy
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 
 from rewardcli.errors import ModelError, RewardDataPrepError, first_line, require
@@ -46,6 +48,14 @@ def load_causal_lm(name: str, folder: Path, precision: str) -> Any:
         raise mismatch_error(name, faults)
     check_finite(dict(model.named_parameters()), name)
     return model.eval().requires_grad_(False)
+
+
+def save_causal_lm(model: Any, folder: Path) -> None:
+    try:
+        with quiet_transformers():
+            model.save_pretrained(folder)
+    except SafetensorError as error:  # its name for a full disk, and for any other failed write
+        raise OSError(errno.EIO, first_line(error), str(folder)) from error
 
 
 def detach_from_files(model: nn.Module) -> None:

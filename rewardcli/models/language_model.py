@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rewardcli import files
 from rewardcli.errors import ConfigurationError, ModelError
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from rewardcli.models.decoders.base import Decoder
     from rewardcli.models.runtime import Runtime
+    from rewardcli.models.trainable import Trainable
     from rewardcli.models.transformer import Transformer
 
 
@@ -64,8 +65,8 @@ class LanguageModel(ABC):
     def parameters(self) -> int: ...
 
     @abstractmethod
-    def save(self, gpt: "Transformer", folder: Path) -> None:
-        """Write a changed copy of its `transformer()` into `folder`, in the format that it has."""
+    def save(self, changed: Any, folder: Path, /) -> None:
+        """Write its `transformer()` or `trainable().model` to `folder`, in the format it has."""
 
     @abstractmethod
     def _paths(self) -> list[Path]: ...
@@ -75,6 +76,11 @@ class LanguageModel(ABC):
 
     def _network(self, device: "torch.device | str") -> Network:
         return self._transformer(device)
+
+    def _trainable(self, device: "torch.device | str") -> "Trainable":
+        from rewardcli.models.trainable import Trainable
+
+        return Trainable.of_transformer(self._transformer(device))
 
     @abstractmethod
     def _decoder(self, runtime: "Runtime") -> "Decoder": ...
@@ -100,6 +106,13 @@ class LanguageModel(ABC):
 
         with loading(self.name):
             return self._transformer(device)
+
+    def trainable(self, device: "torch.device | str" = "cpu") -> "Trainable":
+        """A copy whose weights can be trained."""
+        from rewardcli.models.runtime import loading
+
+        with loading(self.name):
+            return self._trainable(device)
 
     def decoder(self, runtime: "Runtime") -> "Decoder":
         from rewardcli.models.runtime import loading

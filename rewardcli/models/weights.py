@@ -1,6 +1,7 @@
 """Checks on weights as they were stored, whatever the format."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from rewardcli.errors import ModelError
 from rewardcli.models.architecture import EMBEDDING, HEAD, TransformerSpec
 from rewardcli.models.rotary import rotary_speeds
+
+T = TypeVar("T")
 
 _WRAPPERS = ("_orig_mod", "module", "transformer", "model", "_checkpoint_wrapped_module")
 # A model that also takes images or sound has these parts, which play no part in continuing text.
@@ -27,9 +30,9 @@ def is_unused(name: str) -> bool:
     return is_buffer(name) or any(part in name for part in _OTHER_SENSES)
 
 
-def own_names(state: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
+def own_names(state: Mapping[str, T], source: object) -> dict[str, T]:
     """Without the prefixes that torch.compile, DDP and other wrappers add."""
-    renamed: dict[str, Tensor] = {}
+    renamed: dict[str, T] = {}
     for key, tensor in state.items():
         name = ".".join(word for word in str(key).split(".") if word not in _WRAPPERS)
         if name in renamed:

@@ -11,7 +11,7 @@ from rewardcli.errors import TokenizationError
 from rewardcli.quality.check import Array
 from rewardcli.tokenization.base import BaseTokenizer
 
-_LONGEST_PROMPT = 32  # tokens, where the corpus does not say where a prompt ends
+LONGEST_PROMPT = 32  # tokens, where the corpus does not say where a prompt ends
 _SPACES = b" \t\r\n"
 
 
@@ -31,6 +31,10 @@ class Passages:
     def select(self, is_kept: Array) -> "Passages":
         rows = [row for row, kept in zip(self.rows, is_kept, strict=True) if kept]
         return replace(self, rows=rows, cuts=self.cuts[is_kept], limits=self.limits[is_kept])
+
+    def spread(self, most: int) -> "Passages":
+        """At most that many of them, at even steps."""
+        return self.select(np.diff(np.arange(len(self) + 1) * most // len(self)) > 0)
 
     def fit(self, context: int | None) -> Array:
         """Whether each row has a prompt and a continuation, and fits the context."""
@@ -97,6 +101,11 @@ class Passages:
         return np.array(ids, np.int64), np.array(places, np.int64)
 
 
+def passage_size(new_tokens: int, context: int) -> int:
+    """Of a passage from a stream, with its prompt."""
+    return max(1, min(LONGEST_PROMPT, new_tokens, context - new_tokens)) + new_tokens
+
+
 def passages_of_stream(
     tokens: TokenSequence,
     tokenizer: BaseTokenizer,
@@ -106,8 +115,8 @@ def passages_of_stream(
     rng: np.random.Generator,
 ) -> Passages:
     """Up to `count` passages that do not overlap, in the order of the corpus."""
-    cut = max(1, min(_LONGEST_PROMPT, new_tokens, context - new_tokens))
-    size = cut + new_tokens
+    size = passage_size(new_tokens, context)
+    cut = size - new_tokens
     stride = size + -size % tokenizer.block_alignment
     starts = _chosen(len(tokens) // stride, count, rng) * stride
     rows = [tokens.read(start, start + size).astype(np.int64) for start in starts.tolist()]
@@ -124,7 +133,7 @@ def passages_of_rows(
 ) -> Passages:
     """An answer follows its own prompt. The prompt of a document is the start of it."""
     places = split.index.take(_chosen(len(split.index), count, rng))
-    start = (places["length"] // 4).clip(1, _LONGEST_PROMPT)
+    start = (places["length"] // 4).clip(1, LONGEST_PROMPT)
     cuts = np.where(places["prompt"] > 0, places["prompt"], start)
     limits = np.minimum(new_tokens, min(split.block_size, context) - cuts).clip(min=0)
     lengths = np.minimum(places["length"], cuts + limits)

@@ -65,7 +65,7 @@ class Trial:
 
     @property
     def is_greedy(self) -> bool:
-        return self.sampling.temperature == 0 or self.sampling.top_k == 1
+        return self.sampling.is_greedy
 
     def measure(self, entrant: Entrant) -> Measured:
         """The figures of the weights that the entrant's generator holds now."""

@@ -105,11 +105,16 @@ class _Test:
         return changes
 
     def _change(self, name: str, ours: Estimate, theirs: Estimate) -> Change:
-        measure, gain = MEASURES[name], self._gap(name, theirs) - self._gap(name, ours)
-        margin = measure.margin * (theirs.value if measure.is_bits else 1)
-        if abs(gain.value) <= max(margin, self.errors * gain.error):
+        gain = self.gain(name, ours, theirs)
+        if abs(gain.value) <= max(1, self.errors * gain.error):
             return "same"
         return "better" if gain.value > 0 else "worse"
+
+    def gain(self, name: str, ours: Estimate, theirs: Estimate) -> Estimate:
+        """How much nearer ours is to the corpus, in units of the measure's margin."""
+        measure, gain = MEASURES[name], self._gap(name, theirs) - self._gap(name, ours)
+        margin = measure.margin * (theirs.value if measure.is_bits else 1)
+        return Estimate(gain.values / max(margin, 1e-12))
 
     def _gap(self, name: str, estimate: Estimate) -> Estimate:
         """How far it lies from the corpus's own value. A loss has none, and should just be low."""
@@ -117,6 +122,12 @@ class _Test:
         if gap.value >= 0:
             return gap
         return Estimate.exact(0) if MEASURES[name].is_one_sided else Estimate(-gap.values)
+
+
+def lead(model: Measured, baseline: Baseline) -> float:
+    """The model's gains on the base model less its losses, each in its margin. It ranks models."""
+    test, theirs = _Test(baseline.corpus.estimates, 0), baseline.base.estimates
+    return sum(test.gain(name, ours, theirs[name]).value for name, ours in model.estimates.items())
 
 
 def decide(model: Measured, baseline: Baseline, comparisons: int = 1) -> Verdict:

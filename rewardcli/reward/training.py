@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from rewardcli.errors import ModelError
+from rewardcli.metrics import Log
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.progress import Progress
 from rewardcli.reward.examples import Examples
@@ -39,6 +40,7 @@ class TrainingJob:
     epochs: int | None
     rng: np.random.Generator
     progress: Progress
+    log: Log
 
 
 @dataclass(frozen=True)
@@ -52,24 +54,29 @@ class Curve:
 
 def train_until_stalled(
     module: nn.Module,
-    updates: Iterator[None],
+    updates: Iterator[float],
     planned_steps: int,
     held_out_mse: Callable[[], float],
-    progress: Progress,
+    job: TrainingJob,
 ) -> Curve:
-    """Advance `updates` until `module` stops improving, and leave it as it was at its best."""
+    """Advance `updates` until `module` stops improving, and leave it as it was at its best.
+
+    Each update yields its loss.
+    """
     checks = {math.ceil(planned_steps * i / _CHECKS) for i in range(_CHECKS + 1)}
     steps: list[int] = []
     errors: list[float] = []
     best, weights = 0, module.state_dict()
     for step in range(planned_steps + 1):
-        if step:
-            next(updates)
-        progress("Training", step, planned_steps, "steps")
+        figures = {"loss": next(updates)} if step else {}
+        job.progress("Training", step, planned_steps, "steps")
+        if step in checks:
+            figures["held_out_mse"] = held_out_mse()
+        job.log(step, figures)
         if step not in checks:
             continue
         steps.append(step)
-        errors.append(held_out_mse())
+        errors.append(figures["held_out_mse"])
         if not math.isfinite(errors[-1]):
             raise ModelError(
                 f"The held-out error is {errors[-1]} at step {step:,}.",

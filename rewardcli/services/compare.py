@@ -1,6 +1,6 @@
 """The service behind `compare`: is this model better than that one?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -29,14 +29,17 @@ from rewardcli.quality.verdict import (
     is_share,
 )
 from rewardcli.services.compare_inputs import (
+    LEAST_NEW_TOKENS,
+    SERVER_SETTINGS,
+    Source,
     choose_passages,
+    config_of,
     judge_of,
     load_source,
     open_compared,
     servers_by_model,
     tokenizer_of,
 )
-from rewardcli.services.prepare.config import RewardDataConfig
 from rewardcli.services.prepare.validation import ConfigurationValidator
 from rewardcli.tokenization.base import BaseTokenizer
 
@@ -108,10 +111,10 @@ def compare(
     sample, such as `temperature`, `seed` and `per_document`. In `server`, a URL serves `base`, and
     "MODEL=URL" serves the model or judge of that name.
     """
-    config = _config_of(data, settings)
+    config = config_of("compare", data, settings, also=SERVER_SETTINGS)
     for flag, value, least in (
         ("count", count, GROUPS),
-        ("max-tokens", max_tokens, 8),
+        ("max-tokens", max_tokens, LEAST_NEW_TOKENS),
         ("show", show, 0),
     ):
         if value is not None and not (isinstance(value, Integral) and value >= least):
@@ -179,34 +182,45 @@ def compare(
         first = Entrant(models[0].name, generator_of(models[0]), passages[0])
         baseline = trial.baseline(first, trial.measure(first), measured)
 
+    named = zip((model.name for model in models), [baseline.base, *measured], strict=True)
+    return comparison_of(trial, baseline, list(named), passages, source, judge_model, show)
+
+
+def comparison_of(
+    trial: Trial,
+    baseline: Baseline,
+    named: Sequence[tuple[str, Measured]],
+    passages: Sequence[Passages],
+    source: Source,
+    judge: LanguageModel | None,
+    show: int,
+) -> Comparison:
+    """`named` and `passages` have an entry for each model, and the base model's comes first."""
     if trial.train_share < 1:
         source.notes.append(
             f"Copied passages were looked for in {percent(trial.train_share)} of the training "
             "split, spread evenly over it, so there may be more."
         )
-    measured.insert(0, baseline.base)
     source.warnings.extend(
-        f"The validation loss of {model.name} is not known, because its server gives no "
+        f"The validation loss of {name} is not known, because its server gives no "
         "log-probabilities for a prompt. vLLM and SGLang give them."
-        for model, x in zip(models, measured, strict=True)
+        for name, x in named
         if not x.loss.bits
     )
-    reports = (
-        _report(m.name, x, baseline, len(others)) for m, x in zip(models, measured, strict=True)
-    )
+    reports = (_report(name, x, baseline, len(named) - 1) for name, x in named)
     stick = trial.yardstick
     return Comparison(
         models=tuple(reports),
         corpus=_figures(trial.corpus.estimates),
         curve=tuple(CurvePoint(t, _figures(x.estimates)) for t, x in baseline.curve.items()),
-        samples=_side_by_side(passages, measured, show),
+        samples=_side_by_side(passages, [x for _, x in named], show),
         data=str(source.corpus),
-        judge=judge_model.name if judge_model else None,
+        judge=judge.name if judge else None,
         prompts=len(passages[0]),
         max_tokens=int(passages[0].limits.max()),
-        temperature=config.temperature,
-        top_k=config.top_k,
-        top_p=config.top_p,
+        temperature=trial.sampling.temperature,
+        top_k=trial.sampling.top_k,
+        top_p=trial.sampling.top_p,
         greedy=trial.is_greedy,
         unit="byte" if trial.speller.is_text else "token",
         widths={
@@ -217,16 +231,6 @@ def compare(
         warnings=tuple(dict.fromkeys(source.warnings)),
         notes=tuple(dict.fromkeys(source.notes)),
     )
-
-
-def _config_of(data: StrPath, settings: Mapping[str, Any]) -> RewardDataConfig:
-    only_for_prepare = {
-        *("model_path", "data_path", "train_bin", "val_bin", "output_dir", "overwrite", "dry_run"),
-        *("samples_per_chunk", "block_size", "max_blocks", "memory"),
-    }
-    if unknown := settings.keys() - (vars(RewardDataConfig()).keys() - only_for_prepare):
-        raise ConfigurationError(f"compare has no setting called {', '.join(sorted(unknown))}.")
-    return RewardDataConfig(data_path=data or ".", output_dir=".", **settings)
 
 
 def _check_server(model: LanguageModel, tokenizer: BaseTokenizer, sampling: Sampling) -> list[str]:

@@ -1,9 +1,10 @@
 """What `compare` works on: the models, the corpus, and the passages in each model's ids."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from rewardcli.models.loading import check_tokenizer, evidence_of
 from rewardcli.progress import Progress, silent
 from rewardcli.quality.check import Array
 from rewardcli.quality.estimates import GROUPS
-from rewardcli.quality.passages import Passages, passages_of_rows, passages_of_stream
+from rewardcli.quality.passages import Passages, passage_size, passages_of_rows, passages_of_stream
 from rewardcli.quality.texts import Speller
 from rewardcli.quality.trial import JudgeOfIds
 from rewardcli.reward.judge import Judge, Translation
@@ -34,10 +35,17 @@ from rewardcli.tokenization.meta import claim_of_size
 from rewardcli.tokenization.registry import option_names, restore
 
 _NEW_TOKENS, _ANSWER_TOKENS = 64, 128
+LEAST_NEW_TOKENS = 8
 _FLOPS = 2e12  # the default count of prompts keeps the models' work near this, within these limits:
 _FEWEST_PROMPTS, _MOST_PROMPTS = 200, 1500
 _FEW_PROMPTS = 150
 _ROOM = 1.15  # tokens for each id of ours vary from passage to passage; this much more must fit
+
+SERVER_SETTINGS = ("server", "server_concurrency", "server_timeout")
+_NOT_SHARED = {
+    *("model_path", "data_path", "train_bin", "val_bin", "output_dir", "overwrite", "dry_run"),
+    *("samples_per_chunk", "block_size", "max_blocks", "memory", *SERVER_SETTINGS),
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,16 @@ class Source:
     rows: LoadedRows | None
     warnings: list[str]
     notes: list[str]
+
+
+def config_of(
+    command: str, data: StrPath, settings: Mapping[str, Any], also: Collection[str] = ()
+) -> RewardDataConfig:
+    """It takes `prepare`'s settings for reading a corpus and for sampling, and those in `also`."""
+    known = (vars(RewardDataConfig()).keys() - _NOT_SHARED) | set(also)
+    if unknown := settings.keys() - known:
+        raise ConfigurationError(f"{command} has no setting called {', '.join(sorted(unknown))}.")
+    return RewardDataConfig(data_path=data or ".", output_dir=".", **settings)
 
 
 def servers_by_model(servers: Sequence[str], names: Sequence[StrPath]) -> list[list[str]]:
@@ -98,6 +116,7 @@ def load_source(
     to_fit = ModelToFit(base.name, evidence_of(base))
     row_options = RowOptions(
         longest=min(model.context or model.default_block_size for model in models),
+        block_size=config.block_size,
         per_document=config.per_document,
         chat_template=None if config.chat_template is None else str(config.chat_template),
     )
@@ -196,6 +215,8 @@ def choose_passages(
         )
     has_answers = source.rows and source.rows.kind != "documents"
     new_tokens = max_tokens or min(_ANSWER_TOKENS if has_answers else _NEW_TOKENS, context * 3 // 4)
+    if not (max_tokens or source.rows) and len(val) < GROUPS * passage_size(new_tokens, context):
+        new_tokens = min(new_tokens, max(LEAST_NEW_TOKENS, len(val) // (2 * GROUPS)))
     affordable = _FLOPS / (2 * weights * new_tokens * 4 / 3)
     wanted = count or int(np.clip(affordable, _FEWEST_PROMPTS, _MOST_PROMPTS))
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from rewardcli.errors import ConfigurationError, command
-from rewardcli.files import sha256
+from rewardcli.files import kind_of, sha256
+from rewardcli.metrics import METRICS, Log, check_tensorboard, logging_to
 from rewardcli.models.runtime import pick_device, using_threads
 from rewardcli.progress import Progress, silent
 from rewardcli.reward import advice, language_models, store
@@ -108,10 +109,12 @@ def train_reward(
     *,
     choice: TokenizerChoice = NO_CHOICE,
     overwrite: bool = False,
+    tensorboard: Path | None = None,
     progress: Progress = silent,
 ) -> TrainResult:
     started = time.monotonic()
     recipe, device = recipe_named(settings.recipe), pick_device(settings.device)
+    check_tensorboard(tensorboard)
     inputs = read_inputs(
         data_dirs,
         recipe=recipe,
@@ -135,7 +138,9 @@ def train_reward(
         tokens = 2 * inputs.train.samples.ids.size
         models = kept.open(stage, inputs.info, inputs.tokenizer, device, tokens)
         misreadings = advice.misreadings(models.judge, inputs.train.natural)
-        scorer, curve = _fit(inputs, settings, models, device, progress)
+        with logging_to(stage / METRICS, tensorboard) as log:
+            scorer, curve = _fit(inputs, settings, models, device, progress, log)
+        displaced = _leave_out_log(draft)
         val = within_budget(inputs.val, models.judge, settings.judge_tokens)
         evaluation = evaluate(scorer, val, progress)
         metrics = evaluation.metrics(guess=inputs.train.labels.mean())
@@ -182,6 +187,7 @@ def train_reward(
             *inputs.warnings,
             *kept.warnings,
             *misreadings,
+            *displaced,
             *advice.weaknesses(metrics, robustness),
         ),
         notes=(*inputs.notes, *models.notes),
@@ -194,6 +200,7 @@ def _fit(
     models: LanguageModels,
     device: torch.device,
     progress: Progress,
+    log: Log,
 ) -> tuple[Scorer, Curve]:
     rng = np.random.default_rng(settings.seed % 2**64)
     with torch.random.fork_rng(devices=[]):
@@ -211,8 +218,18 @@ def _fit(
             epochs=settings.epochs,
             rng=rng,
             progress=progress,
+            log=log,
         )
         return recipe_named(settings.recipe).train(job)
+
+
+def _leave_out_log(draft: store.Draft) -> list[str]:
+    """Release 0.1.0 wrote no log, so a file of the user's with its name must not stop the run."""
+    path = draft.stage.parent / METRICS
+    if METRICS in draft.owned or not kind_of(path):
+        return []
+    (draft.stage / METRICS).unlink()
+    return [f"{path} is not part of an earlier result, so it is kept and the log is not saved."]
 
 
 def _robustness(

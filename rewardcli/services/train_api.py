@@ -23,6 +23,7 @@ def train_reward(
     tokenizer_path: StrPath | None = None,
     tokenizer_options: Mapping[str, Any] | None = None,
     overwrite: bool = False,
+    tensorboard: StrPath | None = None,
     progress: Progress = silent,
     **settings: Any,
 ) -> train.TrainResult:
@@ -46,6 +47,7 @@ def train_reward(
         train.TrainSettings(model=_text(model), judge=_text(judge), **settings),
         choice=choice,
         overwrite=overwrite,
+        tensorboard=Path(tensorboard) if tensorboard else None,
         progress=progress,
     )
 

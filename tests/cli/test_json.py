@@ -18,6 +18,7 @@ RUNS = {
     "score": "--reward out-reward --explain text.txt",
     "generate": "--model out-shakespeare-char --max-tokens 4",
     "compare": f"out-shakespeare-char --data {CHAR} --count 32 --max-tokens 8",
+    "tune": f"--model out-shakespeare-char --data {CHAR} --max-tokens 8 --rounds 1 --steps 1",
     "audit": "script.py --fail-on never",
     "demo": "",
 }

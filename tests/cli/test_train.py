@@ -43,7 +43,26 @@ def test_json_and_the_files_written(train, tmp_path):
     card = json.loads((tmp_path / "out-reward/reward.json").read_text())
     assert card["tokenization"]["fingerprint"] == world.TOKENIZER.fingerprint
     files = [path for path in (tmp_path / "out-reward").rglob("[!.]*") if path.is_file()]
-    assert {path.suffix for path in files} == {".json", ".safetensors"}
+    assert {path.suffix for path in files} == {".json", ".jsonl", ".safetensors"}
+
+
+@pytest.mark.parametrize("recipe", ["boundary", "classic"])
+def test_each_step_is_logged(train, tmp_path, recipe):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    model = ["--model", world.write_checkpoint(tmp_path / "base.pt")] * (recipe == "classic")
+    train("--recipe", recipe, *model, "--tensorboard", "board")
+    lines = map(json.loads, (tmp_path / "out-reward/metrics.jsonl").read_text().splitlines())
+    losses = {line["step"]: line["loss"] for line in lines if "loss" in line}
+    assert list(losses) == list(range(1, len(losses) + 1)) and len(losses) > 1
+    events = EventAccumulator("board").Reload().Scalars("loss")
+    assert {event.step: event.value for event in events} == pytest.approx(losses)
+
+
+def test_a_users_own_metrics_file_is_kept(train, tmp_path):
+    (tmp_path / "out-reward").mkdir()
+    (mine := tmp_path / "out-reward/metrics.jsonl").write_text("mine")
+    assert "the log is not saved" in train().stderr and mine.read_text() == "mine"
 
 
 def test_a_model_that_learned_nothing_is_called_so(train, tmp_path):

@@ -1,6 +1,5 @@
 """`compare` on each kind of corpus and model, and what it shows."""
 
-import json
 import math
 import shutil
 
@@ -8,11 +7,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from compare.writers import ALPHABET, ids_of, text_of
+from compare.writers import ALPHABET, RECORDS, ids_of, with_tokenizer, write_records
 from helpers import save_checkpoint, write_bins, write_meta
-from models.tiny import save_tiny
-from tokenizers import ByteLevelBPETokenizer
-from transformers import PreTrainedTokenizerFast
 
 import rewardcli
 from rewardcli.models.loading import open_base_model
@@ -21,22 +17,11 @@ from rewardcli.reward.judge import Translation
 from rewardcli.tokenization.registry import build_tokenizer, restore
 
 FEW = "--count", 32
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
-TEMPLATE += "{% if add_generation_prompt %}assistant: {% endif %}"
 
 
 @pytest.fixture(scope="module")
 def subwords(words):
-    """A random model with a tokenizer of its own."""
-    folder, bpe = words.folder / "subwords", ByteLevelBPETokenizer()
-    bpe.train_from_iterator([words.train], 300, special_tokens=["<|end|>"], show_progress=False)
-    save_tiny(folder, "gpt2", bpe.get_vocab_size(), n_positions=64)
-    bpe.save(str(folder / "tokenizer.json"))
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_file=str(folder / "tokenizer.json"), eos_token="<|end|>", chat_template=TEMPLATE
-    )
-    tokenizer.save_pretrained(folder)
-    return folder
+    return with_tokenizer(words.folder / "subwords", "gpt2", words.train)
 
 
 def test_the_terminal_shows_the_table_the_curve_and_the_verdict(cli, words, weak, good):
@@ -105,18 +90,7 @@ def test_a_judge_measures_quality(words, weak, good, subwords):
 
 @pytest.mark.parametrize("kind", ["documents", "answers", "chat"])
 def test_rows_are_continued_from_their_own_prompts(subwords, tmp_path, kind):
-    pairs = [(text_of(3, i), text_of(2 + i % 4, 1000 + i)) for i in range(120)]
-    records = {
-        "documents": [{"text": f"{q} {a}"} for q, a in pairs],
-        "answers": [{"q": q, "a": a} for q, a in pairs],
-        "chat": [
-            {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]}
-            for q, a in pairs
-        ],
-    }[kind]
-    (data := tmp_path / "records.jsonl").write_text("\n".join(map(json.dumps, records)))
-    fields = {"prompt_field": "q", "answer_field": "a", "chat_template": "none"}
-    settings = {"documents": {"per_document": True}, "answers": fields, "chat": {}}[kind]
+    (data, pairs), settings = write_records(tmp_path / "records.jsonl", kind, 120), RECORDS[kind]
     report = rewardcli.compare(subwords, subwords, data=data, train_split=0.5, show=32, **settings)
     assert report.models[1].verdict == "same" and 50 < report.prompts < 70
     form = "user: {}<|end|>assistant: {}" if kind == "chat" else "{} {}"
@@ -149,7 +123,7 @@ def test_bad_flags_are_refused(cli, words, good, flags, status, message):
 
 
 def test_what_cannot_be_compared_is_refused_by_its_cause(words, good, tmp_path):
-    for size, prompts in ((200, 6), (10, 0)):
+    for size, prompts in ((200, 12), (10, 0)):
         data = write_bins(tmp_path / "short", ids_of(words.train), ids_of(words.val[:size]))
         write_meta(data / "meta.pkl", ALPHABET)
         with pytest.raises(rewardcli.InputError, match=f"gives {prompts} prompts"):
@@ -159,3 +133,12 @@ def test_what_cannot_be_compared_is_refused_by_its_cause(words, good, tmp_path):
         rewardcli.compare(good, stranger, data=words.data)
     with pytest.raises(rewardcli.ConfigurationError, match="no setting called block_size"):
         rewardcli.compare(good, data=words.data, block_size=8)
+
+
+def test_a_small_validation_split_gets_shorter_passages(words, good, tmp_path):
+    data = write_bins(tmp_path, ids_of(words.train), ids_of(words.val[:700]))
+    write_meta(data / "meta.pkl", ALPHABET)
+    report = rewardcli.compare(good, data=data, temperature=0)
+    assert (report.prompts, report.max_tokens) == (35, 10)
+    with pytest.raises(rewardcli.InputError, match="gives 21 prompts"):
+        rewardcli.compare(good, data=data, max_tokens=24)

@@ -1,5 +1,7 @@
 """A made-up language, and small models that write it well, badly, or by heart."""
 
+import json
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,14 @@ from rewardcli.models.transformer import Transformer
 
 ALPHABET = " abcdefghijklmnopqrstuvwxyz"
 CONTEXT = 32
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}assistant: {% endif %}"
+# The settings that read each kind of `write_records`.
+RECORDS = {
+    "documents": {"per_document": True},
+    "answers": {"prompt_field": "q", "answer_field": "a", "chat_template": "none"},
+    "chat": {},
+}
 
 
 def text_of(words, seed, them=0.0):
@@ -23,6 +33,38 @@ def text_of(words, seed, them=0.0):
 
 def ids_of(text):
     return np.array([ALPHABET.index(char) for char in text])
+
+
+def write_records(path, kind, count):
+    pairs = [(text_of(3, i), text_of(2 + i % 4, 1000 + i)) for i in range(count)]
+    records = {
+        "documents": [{"text": f"{q} {a}"} for q, a in pairs],
+        "answers": [{"q": q, "a": a} for q, a in pairs],
+        "chat": [
+            {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]}
+            for q, a in pairs
+        ],
+    }[kind]
+    path.write_text("\n".join(map(json.dumps, records)))
+    return path, pairs
+
+
+def with_tokenizer(folder, kind, text, **settings):
+    """A random Hugging Face model, with a tokenizer of its own that is trained on the text."""
+    from models.tiny import save_tiny
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    bpe = ByteLevelBPETokenizer()
+    bpe.train_from_iterator([text], 300, special_tokens=["<|end|>"], show_progress=False)
+    context = {"n_positions" if kind == "gpt2" else "max_position_embeddings": 64}
+    save_tiny(folder, kind, bpe.get_vocab_size(), **context | settings)
+    bpe.save(str(folder / "tokenizer.json"))
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_file=str(folder / "tokenizer.json"), eos_token="<|end|>", chat_template=TEMPLATE
+    )
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def trained(gpt, text, steps):

@@ -1,13 +1,12 @@
 """Real torchrun, on 127.0.0.1."""
 
 import json
-import socket
 import subprocess
 import sys
 import time
 
 import pytest
-from helpers import bins, save_checkpoint
+from helpers import bins, free_port, save_checkpoint
 
 FLAGS = "--model tiny.pt --data data/shakespeare_char --max-blocks 100 --memory 200kB --threads 1"
 
@@ -41,12 +40,6 @@ def alone(cli, workspace):
     (workspace / "watched.py").write_text(WATCHED)
     cli("prepare", *FLAGS.split(), "--output-dir", "alone")
     return bins("alone")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def torchrun(launch, port, flags=""):

@@ -48,16 +48,7 @@ def compare(
             rich_help_panel=o.SAMPLES,
         ),
     ] = None,
-    max_tokens: Annotated[
-        int | None,
-        typer.Option(
-            "--max-tokens",
-            metavar="N",
-            help="Continue each prompt by at most this many of the base model's tokens."
-            " The default is 64, or 128 for answers, within three quarters of the context.",
-            rich_help_panel=o.SAMPLES,
-        ),
-    ] = None,
+    max_tokens: o.NewTokens = None,
     temperature: o.Temperature = 1.0,
     top_k: o.TopK = None,
     top_p: o.TopP = None,

@@ -45,6 +45,8 @@ def demo(
         "rewardcli detect data/shakespeare_char",
         "rewardcli prepare --mode text --tokenization char",
         "rewardcli migrate old_dataset/",
+        "rewardcli tune --model out-shakespeare-char --data data/shakespeare_char"
+        " --temperature 0 --minutes 1",
     ):
         out.stdout.print(plain(line, "cyan"), soft_wrap=True)
 

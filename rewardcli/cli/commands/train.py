@@ -57,6 +57,7 @@ def train(
     meta_path: o.MetaPath = None,
     tokenizer_path: o.TokenizerPath = None,
     tokenizer_option: o.TokenizerOptions = None,
+    tensorboard: o.TensorBoard = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
@@ -83,6 +84,12 @@ def train(
     choice = o.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option)
     with Bar(out) as bar:
         result = train_reward(
-            datasets, output_dir, settings, choice=choice, overwrite=overwrite, progress=bar
+            datasets,
+            output_dir,
+            settings,
+            choice=choice,
+            overwrite=overwrite,
+            tensorboard=tensorboard,
+            progress=bar,
         )
     show_training(out, result)

@@ -14,7 +14,7 @@ from rewardcli.services.compare import Comparison, ModelReport
 
 GREEDY_CURVE = "The models were run greedily, and the curve shows what sampling would give."
 
-_STYLES = {"better": "green", "worse": "red", "trade-off": "yellow", "same": "default"}
+STYLES = {"better": "green", "worse": "red", "trade-off": "yellow", "same": "default"}
 _SIGNS = {"better": "+", "worse": "-"}
 _LABEL_WIDTH, _CELL_WIDTH = 24, 18
 _SHOWN = 140  # characters of each text
@@ -71,9 +71,9 @@ def overused(model: ModelReport) -> str:
 
 def show_report(out: Output, report: Comparison) -> None:
     out.show(facts(setup(report)), "")
-    _show_samples(out, report)
+    show_samples(out, report)
     _show_curve(out, report)
-    _show_measures(out, report)
+    show_measures(out, report)
     named = [(letter(i), model) for i, model in enumerate(report.models)]
     if words := [(name, overused(model)) for name, model in named if model.overused]:
         _show_list(out, "Overused words", words)
@@ -81,7 +81,7 @@ def show_report(out: Output, report: Comparison) -> None:
         _show_list(out, "Longest copy from the training split", copies)
     for name, model in named:
         if model.verdict:
-            verdict = f"{name}: {model.verdict}.", f"bold {_STYLES[model.verdict]}"
+            verdict = f"{name}: {model.verdict}.", f"bold {STYLES[model.verdict]}"
             out.show(Text.assemble(verdict, " ", plain(model.reason)))
 
 
@@ -95,7 +95,7 @@ def _short(out: Output, text: str, is_prompt: bool = False) -> str:
     return text.replace("\n", glyphs(out, "↵"))
 
 
-def _show_samples(out: Output, report: Comparison) -> None:
+def show_samples(out: Output, report: Comparison) -> None:
     if report.samples:
         out.show(Text("Samples", "bold"))
     for sample in report.samples:
@@ -115,7 +115,7 @@ def _show_curve(out: Output, report: Comparison) -> None:
     out.show(*[Text(GREEDY_CURVE, "dim")] * report.greedy, "")
 
 
-def _show_measures(out: Output, report: Comparison) -> None:
+def show_measures(out: Output, report: Comparison) -> None:
     columns: list[tuple[str, Mapping[str, Figure], Mapping[str, str]]]
     columns = [("Corpus", report.corpus, {})]
     columns += [(letter(i), m.measures, m.changes or {}) for i, m in enumerate(report.models)]
@@ -130,7 +130,7 @@ def _show_measures(out: Output, report: Comparison) -> None:
                 (value, reach), change = cell(name, measures), changes.get(name, "same")
                 sign = f" {_SIGNS[change]}" if change in _SIGNS else ""
                 reach = f" {reach:<6}".replace("±", plus_minus)
-                style = _STYLES[change]
+                style = STYLES[change]
                 cells.append(Text.assemble((f"{value:>6}", style), (reach, "dim"), (sign, style)))
             result.add_row(label, *cells)
         out.show(result, "")

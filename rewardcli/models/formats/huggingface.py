@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
     from rewardcli.models.decoders.base import Decoder
     from rewardcli.models.runtime import Runtime
+    from rewardcli.models.trainable import Trainable
     from rewardcli.models.transformer import Transformer
 
 _LONGEST_DEFAULT_BLOCK = 1024
@@ -63,9 +64,14 @@ class Pretrained(LanguageModel):
         files = map(self._open, self.files()[1:])
         return sum(math.prod(f.get_slice(key).get_shape()) for f in files for key in f.keys())  # noqa: SIM118
 
-    def save(self, gpt: "Transformer", folder: Path) -> None:
+    def save(self, changed: Any, folder: Path) -> None:
         """The weights are written in float32, which keeps changes too small for bfloat16."""
-        write_pretrained(folder, gpt, self.config)
+        if self._is_ours:
+            write_pretrained(folder, changed, self.config)
+        else:
+            from rewardcli.models.causal_lm import save_causal_lm
+
+            save_causal_lm(changed, folder)
         for name in _SIDE_FILES + (() if self.revision else META_NAMES):
             if path := hub.fetch(self.name, name, self.revision, optional=True):
                 write_atomically(folder / name, path.read_bytes())
@@ -112,7 +118,7 @@ class Pretrained(LanguageModel):
         if not self._is_ours:
             raise ModelError(
                 f"{self.name} has {self._foreign_part}, so it runs only through transformers, "
-                "where rewardcli cannot train it.",
+                "and not as rewardcli's own transformer.",
                 "Use a model of the GPT-2, Llama, SmolLM2, Qwen or Mistral design.",
             )
         return self._gpt("float32").to(device)
@@ -122,6 +128,13 @@ class Pretrained(LanguageModel):
             return self._transformer(device)
         model = self._causal_lm("float32", device)
         return lambda ids: model(input_ids=ids, use_cache=False).logits
+
+    def _trainable(self, device: "torch.device | str") -> "Trainable":
+        from rewardcli.models.trainable import Trainable
+
+        if self._is_ours:
+            return super()._trainable(device)
+        return Trainable.of_causal_lm(self._causal_lm("float32", device))
 
     def _decoder(self, runtime: "Runtime") -> "Decoder":
         if self._is_ours:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from rewardcli.models.formats.nanogpt_settings import (
     settings_warnings,
     spec_of,
 )
-from rewardcli.models.formats.torch_file import Inert, load_torch_file, save_torch_file
+from rewardcli.models.formats.torch_file import Inert, load_torch_file, rewritable, save_torch_file
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.rotary import rotary_speeds
 from rewardcli.models.runtime import Runtime, loading
@@ -88,7 +88,29 @@ class Checkpoint(LanguageModel):
         return sum(math.prod(shape) for name, shape in self.shapes.items() if name != HEAD)
 
     def save(self, gpt: Transformer, folder: Path) -> None:
-        write_checkpoint(folder / "ckpt.pt", gpt, dataset=self.dataset)
+        """Only the weights change, so whatever opened or resumed the checkpoint still does."""
+        self._check_same_design(gpt, self.spec)
+        weights = copy_of(gpt.to("cpu").weights, self.name)
+        weights[HEAD] = weights[EMBEDDING] if gpt.is_tied else weights[HEAD].clone()
+        self.multipliers.inverse().fold_into(weights, self.spec)
+        key, content = self._other_content
+        stored = own_names({name: name for name in content[key]}, self.name)
+        state = content[key] | {stored[name]: weights[name] for name in self.shapes}
+        content = content | {key: state}
+        if "model_args" in content:  # nanoGPT's train.py resumes from nothing less
+            needed = {"iter_num": 0, "best_val_loss": math.inf, "optimizer": _new_adamw(gpt)}
+            content = needed | content
+        save_torch_file(content, folder / "ckpt.pt")
+
+    @cached_property
+    def _other_content(self) -> tuple[str, dict[Any, Any]]:
+        """The key of the weights, and the file's content with None in the place of each weight."""
+        with loading(self.name), self.reading_weights():
+            content = load_torch_file(self.path)
+            key = next(key for key in _WEIGHTS_KEYS if _is_state(content.get(key)))
+            stored = own_names({name: name for name in content[key]}, self.name)
+            content[key] = content[key] | {stored[name]: None for name in self.shapes}
+            return key, rewritable(content)
 
     def _paths(self) -> list[Path]:
         return [self.path]
@@ -156,11 +178,25 @@ def checkpoint_from(content: Any, path: Path, opened_as: tuple[int, int]) -> Che
     )
 
 
+def _new_adamw(gpt: Transformer) -> dict[str, Any]:
+    """The state before any step, with nanoGPT's default settings and its two groups of weights."""
+    groups = [
+        {"params": [w for w in gpt.parameters() if w.ndim >= 2], "weight_decay": 0.1},
+        {"params": [w for w in gpt.parameters() if w.ndim < 2], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, 6e-4, (0.9, 0.95)).state_dict()
+
+
+def _is_state(entry: Any) -> TypeGuard[dict[str, Tensor]]:
+    values = entry.values() if isinstance(entry, dict) else ()
+    return bool(values) and all(isinstance(value, Tensor) for value in values)
+
+
 def _state_in(content: Any, path: Path) -> dict[str, Tensor]:
     """The weights under their usual key, or the file's whole content if that is a state dict."""
     places = [*map(content.get, _WEIGHTS_KEYS), content] if isinstance(content, dict) else []
     for state in places:
-        if isinstance(state, dict) and state and all(isinstance(t, Tensor) for t in state.values()):
+        if _is_state(state):
             return own_names(state, path)
     found = f" Its keys are: {', '.join(map(str, content)):.200}." if places else ""
     raise ModelError(

@@ -96,6 +96,9 @@ class Multipliers:
             logits=factor("mup_output_alpha") / factor("mup_width_multiplier"),
         )
 
+    def inverse(self) -> "Multipliers":
+        return Multipliers(**{name: 1 / factor for name, factor in vars(self).items()})
+
     def fold_into(self, weights: dict[str, Tensor], spec: TransformerSpec) -> None:
         """Change the weights in place, so that the plain transformer computes the same logits."""
         if self == Multipliers():

@@ -6,6 +6,7 @@ import re
 import warnings
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,27 @@ def load_torch_file(path: Path) -> Any:
         raise ModelError(
             f"{path} is damaged, or is not a torch checkpoint: {first_line(Exception(cause))}"
         ) from error
+
+
+def rewritable(content: Any) -> Any:
+    """A copy of what `load_torch_file` gave that maps no file, and that can be saved again.
+
+    An object of settings keeps its attributes, as a SimpleNamespace. Other objects become None.
+    """
+    match content:
+        case torch.Tensor():
+            return content.detach().clone()
+        case Inert():
+            return SimpleNamespace(**rewritable(vars(content))) if vars(content) else None
+        case _Dtype():
+            return None
+        case dict():
+            return {key: rewritable(value) for key, value in content.items()}
+        case list():
+            return list(map(rewritable, content))
+        case tuple():
+            return tuple(map(rewritable, content))
+    return content
 
 
 def save_torch_file(content: object, path: Path) -> None:

@@ -10,7 +10,7 @@ from itertools import islice, pairwise
 
 import numpy as np
 
-from rewardcli.progress import Progress
+from rewardcli.progress import Progress, silent
 from rewardcli.reward.scorer import Array
 
 # Stored tables depend on these two and on `_keys`: changing one makes a new format version.
@@ -87,6 +87,24 @@ def count(
         tables.append(CountTable(distinct[seen], _level(totals[seen])))
         levels.append(elsewhere)
     return tables, np.stack(levels, axis=2)
+
+
+def tables_of(rows: Array, is_natural: Array) -> list[CountTable]:
+    """Tables of natural text alone. `is_natural` [R, N] says which tokens count."""
+    sides = np.stack([is_natural, np.zeros_like(is_natural)], -1)
+    return count(rows, sides, np.arange(len(rows)) * 2 // len(rows), silent)[0]
+
+
+def levels_elsewhere(rows: Array, is_counted: Array, folds: Array, orders: int) -> Array:
+    """[R, N, orders]: the level of each n-gram among the counted tokens of the other folds."""
+    levels = np.zeros((*rows.shape, orders), np.uint8)
+    size = int(folds.max()) + 1
+    for i, keys in enumerate(islice(_keys(rows), orders)):
+        distinct, index = np.unique(keys, return_inverse=True)
+        own = index * size + folds[:, None]
+        counts = np.bincount(own[is_counted[:, i:]], minlength=len(distinct) * size)
+        levels[:, i:, i] = _level(counts.reshape(-1, size).sum(1)[index] - counts[own])
+    return levels
 
 
 def look_up(tables: list[CountTable], rows: Array) -> Array:

@@ -93,7 +93,7 @@ def train(job: TrainingJob) -> tuple[BoundaryModel, Curve]:
         _updates(net, average, rows, halves, steps, job.rng),
         steps,
         lambda: float(_errors(_evidence(average, held_out), held_out, net.prior)[0].mean()),
-        job.progress,
+        job,
     )
     net.load_state_dict(average.module.state_dict())
     net.rescale(_trust(net, rows.take(np.flatnonzero(is_held_out & (pool.kind == SAMPLE)))))
@@ -152,7 +152,7 @@ def _updates(
     halves: tuple[Array, Array],
     steps: int,
     rng: np.random.Generator,
-) -> Iterator[None]:
+) -> Iterator[float]:
     """Each step learns from crops of one random size, so that no length is special."""
     n = rows.features.repeats.shape[1]
     shortest, longest = (min(size, n) for size in _CROP_SIZES)
@@ -191,7 +191,7 @@ def _updates(
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * share
         optimizer.step()
         average.update_parameters(net)
-        yield
+        yield loss.item()
 
 
 def _place(k: Tensor, spans: Tensor) -> Tensor:

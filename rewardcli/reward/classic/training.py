@@ -28,21 +28,21 @@ def train(job: TrainingJob) -> tuple[ClassicModel, Curve]:
     labels = torch.from_numpy(np.stack([examples.labels, 1 - examples.labels], 1)).float()
     cut = int(np.searchsorted(examples.samples.block, examples.first_held_out))
 
-    def updates() -> Iterator[None]:
+    def updates() -> Iterator[float]:
         optimizer = torch.optim.Adam(head.parameters(), _LEARNING_RATE)
         while True:
             for rows in torch.split(torch.from_numpy(rng.permutation(cut)), _BATCH):
                 optimizer.zero_grad()
-                torch.autograd.backward(F.mse_loss(head(states[rows]), labels[rows]))
+                torch.autograd.backward(loss := F.mse_loss(head(states[rows]), labels[rows]))
                 optimizer.step()
-                yield
+                yield loss.item()
 
     @torch.no_grad()
     def held_out_mse() -> float:
         return float(F.mse_loss(head(states[cut:]), labels[cut:]))
 
     steps = (epochs or _EPOCHS) * math.ceil(cut / _BATCH)
-    return model, train_until_stalled(head, updates(), steps, held_out_mse, progress)
+    return model, train_until_stalled(head, updates(), steps, held_out_mse, job)
 
 
 def _trunk(model: LanguageModel, device: torch.device) -> Transformer:

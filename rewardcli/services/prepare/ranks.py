@@ -14,7 +14,7 @@ from torch.distributed.rendezvous import rendezvous
 from rewardcli.corpus.shard import usable_cores
 from rewardcli.errors import OutputError, first_line
 from rewardcli.models.runtime import using_threads
-from rewardcli.torchrun import is_one_of_several
+from rewardcli.torchrun import is_one_of_several, rank_threads
 
 POLL_SECONDS = 0.05
 _GREETING_SECONDS = 600  # torchrun starts all ranks together, and they greet after their imports
@@ -86,11 +86,8 @@ class _Torchrun(Team):
 @contextmanager
 def join(threads: int | None) -> Iterator[Team]:
     """This process's team, with torch set to its share of the cores for as long as it lasts."""
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if not threads and neighbours > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
-        threads = max(1, usable_cores() // neighbours)  # the 1 is torchrun's, not the user's
     try:
-        with using_threads(threads):
+        with using_threads(rank_threads(threads, usable_cores())):
             yield _Torchrun() if is_one_of_several() else Team()
     except dist.DistError as error:
         raise OutputError(

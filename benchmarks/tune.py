@@ -1,0 +1,138 @@
+"""`tune` beside its control, plain fine-tuning for the same time.
+
+python benchmarks/tune.py CASE MODEL DATA [--seeds 1 2 3] [--minutes N] [--judge J] [--work DIR]
+
+CASE is one of CASES. The table gives each output's measures on the validation split, from
+`compare`, and the verdict of the tuned model against the base model and against the control.
+With --unseen, that many tokens at the start of val.bin are left out, since they chose settings.
+"""
+
+import argparse
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import target
+
+import rewardcli
+from rewardcli.models.loading import open_base_model
+from rewardcli.policy.ranks import Ranks
+from rewardcli.progress import silent
+from rewardcli.quality.degeneration import repeats
+from rewardcli.quality.verdict import decide
+from rewardcli.services.compare_inputs import config_of
+from rewardcli.services.tune.job import open_job
+from rewardcli.services.tune.parts import Parts
+from rewardcli.services.tune.settings import TuneSettings
+
+# The minutes, the sampling flags, and the width in tokens of the repeats that are counted.
+CASES = {
+    "characters": (5, {"temperature": 0}, 48, 10),
+    "web": (30, {"temperature": 0}, 64, 4),
+    "sampled": (30, {"temperature": 1}, 48, 10),
+}
+
+
+def without_start(data, tokens, folder):
+    shutil.copytree(data, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    np.fromfile(data / "val.bin", "<u2")[tokens:].tofile(folder / "val.bin")
+    return folder
+
+
+def repeated(rows, cuts, width):
+    """The share of new tokens that end an n-gram which their row has held before."""
+    flags = repeats(np.stack(rows) + 1, width)
+    return flags[np.arange(flags.shape[1]) >= cuts[:, None]].mean()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("model")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1])
+    parser.add_argument("--minutes", type=float)
+    parser.add_argument("--judge")
+    parser.add_argument("--unseen", type=int, default=0)
+    parser.add_argument("--work", type=Path, help="Finished runs in this folder are used again.")
+    parser.add_argument("--only", choices=["tuned", "control"], help="Run that side, and stop.")
+    args = parser.parse_args()
+    minutes, sampling, new_tokens, width = CASES[args.case]
+    work = args.work or Path(tempfile.mkdtemp())
+    data = without_start(args.data, args.unseen, work / "data") if args.unseen else args.data
+
+    def run(side, seed):
+        return rewardcli.tune(
+            args.model,
+            data,
+            work / f"{args.case}-{side}-{seed}",
+            judge=args.judge,
+            minutes=args.minutes or minutes,
+            reward_weight=float(side == "tuned"),
+            max_tokens=new_tokens,
+            seed=seed,
+            **sampling,
+        )
+
+    sides = [args.only] if args.only else ["control", "tuned"]
+    results = {(side, seed): run(side, seed) for seed in args.seeds for side in sides}
+    if args.only:
+        return
+
+    # Other prompts and random numbers than any run's own verdict had.
+    config = config_of("tune", data, sampling | {"seed": 0})
+    settings = TuneSettings(max_tokens=new_tokens)
+    job = open_job(args.model, args.judge, config, settings, torch.device("cpu"), silent)
+    parts = Parts.of(job, Ranks(), silent)
+    referee = parts.referee(job.validation, job.source.splits["train"])
+
+    def weights_of(result):
+        return open_base_model(result.output_dir).trainable().snapshot()
+
+    def row(name, measured, *rest):
+        loss, words = measured.loss.per_token.value, measured.estimates["distinct_words"].value
+        share = repeated(measured.rows, job.validation.cuts, width)
+        cells = [f"{loss:.3f}", f"{share:.2%}", f"{words:.1%}"]
+        cells += [f"{measured.estimates['quality'].value:.3f}"]
+        cells += [f"{measured.estimates['detector'].value:.1%}", *rest]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        return np.array([loss, share, words])
+
+    def course(result):
+        steps = sum(finished.steps for finished in result.rounds)
+        return f"{result.seconds / 60:.1f} min, {steps:,} steps, kept round {result.kept_round}"
+
+    print(f"{len(job.validation):,} prompts, {torch.get_num_threads()} threads")
+    print(
+        f"| model | validation loss | repeated {width}-grams | distinct words | quality | detector "
+        "| run | against the base | against the control |"
+    )
+    baseline = referee.baseline(parts.network.snapshot())
+    base = row("base", baseline.base, "", "", "")
+    corpus = repeated(job.validation.rows, job.validation.cuts, width)
+    words = referee.trial.corpus.estimates["distinct_words"].value
+    print(f"| the corpus | | {corpus:.2%} | {words:.1%} | | | | | |")
+    for seed in args.seeds:
+        control, tuned = results["control", seed], results["tuned", seed]
+        theirs = referee.baseline(weights_of(control)) if control.kept_round else baseline
+        ours = referee.measure(weights_of(tuned), stream=1)
+        verdicts = [decide(ours, against).outcome for against in (baseline, theirs)]
+        own = decide(theirs.base, baseline).outcome
+        plain = row(f"control, seed {seed}", theirs.base, course(control), own, "")
+        figures = row(f"tuned, seed {seed}", ours, course(tuned), *verdicts)
+        if args.case == "characters":
+            target("repeated 10-grams, in percent", 100 * figures[1], most=0.6)
+            target("distinct words over the base model's", figures[2] / base[2], least=2)
+            target("rise in validation loss, in percent", 100 * (figures[0] / base[0] - 1), most=1)
+            target("verdicts that are better", verdicts.count("better"), least=2)
+        elif args.case == "web":
+            target("repeated 4-grams over the control's", figures[1] / plain[1], most=0.333)
+            target("loss over the control's, in percent", 100 * (figures[0] / plain[0] - 1), most=2)
+        else:
+            target("better than the control", verdicts[1:].count("better"), least=1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""The log of a training run: a line of JSON for each step, and TensorBoard's events if asked."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from rewardcli.errors import require
+from rewardcli.files import check_folder, naming, write_errors
+
+METRICS = "metrics.jsonl"
+
+Log = Callable[[int, Mapping[str, float]], None]
+"""Takes the number of a step, and its figures by name."""
+
+
+class _Writer:
+    def __init__(self, file: BinaryIO, board: Any) -> None:
+        self._file, self._board = file, board
+
+    def __call__(self, step: int, figures: Mapping[str, float]) -> None:
+        finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+        line = {"step": step, **dict.fromkeys(figures), **finite}  # JSON has no NaN
+        with naming(Path(self._file.name)):
+            self._file.write(json.dumps(line).encode() + b"\n")
+            self._file.flush()
+        for name, value in finite.items() if self._board else ():
+            self._board.add_scalar(name, value, step)
+
+
+def check_tensorboard(folder: Path | None) -> None:
+    """Refuse before the work if the events could not be written."""
+    if folder:
+        require("tensorboard", "tensorboard", "--tensorboard")
+        check_folder(folder)
+
+
+@contextmanager
+def logging_to(path: Path, tensorboard: Path | None, last_step: int = 0) -> Iterator[Log]:
+    """A run that goes on after `last_step` drops what a killed one logged beyond it."""
+    with ExitStack() as stack:
+        board = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            with write_errors(tensorboard):
+                writer: Any = SummaryWriter
+                board = writer(tensorboard, purge_step=last_step + 1 if last_step else None)
+            stack.callback(board.close)
+        file = stack.enter_context(path.open("a+b"))
+        file.seek(0)
+        file.truncate(sum(map(len, _lines_up_to(file, last_step))) if last_step else 0)
+        yield _Writer(file, board)
+
+
+def _lines_up_to(file: BinaryIO, last_step: int) -> Iterator[bytes]:
+    for line in file:
+        try:
+            if not line.endswith(b"\n") or json.loads(line)["step"] > last_step:
+                return
+        except (ValueError, KeyError, TypeError):  # a power cut may leave anything at the end
+            return
+        yield line

@@ -1,0 +1,76 @@
+"""A model's own copy for training, behind one interface whatever runs it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rewardcli.models.transformer import Transformer
+
+Weights = list[Tensor]
+"""A value for each of a `Trainable`'s parameters, in their order."""
+
+
+class Trainable(nn.Module):
+    """It runs in float32 and without dropout. The caller puts any BOS before the ids."""
+
+    def __init__(
+        self,
+        named: Mapping[str, Tensor],
+        run: Callable[[Tensor, Tensor], Tensor],
+        model: Any,
+        width: int,
+    ) -> None:
+        super().__init__()
+        distinct = {id(w): w for w in named.values() if isinstance(w, nn.Parameter)}
+        self.own = nn.ParameterList(distinct.values())
+        self.device, self.width = self.own[0].device, width
+        self._named, self._run, self._model = dict(named), run, [model]  # a list is no submodule
+
+    @classmethod
+    def of_transformer(cls, gpt: Transformer) -> "Trainable":
+        copies = {id(w): nn.Parameter(w.detach().clone()) for w in gpt.parameters()}
+        own = Transformer(gpt.spec, {name: copies[id(w)] for name, w in gpt.weights.items()})
+        return cls(
+            own.weights, lambda ids, at: own.head(own.features(ids)[at]), own, gpt.spec.width
+        )
+
+    @classmethod
+    def of_causal_lm(cls, model: Any) -> "Trainable":
+        """`model` is one of transformers', which is changed in place."""
+        for weight in model.parameters():
+            weight.data = weight.data.clone()
+            weight.requires_grad_()
+
+        def run(ids: Tensor, at: Tensor) -> Tensor:
+            logits: Tensor = model(input_ids=ids, use_cache=False).logits
+            return logits[at]
+
+        width = model.get_input_embeddings().weight.shape[1]
+        return cls(model.state_dict(keep_vars=True), run, model, width)
+
+    @property
+    def model(self) -> Any:
+        """The `Transformer`, or transformers' model, that holds the parameters."""
+        return self._model[0]
+
+    def forward(self, *batches: tuple[Tensor, Tensor]) -> list[Tensor]:
+        """For each pair of ids and mask [rows, positions], the logits [marked, vocabulary].
+
+        It takes all of a step's batches at once, since DistributedDataParallel wants one call.
+        """
+        return [self._run(ids, at) for ids, at in batches]
+
+    def snapshot(self) -> Weights:
+        return [weight.detach().clone() for weight in self.own]
+
+    @torch.no_grad()
+    def assign(self, weights: Sequence[Tensor]) -> None:
+        for own, weight in zip(self.own, weights, strict=True):
+            own.copy_(weight)
+
+    def named(self, weights: Sequence[Tensor] | None = None) -> dict[str, Tensor]:
+        """Those weights, or its own, as `Generator.load` takes them."""
+        given = dict(zip(map(id, self.own), weights, strict=True)) if weights else {}
+        return {name: given.get(id(w), w).detach() for name, w in self._named.items()}

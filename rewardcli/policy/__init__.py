@@ -1,0 +1,1 @@
+"""Updates a generator against a reward, round by round."""

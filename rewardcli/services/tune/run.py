@@ -1,0 +1,301 @@
+"""Runs the rounds within the time allowed, gives the verdict, and publishes the model."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from rewardcli import publish
+from rewardcli.corpus.shard import usable_cores
+from rewardcli.errors import ConfigurationError, ModelError
+from rewardcli.files import StrPath
+from rewardcli.metrics import check_tensorboard, logging_to
+from rewardcli.models.runtime import is_out_of_memory, pick_device, using_threads
+from rewardcli.policy.ranks import Ranks, joining, local_rank
+from rewardcli.policy.rounds import Allowance, Round, Tuning, values_of
+from rewardcli.progress import Progress, silent
+from rewardcli.quality.estimates import GROUPS
+from rewardcli.quality.verdict import Baseline, Outcome
+from rewardcli.services.compare import Comparison, comparison_of
+from rewardcli.services.compare_inputs import config_of
+from rewardcli.services.prepare.config import RewardDataConfig, flag_of
+from rewardcli.services.tune.folder import Saved, TuneFolder, claiming
+from rewardcli.services.tune.job import Job, open_job
+from rewardcli.services.tune.parts import Parts
+from rewardcli.services.tune.settings import TuneSettings
+from rewardcli.torchrun import rank_threads
+
+_VERDICT_SHARE = 0.12  # of --minutes, unless the fewest prompts take longer
+_SLACK_SHARE, _SLACK_SECONDS = 0.02, 3  # for starting Python, and for estimates that fall short
+_LEAST_ROUND = 5  # times as long as its check
+_SHOWN = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneResult:
+    output_dir: Path
+    model: str
+    model_sha256: str
+    verdict: Outcome
+    """Of the model in `output_dir`: "better", or "same" if that has the base model's weights."""
+    reason: str
+    kept_round: int
+    """The round whose weights were written. 0 is the base model."""
+    best_round: int
+    """The round that led on the held-out text."""
+    rounds: tuple[Round, ...]
+    base_measures: dict[str, float]
+    """On the held-out text, as those of the rounds are."""
+    comparison: Comparison
+    """The base model and the best round, if there was one, on the validation split."""
+    generate_flags: tuple[str, ...]
+    """With these, `generate` decodes as the model was tuned to."""
+    seconds: float
+    resumed_rounds: int = 0
+    up_to_date: bool = False
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+_RESULT = TypeAdapter(TuneResult)
+
+
+def tune(
+    model: StrPath,
+    data: StrPath,
+    output_dir: StrPath,
+    *,
+    judge: StrPath | None = None,
+    tensorboard: StrPath | None = None,
+    progress: Progress = silent,
+    on_round: Callable[[Round], None] = lambda finished: None,
+    **settings: Any,
+) -> TuneResult:
+    """Tune `model` on `data`, and write it to `output_dir` in the format that it was read in.
+
+    `settings` are the other flags of `rewardcli tune`: the fields of `TuneSettings`, and those of
+    `RewardDataConfig` that say how to read the corpus and how to sample.
+    """
+    clock = _Clock(time.monotonic())
+    own = {f.name: settings.pop(f.name) for f in fields(TuneSettings) if f.name in settings}
+    tuning = TuneSettings(**own)
+    config = config_of("tune", data, settings, also=("block_size", "overwrite"))
+    folder, board = Path(output_dir), Path(tensorboard) if tensorboard else None
+    check_tensorboard(board)
+    device = pick_device(config.device, local_rank())
+    threads = rank_threads(config.threads, usable_cores())
+    with joining(device) as ranks, using_threads(threads), ExitStack() as stack:
+        job = open_job(model, judge, config, tuning, device, progress)
+        _refuse_to_replace_inputs(job, folder)
+        out = None
+        if ranks.leads:
+            out = stack.enter_context(claiming(folder, job.identity, config.overwrite))
+        if finished := ranks.agreed(lambda: out and out.finished):
+            if out:
+                out.tidy()
+            return replace(_RESULT.validate_python(finished), output_dir=folder, up_to_date=True)
+        try:
+            return _Run(job, ranks, out, clock, progress).to_the_end(folder, board, on_round)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise ModelError(
+                f"There is not enough memory to tune {job.model.name}.",
+                "Tuning holds about 40 bytes for each parameter, and the activations of a step. "
+                "Lower --batch-tokens, or use a smaller model.",
+            ) from error
+
+
+def _refuse_to_replace_inputs(job: Job, folder: Path) -> None:
+    for model in filter(None, [job.model, job.judge]):
+        if any(path.parent.resolve() == folder.resolve() for path in model.files()):
+            raise ConfigurationError(
+                f"{folder} holds {model.name}, and tune never changes a model that it reads.",
+                "Choose another --output-dir.",
+            )
+
+
+@dataclass
+class _Clock:
+    """The seconds that the run has taken, with those before it was killed."""
+
+    started: float
+
+    def __call__(self) -> float:
+        return time.monotonic() - self.started
+
+
+class _Run:
+    def __init__(
+        self, job: Job, ranks: Ranks, out: TuneFolder | None, clock: _Clock, progress: Progress
+    ) -> None:
+        self._job, self._ranks, self._out, self._clock = job, ranks, out, clock
+        self._progress, self._parts = progress, Parts.of(job, ranks, progress)
+        budget = 60 * (job.settings.minutes or math.inf)
+        self._budget = budget * (1 - _SLACK_SHARE) - min(_SLACK_SECONDS, budget / 10)
+        self._writing = 0.0
+        """The seconds that the model's files take to write."""
+
+    def to_the_end(
+        self, folder: Path, board: Path | None, on_round: Callable[[Round], None]
+    ) -> TuneResult:
+        out, settings = self._out, self._job.settings
+        saved = self._ranks.agreed(lambda: self._begin(folder))
+        tuning = self._parts.tuning()
+        if saved:
+            tuning.resume([Round(**record) for record in saved.rounds], saved.state)
+            self._clock.started -= saved.seconds
+        resumed = len(tuning.rounds)
+        del saved  # it holds several copies of the weights
+        with ExitStack() as stack:
+            log = stack.enter_context(logging_to(out.log, board, tuning.steps)) if out else None
+            while len(tuning.rounds) < settings.rounds:
+                if not (allowance := self._allowance(tuning)):
+                    break
+                finished = tuning.run_round(allowance, log or (lambda *_: None), self._progress)
+                if out and log:
+                    log(tuning.steps, {"round": finished.number, **_held_out(finished)})
+                    self._progress("Saving the round", 0, 0)
+                    records = [asdict(one) for one in tuning.rounds]
+                    out.save(Saved(records, self._clock(), tuning.state_dict()))
+                    on_round(finished)
+        return self._ranks.agreed(lambda: self._finish(tuning, folder, resumed))
+
+    def _begin(self, folder: Path) -> Saved | None:
+        """Writing the base model first shows, before the work, that the result can be written."""
+        assert self._out
+        self._progress("Checking the output folder", 0, 0)
+        started = time.monotonic()
+        with publish.new_stage(folder) as stage:
+            self._write_model(stage)
+            names = publish.files_in(stage)
+        self._writing = 3 * (time.monotonic() - started)  # it is also hashed and synced
+        return self._out.begin(names)
+
+    def _write_model(self, folder: Path) -> None:
+        self._job.model.save(self._parts.network.model, folder)
+
+    def _allowance(self, tuning: Tuning) -> Allowance | None:
+        """What the next round may take. None if there is no time for it."""
+        settings = self._job.settings
+        if not settings.minutes:
+            return Allowance(steps=settings.steps_in_a_round)
+
+        def seconds_left() -> tuple[float, float]:
+            each = tuning.check_seconds + 3 * self._writing  # a round's state is larger
+            cost = self._verdict_seconds(tuning)
+            prompts = np.clip(
+                _VERDICT_SHARE * self._budget / cost, GROUPS, len(self._job.validation)
+            )
+            left = self._budget - self._clock() - prompts * cost - self._writing
+            rounds = settings.rounds - len(tuning.rounds)
+            # Where the checks would take much of the time, there are fewer rounds.
+            rounds = int(np.clip(left // (_LEAST_ROUND * each), 1, rounds))
+            return left / rounds - each, left - each
+
+        target, most = self._ranks.agreed(seconds_left)
+        if most <= tuning.step_seconds:
+            return None
+        now = time.monotonic()
+        return Allowance(
+            steps=settings.steps,
+            target=now + (most if settings.steps else target),
+            deadline=now + most,
+        )
+
+    def _verdict_seconds(self, tuning: Tuning) -> float:
+        """For each prompt: the baseline, the tuned model, and one more point of the curve."""
+        more = 1 if self._job.sampling.is_greedy else 2
+        return (tuning.baseline_seconds + more * tuning.check_seconds) / len(self._job.checked)
+
+    def _finish(self, tuning: Tuning, folder: Path, resumed: int) -> TuneResult:
+        assert self._out and tuning.baseline
+        job, best = self._job, tuning.best_round
+        comparison = self._compare(tuning)
+        candidate = comparison.models[-1]
+        is_better = candidate.verdict == "better"
+        reason = str(candidate.reason)
+        if not is_better:
+            reason = "No round beat the base model on the held-out text."
+            if best:
+                reason = (
+                    f"Round {best} led on the held-out text, but its verdict on the validation "
+                    f"split is '{candidate.verdict}'. {candidate.reason}"
+                )
+        warnings = [*comparison.warnings, *self._out.warnings]
+        if not tuning.rounds:
+            reason = "No round was run."
+            warnings.append(
+                f"--minutes {job.settings.minutes:g} left no time for a round after the checks. "
+                "Allow more time, or lower --max-tokens."
+            )
+        result = TuneResult(
+            output_dir=folder,
+            model=job.model.name,
+            model_sha256=job.model.sha256(),
+            verdict="better" if is_better else "same",
+            reason=reason,
+            kept_round=best if is_better else 0,
+            best_round=best,
+            rounds=tuple(tuning.rounds),
+            base_measures=values_of(tuning.baseline.base),
+            comparison=comparison,
+            generate_flags=_generate_flags(job),
+            seconds=self._clock(),
+            resumed_rounds=resumed,
+            warnings=tuple(warnings),
+            notes=comparison.notes,
+        )
+        self._progress("Writing the model", 0, 0)
+        self._parts.network.assign(tuning.best if is_better else tuning.base)
+        self._out.publish(self._write_model, _RESULT.dump_python(result, mode="json"))
+        return result
+
+    def _compare(self, tuning: Tuning) -> Comparison:
+        """As `compare` would, on as many of its prompts as there is time for."""
+        job, passages = self._job, self._job.validation
+        left = self._budget - self._clock() - self._writing
+        count = int(np.clip(left / self._verdict_seconds(tuning), GROUPS, len(passages)))
+        passages = passages.spread(count)
+        referee = self._parts.referee(passages, job.source.splits["train"])
+        names, others = [job.model.name], []
+        if tuning.best_round:
+            names.append(f"round {tuning.best_round}")
+            others.append(referee.measure(tuning.best, stream=1))
+            baseline = referee.baseline(tuning.base, others)
+        else:
+            baseline = Baseline(referee.trial.corpus, referee.measure(tuning.base), 0.0, {})
+        return comparison_of(
+            referee.trial,
+            baseline,
+            list(zip(names, [baseline.base, *others], strict=True)),
+            [passages] * len(names),
+            job.source,
+            job.judge,
+            _SHOWN,
+        )
+
+
+def _generate_flags(job: Job) -> tuple[str, ...]:
+    """The tokenizer is named too, unless the output will find it as the base model does."""
+    config, usual = job.config, RewardDataConfig()
+    given = {name: getattr(config, name) for name in ("temperature", "top_k", "top_p")}
+    words = [
+        word
+        for name, value in given.items()
+        if value != getattr(usual, name)
+        for word in (flag_of(name), f"{value:g}")
+    ]
+    if meta := job.source.tokenizer.info().meta_path:
+        words += ["--meta-path", meta]
+    return tuple(words)
+
+
+def _held_out(finished: Round) -> dict[str, float]:
+    return {f"held_out/{name}": value for name, value in finished.measures.items()}

@@ -1,0 +1,164 @@
+"""Every format of model is written back as it was read, and every kind of row is tuned on."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from compare.writers import ALPHABET, RECORDS, text_of, with_tokenizer, write_records
+from helpers import checkpoint_of, random_gpt, snapshot
+from models.tiny import save_llama2c
+from test_docs import blocks
+
+import rewardcli
+from rewardcli.models.loading import open_base_model
+from rewardcli.policy.rounds import sha256_of
+
+# A random model soon learns which tokens are common, so its one round is kept.
+SHORT = {"rounds": 1, "steps": 16, "batch_tokens": 128, "learning_rate": 0.02, "temperature": 0}
+IDS = torch.arange(8)[None]
+
+
+def moved(model):
+    network = model.trainable()
+    network.assign([weight + 0.1 * weight.roll(1) for weight in network.snapshot()])
+    return network
+
+
+@pytest.mark.parametrize("name", ["build_nanogpt", "compiled", "config_object", "rotary"])
+def test_other_peoples_checkpoints_keep_all_but_their_weights(reference, tmp_path, name):
+    from rewardcli.models.formats.torch_file import load_torch_file
+
+    model = open_base_model(reference / f"checkpoints/{name}.pt")
+    network = moved(model)
+    model.save(network.model, tmp_path)
+    again = open_base_model(tmp_path)
+    assert (again.spec, again.warnings) == (model.spec, model.warnings)
+    assert torch.equal(again.network()(IDS), network.model(IDS))
+    old, new = load_torch_file(model.path), load_torch_file(tmp_path / "ckpt.pt")
+    assert old.keys() <= new.keys() and list(old["model"]) == list(new["model"])
+
+
+def test_mup_factors_are_not_applied_twice(tmp_path):
+    content = checkpoint_of(random_gpt())
+    content["model_args"] |= {"mup_enabled": True, "mup_input_alpha": 3, "mup_output_alpha": 5}
+    torch.save(content, tmp_path / "base.pt")
+    model = open_base_model(tmp_path / "base.pt")
+    network = moved(model)
+    model.save(network.model, tmp_path)
+    torch.testing.assert_close(open_base_model(tmp_path).network()(IDS), network.model(IDS))
+    assert torch.load(tmp_path / "ckpt.pt")["model_args"] == content["model_args"]
+
+
+@pytest.mark.parametrize("has_optimizer", [False, True])
+def test_a_checkpoint_has_what_nanogpts_train_script_resumes_from(tmp_path, has_optimizer):
+    def adamw(gpt):
+        groups = [[w for w in gpt.parameters() if (w.ndim > 1) == big] for big in (True, False)]
+        return torch.optim.AdamW([{"params": group} for group in groups])
+
+    def step(gpt, optimizer):
+        gpt(IDS).sum().backward()
+        optimizer.step()
+        return int(optimizer.state[gpt.parameters()[0]]["step"])
+
+    gpt = random_gpt().trainable()
+    content = checkpoint_of(gpt, "_orig_mod.", dataset="words")
+    if has_optimizer:
+        step(gpt, optimizer := adamw(gpt))
+        content |= {"optimizer": optimizer.state_dict(), "iter_num": 7, "best_val_loss": 1.5}
+    torch.save(content, tmp_path / "base.pt")
+    model = open_base_model(tmp_path / "base.pt")
+    model.save(moved(model).model, tmp_path)
+
+    saved, gpt = torch.load(tmp_path / "ckpt.pt"), open_base_model(tmp_path).network().trainable()
+    assert (saved["iter_num"], saved["best_val_loss"] > 1) == (7 * has_optimizer, True)
+    assert (saved["config"], saved["model_args"]) == (content["config"], content["model_args"])
+    (optimizer := adamw(gpt)).load_state_dict(saved["optimizer"])
+    assert step(gpt, optimizer) == 1 + has_optimizer
+
+
+def test_a_llama2c_checkpoint_is_tuned(words, tmp_path, quick_reward):
+    content = save_llama2c(tmp_path / "base", vocab_size=len(ALPHABET))
+    result = rewardcli.tune(tmp_path / "base", words.data, tmp_path / "out", **SHORT)
+    assert result.kept_round == 1
+    assert torch.load(tmp_path / "out/ckpt.pt")["model"].keys() == content["model"].keys()
+
+
+@pytest.mark.parametrize(
+    "kind, rows", [("gpt2", "documents"), ("qwen3", "answers"), ("gpt_neox", "chat")]
+)
+def test_a_hugging_face_model_on_each_kind_of_row(words, tmp_path, quick_reward, kind, rows):
+    base, out = with_tokenizer(tmp_path / "base", kind, words.train), tmp_path / "out"
+    data = write_records(tmp_path / "records.jsonl", rows, 400)[0]
+    before = snapshot(base)
+    result = rewardcli.tune(base, data, out, train_split=0.75, **SHORT, **RECORDS[rows])
+    assert (result.verdict, snapshot(base)) == ("better", before)
+
+    again = open_base_model(out)
+    assert sha256_of(again.trainable().snapshot()) == result.rounds[0].weights_sha256
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert theirs.config.model_type == kind
+    torch.testing.assert_close(theirs(IDS).logits, again.network()(IDS), atol=1e-3, rtol=0)
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_judge_with_another_tokenizer(words, weak, tmp_path, quick_reward, temperature):
+    judge = with_tokenizer(tmp_path / "judge", "gpt2", words.train)
+    settings = SHORT | {"temperature": temperature, "steps": 2}
+    judged, plain = (
+        rewardcli.tune(weak, words.data, tmp_path / str(i), judge=given, **settings)
+        for i, given in enumerate([judge, None])
+    )
+    assert judged.comparison.judge == str(judge)
+    assert judged.rounds[0].weights_sha256 != plain.rounds[0].weights_sha256
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--rounds 0", "--rounds cannot be 0"),
+        ("--minutes nan", "--minutes cannot be nan"),
+        ("--reward-weight -1", "--reward-weight cannot be -1"),
+        ("--block-size 33", "--block-size 32 or less"),
+        ("--output-dir {base}", "never changes a model that it reads"),
+        ("--data {small} --train-split 0.3", "too small to tune on"),
+    ],
+)
+def test_a_refusal_comes_before_the_work(cli, words, weak, tmp_path, flags, message):
+    (small := tmp_path / "small.txt").write_text(text_of(700, 5))
+    given = ["--model", weak, "--data", words.data, "--output-dir", tmp_path / "out"]
+    given += flags.format(base=weak.parent, small=small).split()
+    before = snapshot(tmp_path), snapshot(words.folder)
+    assert message in cli("tune", *given, status=None).stderr
+    assert (snapshot(tmp_path), snapshot(words.folder)) == before
+
+
+def test_the_guide_runs(cli, words, tmp_path, monkeypatch, quick_reward):
+    """With a few steps in place of minutes, and a tiny model in place of GPT-2's."""
+
+    def shortened(language):
+        for block in blocks("docs/reward_model_training_infrastructure.md", language):
+            for old, new in changes.items():
+                block = block.replace(old, new)
+            yield block
+
+    def run(block):
+        return [cli(*shlex.split(line)[1:]).stdout for line in block.splitlines()][-1]
+
+    changes = {"\\\n": "", "distilbert/distilgpt2": "tiny", "openai-community/gpt2": "tiny"}
+    changes |= {"--minutes 1": "--rounds 1 --steps 16 --batch-tokens 256"}
+    changes |= {"--max-blocks 500": "--max-blocks 16", "max_steps=200": "max_steps=2"}
+    cli("demo", tmp_path / "demo", "--json")
+    monkeypatch.chdir(tmp_path / "demo")
+    tuning, control, reward, verdict = shortened("sh")
+    assert "ROMEO:" in run(tuning) and "B: " in run(control)
+    assert json.loads(Path("out-tuned/tune.json").read_text())["result"]["rounds"]
+
+    with_tokenizer(Path("tiny"), "gpt2", words.train, n_positions=96)
+    Path("corpus.txt").write_text(text_of(9000, 3))
+    run(reward)
+    exec("".join(shortened("python")), {})
+    assert "B: same." in run(verdict)

@@ -1,0 +1,158 @@
+"""What `tune` hands back: a better model, or else the base model."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from compare.writers import ALPHABET, ids_of, trained
+from helpers import snapshot, write_bins, write_meta
+
+import rewardcli
+from rewardcli.models.loading import open_base_model
+from rewardcli.policy import referee, rounds
+from rewardcli.services.demo import lay_out
+
+FAST = {"learning_rate": 3e-3, "batch_tokens": 256}
+
+
+def weights(model):
+    return open_base_model(model).weights
+
+
+def is_same(a, b):
+    return all(torch.equal(weights(a)[name], weight) for name, weight in weights(b).items())
+
+
+def test_greedy_samples_gain_far_more_variety_than_from_plain_fine_tuning(tmp_path):
+    config = lay_out(tmp_path / "demo")
+    before = snapshot(tmp_path / "demo")
+    settings = {"temperature": 0, "rounds": 1, "batch_tokens": 384}
+    tuned, control = (
+        rewardcli.tune(
+            config.model_path, config.data_path, tmp_path / name, reward_weight=w, **settings
+        )
+        for name, w in (("tuned", 1), ("control", 0))
+    )
+    assert (tuned.verdict, snapshot(tmp_path / "demo")) == ("better", before)
+    ours, theirs = tuned.rounds[0], control.rounds[0]
+    assert ours.measures["distinct_words"] > 1.5 * theirs.measures["distinct_words"]
+    assert ours.measures["val_loss"] < tuned.base_measures["val_loss"]
+    assert ours.samples > theirs.samples == 0
+
+
+def test_the_verdict_is_the_one_that_compare_gives(words, weak, tmp_path):
+    result = rewardcli.tune(weak, words.data, tmp_path, rounds=2, reward_weight=0, **FAST)
+    report = rewardcli.compare(weak, tmp_path, data=words.data)
+    assert result.verdict == report.models[1].verdict == "better"
+    assert result.comparison.models[1].measures == report.models[1].measures
+
+    record = json.loads((tmp_path / "tune.json").read_text())
+    assert record["identity"]["model"] == open_base_model(weak).sha256()
+    first, second = record["result"]["rounds"]
+    assert (first["parent"], second["parent"], result.kept_round) == (0, 1, 2)
+    written = open_base_model(tmp_path).trainable().snapshot()
+    assert first["weights_sha256"] != second["weights_sha256"] == rounds.sha256_of(written)
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines if "corpus_loss" in line] == list(range(1, 129))
+    assert [line["step"] for line in lines if "held_out/val_loss" in line] == [64, 128]
+
+
+@pytest.fixture
+def gameable(monkeypatch):
+    """A reward that likes nothing but the letter e."""
+
+    def refresh(self, lot, rng):
+        return np.where(lot.ids == ALPHABET.index("e"), 0.0, -5.0) * lot.is_new
+
+    monkeypatch.setattr("rewardcli.reward.boundary.online.OnlineReward.refresh", refresh)
+
+
+def test_a_gameable_reward_ends_with_a_model_that_is_not_worse(words, good, tmp_path, gameable):
+    result = rewardcli.tune(good, words.data, tmp_path, rounds=3, reward_weight=60, **FAST)
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert lines[63]["reward"] > lines[0]["reward"] + 1  # it was gamed
+    assert [(r.verdict, r.outcome, r.parent) for r in result.rounds] == [("worse", "undone", 0)] * 3
+    assert [r.reward_weight for r in result.rounds] == pytest.approx([60, 36, 21.6])
+    assert (result.verdict, result.kept_round) == ("same", 0) and is_same(tmp_path, good)
+
+
+def test_a_worse_model_that_gets_past_the_checks_is_not_handed_back(
+    cli, words, good, tmp_path, gameable, monkeypatch
+):
+    monkeypatch.setattr(rounds, "has_fallen", lambda *_: False)
+    monkeypatch.setattr(referee, "lead", lambda *_: 1.0)
+    flags = "--rounds 1 --reward-weight 60 --learning-rate 3e-3 --batch-tokens 256"
+    shown = cli(
+        "tune", "--model", good, "--data", words.data, "--output-dir", tmp_path, *flags.split()
+    ).stdout
+    assert "Nothing beat the base model. Round 1 led" in shown and "is 'worse'" in shown
+    assert "holds the base model's weights" in shown and is_same(tmp_path, good)
+
+
+def test_a_bad_round_goes_back_to_the_best_one_and_not_to_the_base(
+    words, weak, tmp_path, monkeypatch
+):
+    def step(self, natural, flagged, rate, weight, real=rounds.Learner.step):
+        steps.append(rate)
+        return real(self, natural, flagged, 0.3 if len(steps) in range(65, 129) else rate, weight)
+
+    steps = []
+    monkeypatch.setattr(rounds.Learner, "step", step)
+    result = rewardcli.tune(weak, words.data, tmp_path, rounds=3, reward_weight=0, **FAST)
+    assert [(r.outcome, r.parent) for r in result.rounds] == [
+        ("best", 0),
+        ("undone", 1),
+        ("best", 1),
+    ]
+    losses = [r.measures["val_loss"] for r in result.rounds]
+    assert losses[2] < losses[0] < losses[1]
+
+
+def test_forgetting_text_that_was_known_by_heart_does_not_undo_a_round(
+    words, tmp_path, monkeypatch
+):
+    train = words.train[:4500]
+    data = write_bins(tmp_path / "data", ids_of(train), ids_of(words.val))
+    write_meta(data / "meta.pkl", ALPHABET)
+    model = words.save("by-heart", trained(words.good, train, 400))
+
+    def first_round(name):
+        settings = {"rounds": 1, "reward_weight": 0, "learning_rate": 1e-3, "batch_tokens": 256}
+        result = rewardcli.tune(model, data, tmp_path / name, **settings)
+        assert result.rounds[0].measures["val_loss"] > 1.01 * result.base_measures["val_loss"]
+        print(result.rounds, result.base_measures)
+        return result.rounds[0].outcome
+
+    assert first_round("excused") != "undone"
+    monkeypatch.setattr(referee, "_FORGETTING", 0)
+    assert first_round("strict") == "undone"
+
+
+@pytest.mark.parametrize("minutes, step_seconds", [(2, 0.3), (10, 5), (1, 0.05), (0.2, 1)])
+def test_minutes_bound_the_whole_run(words, weak, tmp_path, monkeypatch, minutes, step_seconds):
+    """On a clock that only steps and measurements move."""
+    now = [0.0]
+
+    def costing(owner, name, seconds):
+        real = getattr(owner, name)
+
+        def slow(*arguments):
+            now[0] += seconds(*arguments)
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, slow)
+
+    clock = type("Clock", (), {"monotonic": lambda: now[0]})
+    for module in ("policy.referee", "policy.rounds", "services.tune.run"):
+        monkeypatch.setattr(f"rewardcli.{module}.time", clock)
+    costing(rounds.Learner, "step", lambda *_: step_seconds)
+    costing(referee.Trial, "measure", lambda _, entrant: 0.1 * len(entrant.passages))
+    settings = {"temperature": 0, "reward_weight": 0, "batch_tokens": 32}
+    result = rewardcli.tune(weak, words.data, tmp_path, minutes=minutes, **settings)
+    assert result.seconds == now[0] <= 60 * minutes
+    if minutes < 1:
+        assert not result.rounds and "left no time for a round" in result.warnings[-1]
+    else:
+        assert now[0] > 0.85 * 60 * minutes
+        assert sum(r.steps for r in result.rounds) * step_seconds > 0.45 * 60 * minutes
