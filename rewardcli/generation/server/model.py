@@ -106,14 +106,17 @@ class ServedModel(LanguageModel):
             _WRONG_MODEL,
         )
 
+    def save(self, gpt: object, folder: Path) -> NoReturn:
+        self._transformer("cpu")
+
     def _paths(self) -> list[Path]:
         return []
 
-    def _network(self, device: object) -> NoReturn:
-        raise ModelError(f"{self.name} runs on a server, which does not give its logits.")
+    def _transformer(self, device: object) -> NoReturn:
+        raise ModelError(f"{self.name} runs on a server, which gives neither weights nor logits.")
 
     def _decoder(self, runtime: object) -> NoReturn:
-        self._network(None)
+        self._transformer("cpu")
 
 
 def _unspaced(text: str) -> str:
