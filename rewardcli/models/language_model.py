@@ -122,7 +122,7 @@ class LanguageModel(ABC):
         decoder.bos = self.bos
         return decoder
 
-    def _check_same_design(self, gpt: "Transformer", own: TransformerSpec) -> None:
+    def check_same_design(self, gpt: "Transformer", own: TransformerSpec) -> None:
         if gpt.spec != own:
             raise ModelError(f"These weights do not fit the settings of {self.name}.")
 

@@ -47,7 +47,7 @@ class Llama2cCheckpoint(LanguageModel):
         return sum(math.prod(shape) for name, shape in self.spec.shapes().items() if name != HEAD)
 
     def save(self, gpt: Transformer, folder: Path) -> None:
-        self._check_same_design(gpt, self.spec)
+        self.check_same_design(gpt, self.spec)
         save_torch_file({"model": LLAMA2_C.stored(gpt), **self.records}, folder / "ckpt.pt")
 
     def _paths(self) -> list[Path]:

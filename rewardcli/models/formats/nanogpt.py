@@ -89,7 +89,7 @@ class Checkpoint(LanguageModel):
 
     def save(self, gpt: Transformer, folder: Path) -> None:
         """Only the weights change, so whatever opened or resumed the checkpoint still does."""
-        self._check_same_design(gpt, self.spec)
+        self.check_same_design(gpt, self.spec)
         weights = copy_of(gpt.to("cpu").weights, self.name)
         weights[HEAD] = weights[EMBEDDING] if gpt.is_tied else weights[HEAD].clone()
         self.multipliers.inverse().fold_into(weights, self.spec)
