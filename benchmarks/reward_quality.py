@@ -22,12 +22,12 @@ from sklearn.metrics import roc_auc_score
 
 from rewardcli import RewardDataConfig, prepare, reward_function
 from rewardcli.dataset.reader import open_dataset
-from rewardcli.reward import texts
 from rewardcli.reward.boundary import inference
 from rewardcli.reward.evaluation import Evaluation
 from rewardcli.reward.examples import load_examples
 from rewardcli.reward.statistics import ENTROPY, LOG_P, VARIANCE
 from rewardcli.reward.store import open_reward
+from rewardcli.services.score import encoding
 from rewardcli.services.train import TrainSettings, train_reward
 
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
@@ -250,7 +250,7 @@ def detection(data, work):
     for name, originals in whole.items():
         rows = [tokenizer.encode(text) for text in originals]
         found = [
-            len(text[: texts.characters_in(text, ids, boundary, tokenizer)].split())
+            len(text[: encoding.characters_in(text, ids, boundary, tokenizer)].split())
             for text, ids, (_, boundary) in zip(
                 originals, rows, scorer.assess(rows, [0] * len(rows)), strict=True
             )

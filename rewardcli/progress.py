@@ -1,5 +1,6 @@
 """How services report without printing."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 
@@ -13,3 +14,15 @@ class Progress(Protocol):
 
 def silent(task: str, done: int, total: int, unit: str = "", /) -> None:
     """The default `Progress`."""
+
+
+def counting(progress: Progress, task: str, total: int, unit: str) -> Callable[[int], None]:
+    """A callback that is told how many more are done, and reports their sum, up to `total`."""
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        progress(task, min(done, total), total, unit)
+
+    return advance

@@ -53,9 +53,7 @@ def tokenizer_choice(
 ) -> "TokenizerChoice":
     from rewardcli.tokenization.detection import TokenizerChoice
 
-    return TokenizerChoice(
-        name=name, meta_path=meta_path, path=path, options=parse_options(options)
-    )
+    return TokenizerChoice.of(name, meta_path, path, parse_options(options))
 
 
 _TOKENIZER = "Tokenizer"

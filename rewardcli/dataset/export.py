@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from rewardcli.dataset.layouts import Column, Layout, Row
+from rewardcli.dataset.export_layouts import Column, Layout, Row
 from rewardcli.errors import OutputError
 from rewardcli.files import read_small
 

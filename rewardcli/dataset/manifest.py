@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from rewardcli.dataset.record import Record, VersionedRecord
+from rewardcli.dataset.record import StoredRecord, VersionedRecord
 from rewardcli.errors import DatasetError
 from rewardcli.tokenization.info import TokenizationInfo
 
@@ -19,13 +19,13 @@ SPLITS: tuple[Split, Split] = ("train", "val")
 Count = Annotated[int, Field(ge=0)]
 
 
-class FileRecord(Record):
+class FileRecord(StoredRecord):
     path: str
     bytes: Count
     sha256: str
 
 
-class ServerRecord(Record):
+class ServerRecord(StoredRecord):
     """What a server said about the model that it ran. Its URL is not recorded."""
 
     software: str
@@ -35,7 +35,7 @@ class ServerRecord(Record):
     """A server's samples depend on its batching, so another run would write other bytes."""
 
 
-class ModelRecord(Record):
+class ModelRecord(StoredRecord):
     name: str
     sha256: str
     """Of its files or, where a server ran it, of what `server` says."""
@@ -56,7 +56,7 @@ class ModelRecord(Record):
         return f"{self.name}, {self.sha256[:12]}"
 
 
-class CorpusRecord(Record):
+class CorpusRecord(StoredRecord):
     mode: Literal["text", "binary"]
     sources: list[FileRecord]
     tokens: dict[Split, Count]
@@ -68,7 +68,7 @@ class CorpusRecord(Record):
     """The flags that turned the sources into ids."""
 
 
-class Settings(Record):
+class Settings(StoredRecord):
     """Everything else that shapes the samples."""
 
     block_size: int
@@ -80,7 +80,7 @@ class Settings(Record):
     max_blocks: int | None
 
 
-class InputsRecord(Record):
+class InputsRecord(StoredRecord):
     """The flags that the other records do not keep, as they were given to `prepare`."""
 
     data_path: str | None = None
@@ -97,7 +97,7 @@ class InputsRecord(Record):
     memory: str | None = None
 
 
-class RunRecord(Record):
+class RunRecord(StoredRecord):
     """How the model was run. A resumed run goes on in the same way."""
 
     device: str
@@ -116,7 +116,7 @@ class RunRecord(Record):
         return {k: v for k, v in dump(self).items() if k not in optional or v is not None}
 
 
-class RowsRecord(Record):
+class RowsRecord(StoredRecord):
     """What the rows of a format-3 dataset are."""
 
     kind: Literal["documents", "answers", "chat"]
@@ -128,7 +128,7 @@ class RowsRecord(Record):
     """What `prepare` made no row of, counted by phrases such as "prompts longer than the row"."""
 
 
-class SplitRecord(Record):
+class SplitRecord(StoredRecord):
     samples: Count
     block_size: Count
     dtype: Literal["uint16", "uint32"]

@@ -11,12 +11,12 @@ from rewardcli.files import read_json_object
 from rewardcli.version import __version__
 
 
-class Record(BaseModel):
+class StoredRecord(BaseModel):
     # Later releases may add keys without a new version; they are kept when we write it back.
     model_config = ConfigDict(frozen=True, extra="allow")
 
 
-class VersionedRecord(Record):
+class VersionedRecord(StoredRecord):
     """A whole file. A subclass gives its current version as the default of `format_version`."""
 
     format_version: int

@@ -16,7 +16,7 @@ import numpy as np
 
 from rewardcli.dataset import staging
 from rewardcli.dataset.manifest import ModelRecord, RowsRecord, RunRecord, Settings, Split
-from rewardcli.dataset.record import Record, VersionedRecord
+from rewardcli.dataset.record import StoredRecord, VersionedRecord
 from rewardcli.errors import DatasetError, change_folder, shell_line
 from rewardcli.files import naming, read_small, replacing, write_atomically
 from rewardcli.tokenization.base import Ids, id_dtype
@@ -25,7 +25,7 @@ from rewardcli.tokenization.info import TokenizationInfo
 _SUSPICIOUS_ZEROS = 16  # ids in a row
 
 
-class Identity(Record):
+class Identity(StoredRecord):
     """What two runs must share for the samples of one to serve the other."""
 
     model: ModelRecord

@@ -1,1 +1,1 @@
-"""Checks that say whether a dataset is fit to train on."""
+"""Measures of text: the checks of a dataset for `inspect`, and of generators for `compare`."""

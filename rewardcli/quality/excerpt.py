@@ -9,6 +9,7 @@ import numpy as np
 from rewardcli.dataset.reader import SplitData
 from rewardcli.dataset.samples import NaturalRows, Samples
 from rewardcli.quality.check import Array
+from rewardcli.quality.grams import unigram_bits
 
 _RUN = 40  # rows are drawn in runs of neighbours, since duplicates usually share a block
 
@@ -23,8 +24,7 @@ class Excerpt(Samples):
     @cached_property
     def bits_per_token(self) -> float:
         """The unigram entropy of the natural text: about 4.8 for characters, 9 for GPT-2."""
-        share = np.unique(self.natural_ids, return_counts=True)[1] / max(len(self.natural_ids), 1)
-        return max(1.0, float(-(share * np.log2(share)).sum()))
+        return unigram_bits(self.natural_ids)
 
     def tokens_for(self, bits: float) -> int:
         """How many tokens carry this many bits, so that a limit suits any tokenizer."""

@@ -26,6 +26,12 @@ def hashes(ids: Array, width: int) -> Array:
     return result.reshape(ids.shape)
 
 
+def unigram_bits(ids: Array) -> float:
+    """The entropy of the ids taken singly, and at least 1. Lengths in bits suit any tokenizer."""
+    share = np.unique(ids, return_counts=True)[1] / max(len(ids), 1)
+    return max(1.0, float(-(share * np.log2(share)).sum()))
+
+
 def _powers(base: int, count: int) -> Array:
     return np.cumprod(np.full(count, base, np.uint64))
 

@@ -9,7 +9,7 @@ import numpy as np
 from rewardcli.quality.check import Array
 from rewardcli.quality.degeneration import PHRASE_BITS, repeats
 from rewardcli.quality.estimates import GROUPS, Estimate, groups_of, ratio
-from rewardcli.quality.grams import GramSet, hashes
+from rewardcli.quality.grams import GramSet, hashes, unigram_bits
 from rewardcli.quality.texts import MARGIN, Speller, Texts
 from rewardcli.quality.variety import Overuse, Tally, overuse
 
@@ -94,10 +94,7 @@ class Yardstick:
     def __init__(self, natural: Texts, train: Sequence[Array], speller: Speller) -> None:
         """`train` is pieces of the training split, as symbols."""
         self.natural, self.group, self._speller = natural, groups_of(len(natural.words)), speller
-        counts = np.unique(natural.symbols[natural.is_new], return_counts=True)[1]
-        self._entropy = max(
-            1.0, float(-(counts * np.log2(counts / counts.sum())).sum() / counts.sum())
-        )
+        self._entropy = unigram_bits(natural.symbols[natural.is_new])
         self._alphabet = 256 if speller.is_text else speller.tokenizer.vocab_size
         room = max(2, int(np.median(natural.lengths)) * 3 // 4)
         self.phrase_width, self.distinct_width, self.copy_width = (

@@ -1,4 +1,4 @@
-"""The two checks that look up n-grams in the train text: leakage, and a quick baseline."""
+"""The two checks that look up n-grams in the train text: leakage, and a quick baseline's signal."""
 
 import numpy as np
 
@@ -74,7 +74,7 @@ def leakage(
     )
 
 
-def baseline(train: SplitData, val: SplitData, rng: np.random.Generator) -> Check:
+def signal(train: SplitData, val: SplitData, rng: np.random.Generator) -> Check:
     """Fits the label, linearly, to the share of a row's n-grams that the train text lacks.
 
     The fit uses the end of train, which supplies no n-grams, so that its rows are as unfamiliar

@@ -10,7 +10,7 @@ from rewardcli.corpus.shard import TokenSequence
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import BaseGenerator
 from rewardcli.generation.request import Request, keys_of
-from rewardcli.progress import Progress, silent
+from rewardcli.progress import Progress, counting, silent
 from rewardcli.quality.check import Array
 from rewardcli.quality.estimates import Estimate, ratio
 from rewardcli.quality.loss import Loss, nats_by_temperature
@@ -120,13 +120,7 @@ class Trial:
             for prompt, limit, key in zip(prompts, limits, keys, strict=True)
         ]
         task = f"Sampling {entrant.name} at temperature {sampling.temperature:.2g}"
-        done, total = 0, int(limits.sum())
-
-        def on_tokens(count: int) -> None:
-            nonlocal done
-            done += count
-            self._progress(task, done, total, "tokens")
-
+        on_tokens = counting(self._progress, task, int(limits.sum()), "tokens")
         sampling = replace(sampling, vocab_size=self._vocab_size(entrant))
         written = entrant.generator.generate(requests, sampling, on_tokens)
         return [np.append(prompt, new) for prompt, new in zip(prompts, written, strict=True)]

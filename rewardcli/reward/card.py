@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from rewardcli.dataset.manifest import RowsRecord
-from rewardcli.dataset.record import Record, VersionedRecord
+from rewardcli.dataset.record import StoredRecord, VersionedRecord
 from rewardcli.tokenization.chat import ChatTemplate
 from rewardcli.tokenization.info import TokenizationInfo
 
@@ -16,7 +16,7 @@ JUDGE = "judge"
 JUDGE_TOKENIZER = "judge_tokenizer"
 
 
-class StoredModel(Record):
+class StoredModel(StoredRecord):
     """A language model that the reward runs. A local one is copied, and a hub model is named."""
 
     name: str

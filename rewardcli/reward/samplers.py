@@ -11,7 +11,7 @@ from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import Generator
 from rewardcli.generation.plan import crossovers
 from rewardcli.generation.request import Keys, Request
-from rewardcli.progress import Progress
+from rewardcli.progress import Progress, counting
 from rewardcli.reward.scorer import Array, lengths_of
 
 Leaning = Literal["plain", "blander", "wilder"]
@@ -71,15 +71,10 @@ class Drawer:
         self, natural: NaturalRows, sampler: Sampler, keys: Keys, progress: Progress
     ) -> tuple[Array, Array]:
         """A sample [B, N] for each natural row, and its P, K and L [B, 3]."""
-        size, done = natural.ids.shape[1], 0
+        size = natural.ids.shape[1]
         k = crossovers(keys, natural.length, natural.prompt_length.clip(min=1)).clip(min=1)
         total = int(((natural.length if self.end_ids else size) - k).sum())
-
-        def advance(tokens: int) -> None:
-            nonlocal done
-            done += tokens
-            progress(f"Sampling ({sampler.name})", min(done, total), total, "tokens")
-
+        advance = counting(progress, f"Sampling ({sampler.name})", total, "tokens")
         rows = natural.ids.astype(np.int64)
         requests = [
             Request(row[:cut].copy(), size - cut, key, self.end_ids)

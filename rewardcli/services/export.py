@@ -6,9 +6,9 @@ from itertools import chain
 from pathlib import Path
 
 from rewardcli.dataset.export import CARD, WRITERS, ExportedFile, card, earlier_export
+from rewardcli.dataset.export_layouts import Decode, Layout, Row, batches, layout_of
 from rewardcli.dataset.identify import Identified, identify
 from rewardcli.dataset.integrity import verified
-from rewardcli.dataset.layouts import Decode, Layout, Row, batches, layout_of
 from rewardcli.dataset.reader import Dataset, SplitData, open_dataset
 from rewardcli.dataset.summary import provenance
 from rewardcli.errors import ConfigurationError, DatasetError, OutputError, require

@@ -17,11 +17,11 @@ from rewardcli.files import StrPath
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import check_author, open_base_model
 from rewardcli.progress import Progress, silent
-from rewardcli.quality import giveaways, soundness
+from rewardcli.quality import row_ends, soundness
 from rewardcli.quality.check import Array, Check, skipped
 from rewardcli.quality.degeneration import duplicates, label_noise, loops
 from rewardcli.quality.excerpt import Excerpt, draw_excerpt
-from rewardcli.quality.overlap import baseline, leakage
+from rewardcli.quality.overlap import leakage, signal
 from rewardcli.quality.preview import Preview, preview, require_index
 from rewardcli.quality.sampler_advice import with_sampler_advice
 from rewardcli.quality.shortcuts import crossovers, crossovers_of_rows, drift, shortcuts
@@ -188,7 +188,7 @@ def inspect_dataset(
     if is_readable and has_spans and train and train.samples:
         excerpt = draw_excerpt(train, _EXCERPT_TOKENS, for_checks)
         if not dataset.rows:
-            straddling = giveaways.straddling(excerpt, tokenizer.end_of_text)
+            straddling = row_ends.straddling(excerpt, tokenizer.end_of_text)
         checks += _statistics(dataset, scanned, excerpt, tokenizer, for_checks, progress)
         checks.append(
             _model(dataset, scanned, excerpt, base_model, found.info, device, for_checks, progress)
@@ -236,10 +236,10 @@ def _statistics(
     train, val = dataset.split("train"), dataset.splits.get("val")
     whole, excerpt = excerpt, excerpt.without_prompts()
     if val and val.samples:
-        leaks, signal = leakage(train, val, excerpt, rng, progress), baseline(train, val, rng)
+        leaks, baseline = leakage(train, val, excerpt, rng, progress), signal(train, val, rng)
     else:
         reason = "There are no validation samples."
-        leaks, signal = skipped("leakage", reason), skipped("signal", reason)
+        leaks, baseline = skipped("leakage", reason), skipped("signal", reason)
     checks = [
         leaks,
         label_noise(excerpt),
@@ -249,10 +249,10 @@ def _statistics(
         shortcuts(excerpt, tokenizer),
         crossovers_of_rows(whole, rng) if dataset.rows else crossovers(scanned.crossovers),
         drift(excerpt, tokenizer, rng),
-        signal,
+        baseline,
     ]
     if dataset.rows:
-        checks += [giveaways.length(excerpt), giveaways.ending(excerpt, dataset.rows, tokenizer)]
+        checks += [row_ends.length(excerpt), row_ends.ending(excerpt, dataset.rows, tokenizer)]
     return with_sampler_advice(checks, dataset.manifest.settings if dataset.manifest else None)
 
 

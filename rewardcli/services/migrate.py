@@ -59,12 +59,7 @@ def migrate(
     progress: Progress = silent,
 ) -> Migration:
     """Check a dataset and bring it, or a copy of it in `output_dir`, to the current format."""
-    choice = TokenizerChoice(
-        name=tokenization,
-        meta_path=Path(meta_path) if meta_path else None,
-        path=tokenizer_path,
-        options=tokenizer_options or {},
-    )
+    choice = TokenizerChoice.of(tokenization, meta_path, tokenizer_path, tokenizer_options)
     if output_dir is not None:
         check_folder(Path(output_dir))
     staging.settle(Path(data_dir))

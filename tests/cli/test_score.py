@@ -19,8 +19,8 @@ from rewardcli import build_tokenizer
 from rewardcli.cli.app import app
 from rewardcli.corpus.records.reader import read_records
 from rewardcli.corpus.text import TextOptions
-from rewardcli.reward import texts
-from rewardcli.services import score as service
+from rewardcli.services.score import encoding
+from rewardcli.services.score import texts as service
 
 NATURAL = world.prose(30, "score")
 MIXED = world.imitate(NATURAL[:15], 30, 1)
@@ -88,7 +88,7 @@ def test_other_lengths_are_mentioned(score):
     ],
 )
 def test_bad_input_is_explained(score, tmp_path, monkeypatch, name, content, flags, message):
-    monkeypatch.setattr(texts, "MAX_CHARACTERS", 100)
+    monkeypatch.setattr(encoding, "MAX_CHARACTERS", 100)
     (tmp_path / name).write_bytes(content)
     assert message in score(name, *flags, input=content, status=1).stderr
 
@@ -151,8 +151,8 @@ def test_the_boundary_is_in_characters_and_one_for_a_long_text(score):
 def test_characters_are_counted_whole_when_a_token_ends_inside_one():
     tokenizer, text = build_tokenizer("bpe"), "a 日本 b"
     ids = tokenizer.encode(text)
-    counts = [texts.characters_in(text, ids, n, tokenizer) for n in range(len(ids) + 1)]
-    pieces = texts.pieces(tokenizer, ids)
+    counts = [encoding.characters_in(text, ids, n, tokenizer) for n in range(len(ids) + 1)]
+    pieces = encoding.pieces(tokenizer, ids)
     assert len(ids) > 4 and counts == [len("".join(pieces[:n])) for n in range(len(ids) + 1)]
     assert set(counts) == {0, 1, 2, 3, 4, 6}
 

@@ -81,11 +81,11 @@ def score(
     if not files and stdin.isatty():
         raise ConfigurationError("There is no text to score.", "Name a file, or pipe text in.")
 
-    from rewardcli.cli.render import reward as render
+    from rewardcli.cli.render import score as render
     from rewardcli.corpus.text import TextOptions
-    from rewardcli.services import score as service
-    from rewardcli.services.score_dataset import dataset_among, score_dataset
-    from rewardcli.services.score_inputs import STANDARD_INPUT
+    from rewardcli.services.score import texts as service
+    from rewardcli.services.score.dataset import dataset_among, score_dataset
+    from rewardcli.services.score.inputs import STANDARD_INPUT
 
     out, paths = Output(as_json), files or [STANDARD_INPUT]
     settings = service.ScoreSettings(

@@ -66,7 +66,7 @@ def train(
     With no flags this is quick and offline, which is enough against a weak generator. With --model,
     it also trains and tests against other sampling settings. A good generator needs a --judge.
     """
-    from rewardcli.cli.render.reward import show_training
+    from rewardcli.cli.render.train import show_training
     from rewardcli.services.train import TrainSettings, train_reward
 
     out = Output(as_json)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from rich.padding import Padding
 from rich.text import Text
 
-from rewardcli.cli.render.curve import Plot, drawn, letter
+from rewardcli.cli.render.compare_curve import Plot, drawn, letter
 from rewardcli.cli.render.output import Output, facts, glyphs, plain, table
 from rewardcli.quality.check import percent
 from rewardcli.quality.estimates import Figure

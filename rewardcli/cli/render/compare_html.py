@@ -3,10 +3,20 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rewardcli.cli.render import charts
 from rewardcli.cli.render.compare import GREEDY_CURVE, cell, labels, overused, setup
-from rewardcli.cli.render.curve import Plot, letter
-from rewardcli.cli.render.page import Html, numbers, publish_page, tag
+from rewardcli.cli.render.compare_curve import Plot, letter
+from rewardcli.cli.render.page import (
+    Html,
+    banner,
+    figure,
+    label,
+    labelled,
+    note,
+    numbers,
+    polyline,
+    publish_page,
+    tag,
+)
 from rewardcli.quality.estimates import Figure
 from rewardcli.services.compare import Comparison, SideBySide
 
@@ -29,25 +39,25 @@ def _body(report: Comparison) -> Iterator[Html]:
     yield tag("h1", "Models beside the corpus")
     for name, model in named:
         if model.verdict:
-            headline = tag("strong", f"{name}, {model.name}: {model.verdict}")
-            yield tag("p", headline, model.reason, class_=f"verdict {_STATUS[model.verdict]}")
-    yield from (tag("p", note, class_="note") for note in (*report.warnings, *report.notes))
-    yield _pairs(setup(report))
+            headline = f"{name}, {model.name}: {model.verdict}"
+            yield banner(headline, model.reason, _STATUS[model.verdict])
+    yield from map(note, (*report.warnings, *report.notes))
+    yield labelled(setup(report))
 
     yield tag("h2", "Measures")
     rows = [
-        [label, _cell(key, report.corpus), *(_cell(key, m.measures, m.changes) for _, m in named)]
-        for key, label in names.items()
+        [title, _cell(key, report.corpus), *(_cell(key, m.measures, m.changes) for _, m in named)]
+        for key, title in names.items()
     ]
     yield tag(
         "div", numbers(["Measure", "Corpus", *(name for name, _ in named)], rows), class_="wide"
     )
-    yield tag("p", _KEY, class_="note")
+    yield note(_KEY)
 
     yield tag("h2", "Quality against diversity")
     yield _curve(Plot(report))
     legend = "The dashed line is A at each temperature, which is what scaling its logits gives."
-    yield tag("p", GREEDY_CURVE if report.greedy else legend, class_="note")
+    yield note(GREEDY_CURVE if report.greedy else legend)
     rows = [
         [f"{round(p.temperature, 2):g}", *(_cell(k, p.measures) for k in _SWEPT)]
         for p in report.curve
@@ -56,10 +66,10 @@ def _body(report: Comparison) -> Iterator[Html]:
 
     if words := [(name, overused(model)) for name, model in named if model.overused]:
         yield tag("h2", "Overused words")
-        yield _pairs(words)
+        yield labelled(words)
     if copies := [(name, tag("pre", text)) for name, model in named for text in model.copies]:
         yield tag("h2", "Longest copies from the training split")
-        yield _pairs([*copies])
+        yield labelled(copies)
     if report.samples:
         yield tag("h2", "Samples")
         yield from map(_sample, report.samples)
@@ -75,23 +85,23 @@ def _curve(plot: Plot) -> Html:
     def down(y: float) -> float:
         return 8 + (base - 8) * plot.down(y)
 
-    parts = [charts.label(plot.x_title, width / 2, height - 4, "middle")]
+    parts = [label(plot.x_title, width / 2, height - 4, "middle")]
     for x, y in zip(*plot.ticks(5), strict=True):
         parts += [
             tag("line", x1=across(x), x2=across(x), y1=down(plot.top), y2=base, class_="axis"),
             tag("line", x1=left, x2=across(plot.right), y1=down(y), y2=down(y), class_="axis"),
-            charts.label(f"{x:.1%}", across(x), base + 16, "middle"),
-            charts.label(f"{y:.2f}", left - 6, down(y) + 4, "end"),
+            label(f"{x:.1%}", across(x), base + 16, "middle"),
+            label(f"{y:.2f}", left - 6, down(y) + 4, "end"),
         ]
     xs, ys = [across(p.x.value) for p in plot.sweep], [down(p.y.value) for p in plot.sweep]
-    parts.append(charts.polyline(xs, ys, "faint"))
+    parts.append(polyline(xs, ys, "faint"))
     styles = ["sweep"] * len(xs) + ["plain"] + ["sampled"] * (len(plot.marks) - 2) + ["natural"]
     for point, style in zip([*plot.sweep, *plot.marks], styles, strict=True):
         x, y, is_sweep = across(point.x.value), down(point.y.value), style == "sweep"
         name = (
-            charts.label(point.label, x - 8, y + 16, "end")
+            label(point.label, x - 8, y + 16, "end")
             if is_sweep
-            else charts.label(point.label, x + 8, y - 7)
+            else label(point.label, x + 8, y - 7)
         )
         parts.append(
             tag(
@@ -103,11 +113,7 @@ def _curve(plot: Plot) -> Html:
                 class_=f"point {style}",
             )
         )
-    return charts.figure(plot.y_title, parts, height, width)
-
-
-def _pairs(rows: list[tuple[str, str]]) -> Html:
-    return tag("table", *(tag("tr", tag("th", key), tag("td", value)) for key, value in rows))
+    return figure(plot.y_title, parts, width, height)
 
 
 def _cell(

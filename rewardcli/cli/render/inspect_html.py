@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from rewardcli.cli.render import charts
+from rewardcli.cli.render import inspect_charts as charts
 from rewardcli.cli.render.inspect import (
     PART_HEADERS,
     SIDE_HEADERS,
@@ -12,7 +12,7 @@ from rewardcli.cli.render.inspect import (
     split_cells,
     split_headers,
 )
-from rewardcli.cli.render.page import Html, numbers, publish_page, tag
+from rewardcli.cli.render.page import Html, banner, labelled, note, numbers, publish_page, tag
 from rewardcli.quality.check import Check
 from rewardcli.quality.preview import Preview
 from rewardcli.services.inspect import Inspection
@@ -32,13 +32,12 @@ def write_page(path: Path, report: Inspection) -> None:
 
 def _body(report: Inspection) -> Iterator[Html]:
     yield tag("h1", report.dataset)
-    yield tag("p", tag("strong", report.verdict), report.tally, class_=f"verdict {report.worst}")
-    yield from (tag("p", note, class_="note") for note in (*report.warnings, *report.notes))
+    yield banner(report.verdict, report.tally, report.worst)
+    yield from map(note, (*report.warnings, *report.notes))
     yield tag("h2", "Dataset")
-    known = report.provenance.items()
-    yield tag("table", *(tag("tr", tag("th", k.capitalize()), tag("td", v)) for k, v in known))
+    yield labelled((key.capitalize(), value) for key, value in report.provenance.items())
     if report.command:
-        yield tag("p", "Made by:", class_="note")
+        yield note("Made by:")
         yield tag("pre", report.command)
     yield numbers(split_headers(report), [split_cells(split) for split in report.splits])
     if parts := part_cells(report):

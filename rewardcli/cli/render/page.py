@@ -42,6 +42,33 @@ def numbers(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
     return tag("table", tag("tr", *(tag("th", h) for h in headers)), *body, class_="numbers")
 
 
+def labelled(rows: Iterable[tuple[str, object]]) -> Html:
+    return tag("table", *(tag("tr", tag("th", key), tag("td", value)) for key, value in rows))
+
+
+def banner(headline: str, detail: object, status: str) -> Html:
+    """A verdict, in the colour of a check's status."""
+    return tag("p", tag("strong", headline), detail, class_=f"verdict {status}")
+
+
+def note(text: str) -> Html:
+    return tag("p", text, class_="note")
+
+
+def figure(title: str, parts: Iterable[Html], width: int, height: int) -> Html:
+    chart = tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
+    return tag("figure", tag("figcaption", title), chart)
+
+
+def label(text: object, x: float, y: float, anchor: str = "start") -> Html:
+    return tag("text", text, x=x, y=y, text_anchor=anchor)
+
+
+def polyline(xs: Iterable[float], ys: Iterable[float], style: str) -> Html:
+    points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
+    return tag("polyline", points=points, class_=style)
+
+
 def check_page(path: Path, command: str, overwrite: bool) -> None:
     """Without --overwrite, a command replaces only a page that it wrote."""
     check_file(path)

@@ -22,7 +22,7 @@ MAX_CHARACTERS = 20_000_000  # in one text, which is held in memory whole
 _ID_FIELDS = ("input_ids", "ids", "prompt_ids")  # as `export` and `generate` call them
 
 
-class Passage(NamedTuple):
+class JudgedIds(NamedTuple):
     ids: Array
     start: int = 0
     """The ids before this are a prompt, which is context only."""
@@ -31,7 +31,7 @@ class Passage(NamedTuple):
 class Text(NamedTuple):
     """What gets one score: a text, an answer, or all the answers of a conversation."""
 
-    passages: list[Passage]
+    parts: list[JudgedIds]
     text: str | None = None
     """The characters that the judged ids stand for. None if only ids were given."""
     end_ids: tuple[int, ...] = ()
@@ -40,9 +40,9 @@ class Text(NamedTuple):
     @property
     def ids(self) -> Array:
         """Those that are judged."""
-        if len(self.passages) == 1:
-            return self.passages[0].ids[self.passages[0].start :]
-        return np.concatenate([ids[start:] for ids, start in self.passages])
+        if len(self.parts) == 1:
+            return self.parts[0].ids[self.parts[0].start :]
+        return np.concatenate([ids[start:] for ids, start in self.parts])
 
     def characters(self, tokens: int, tokenizer: BaseTokenizer) -> int | None:
         """How many characters that many of the judged ids stand for."""
@@ -94,8 +94,8 @@ class TextReader:
         text = self._text_of(record, name)
         if self._judge and self._judge.translation:
             try:
-                for passage in text.passages:
-                    self._judge.translate(passage.ids)
+                for part in text.parts:
+                    self._judge.translate(part.ids)
             except TokenizationError as error:
                 raise TokenizationError(f"{name}: {error.message}", *error.hints) from error
         return text
@@ -103,12 +103,12 @@ class TextReader:
     def _text_of(self, record: Record, name: str) -> Text:
         options = self._options
         if self._as_ids:
-            return Text([_passage_of(record, name, options, self.tokenizer)])
+            return Text([_ids_of(record, name, options, self.tokenizer)])
         is_chat = record.key(options.text_field) is None and shape_of(record) is not None
         if options.prompt_field or is_chat:
             return self._answers(record, name)
         text = record.text(options.text_field)
-        return Text([Passage(_encode(text, name, options, self.tokenizer))], text)
+        return Text([JudgedIds(_encode(text, name, options, self.tokenizer))], text)
 
     def _answers(self, record: Record, name: str) -> Text:
         options = self._options
@@ -123,9 +123,9 @@ class TextReader:
         answers = encoder.answers(record)
         if not answers:
             raise InputError(f"{name} has no answer to score ({', '.join(encoder.left_out)}).")
-        text = Text([Passage(a.ids[: len(a.ids) - cut], a.prompt_length) for a in answers])
+        text = Text([JudgedIds(a.ids[: len(a.ids) - cut], a.prompt_length) for a in answers])
         written = self.tokenizer.decode(text.ids[~np.isin(text.ids, stops)])
-        return Text(text.passages, written, stops)
+        return Text(text.parts, written, stops)
 
 
 def _encode(text: str, name: str, options: TextOptions, tokenizer: BaseTokenizer) -> Array:
@@ -145,9 +145,7 @@ def _encode(text: str, name: str, options: TextOptions, tokenizer: BaseTokenizer
     return _not_empty(np.asarray(ids), name)
 
 
-def _passage_of(
-    record: Record, name: str, options: TextOptions, tokenizer: BaseTokenizer
-) -> Passage:
+def _ids_of(record: Record, name: str, options: TextOptions, tokenizer: BaseTokenizer) -> JudgedIds:
     """A record's list of ids, or the numbers in its text, and any `prompt_length`."""
     is_default = options.text_field == TextOptions.text_field
     keys = map(record.key, (*_ID_FIELDS[: 3 * is_default], options.text_field))
@@ -161,7 +159,7 @@ def _passage_of(
     if not (str(start).isdecimal() and int(start) <= len(ids)):
         raise InputError(f"{name}: its prompt_length, {start!r:.40}, is not a place in its ids.")
     _not_empty(ids[int(start) :], name)
-    return Passage(ids, int(start))
+    return JudgedIds(ids, int(start))
 
 
 def characters_in(text: str, ids: Array, count: int, tokenizer: BaseTokenizer) -> int:

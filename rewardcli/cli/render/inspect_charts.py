@@ -1,24 +1,15 @@
-"""The small inline SVG charts of the pages that `--html` writes."""
+"""The charts of the page that `inspect --html` writes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from rewardcli.cli.render.output import plain
-from rewardcli.cli.render.page import Html, tag
+from rewardcli.cli.render.page import Html, figure, label, polyline, tag
 from rewardcli.quality.preview import Trace
 from rewardcli.services.inspect import SplitSummary
 
 _WIDTH, _HEIGHT = 400, 120
 _LEFT, _TOP, _BASE = 40, 8, 102  # The plot area runs to the right edge of the chart.
 _MOST_POINTS = 2000
-
-
-def figure(title: str, parts: Iterable[Html], height: int = _HEIGHT, width: int = _WIDTH) -> Html:
-    chart = tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
-    return tag("figure", tag("figcaption", title), chart)
-
-
-def label(text: object, x: float, y: float, anchor: str = "start") -> Html:
-    return tag("text", text, x=x, y=y, text_anchor=anchor)
 
 
 def _axes(low: str, high: str, first: object, last: object) -> list[Html]:
@@ -38,7 +29,9 @@ def histogram(split: SplitSummary) -> Html:
     for number, height in enumerate((counts / counts.max() * (_BASE - _TOP)).tolist()):
         x, y = _LEFT + number * step, _BASE - height
         parts.append(tag("rect", x=x, y=y, width=step * 0.85, height=height, class_="plain"))
-    return figure(f"{spread.title}, {split.name}: samples for each {spread.step}", parts)
+    return figure(
+        f"{spread.title}, {split.name}: samples for each {spread.step}", parts, _WIDTH, _HEIGHT
+    )
 
 
 def bars(title: str, values: Mapping[str, float], form: str, scale: float) -> Html:
@@ -52,7 +45,7 @@ def bars(title: str, values: Mapping[str, float], form: str, scale: float) -> Ht
             tag("rect", x=start, y=y, width=length, height=18, rx=2, class_=style),
             label(format(value, form), start + length + 6, y + 13),
         ]
-    return figure(title, parts, 4 + 24 * len(values))
+    return figure(title, parts, _WIDTH, 4 + 24 * len(values))
 
 
 def profile(distance: Sequence[int], log_p: Sequence[float], entropy: Sequence[float]) -> Html:
@@ -68,7 +61,7 @@ def profile(distance: Sequence[int], log_p: Sequence[float], entropy: Sequence[f
     for values, style in ((entropy, "faint"), (surprise, "plain")):
         heights = (_BASE - (_BASE - _TOP) * value / top for value in values)
         parts.append(polyline(map(across, distance), heights, style))
-    return figure("Surprise (solid) and entropy (dashed) around K, in nats", parts)
+    return figure("Surprise (solid) and entropy (dashed) around K, in nats", parts, _WIDTH, _HEIGHT)
 
 
 def trace(signal: Trace) -> Html:
@@ -88,8 +81,3 @@ def trace(signal: Trace) -> Html:
         aria_label=plain(signal.label).plain,
     )
     return tag("figure", tag("figcaption", f"{signal.label}: {low:.4g} to {high:.4g}"), plot)
-
-
-def polyline(xs: Iterable[float], ys: Iterable[float], style: str) -> Html:
-    points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
-    return tag("polyline", points=points, class_=style)

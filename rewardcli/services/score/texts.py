@@ -1,4 +1,4 @@
-"""`score`: a reward model's scores for a stream of texts."""
+"""Scores a stream of texts, a lot at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -19,10 +19,10 @@ from rewardcli.errors import (
 )
 from rewardcli.models.runtime import using_threads
 from rewardcli.progress import Progress, silent
-from rewardcli.reward import texts
 from rewardcli.reward.scorer import Assessment
 from rewardcli.reward.store import Reward, open_reward
-from rewardcli.services.score_inputs import InputFiles, NamedRecords
+from rewardcli.services.score import encoding
+from rewardcli.services.score.inputs import InputFiles, NamedRecords
 from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
 
 _LOT_TOKENS, _LOT_TOKENS_WITH_MODELS, _LOT_TEXTS = 1 << 17, 1 << 13, 4096
@@ -154,7 +154,7 @@ class _Item:
     result: Scored
     file: FileScores
     fields: dict[str, Any] | None = None
-    text: texts.Text | None = None
+    text: encoding.Text | None = None
 
 
 class _Run:
@@ -171,7 +171,7 @@ class _Run:
     ) -> None:
         self._reward, self._scorer = reward, reward.scorer
         self._files, self._settings = files, settings
-        self._reader = texts.TextReader(
+        self._reader = encoding.TextReader(
             reward,
             settings.reading,
             settings.choice,
@@ -202,8 +202,8 @@ class _Run:
             item.text = self._reader.read(record, item.result.name)
             item.fields = record.fields if self._write else None
             self._good += 1
-            self._prompted += item.text.passages[0].start > 0
-            self._waiting_tokens += sum(len(passage.ids) for passage in item.text.passages)
+            self._prompted += item.text.parts[0].start > 0
+            self._waiting_tokens += sum(len(part.ids) for part in item.text.parts)
         except (InputError, TokenizationError) as error:
             item.result.error = error.message
             item.file.skipped += 1
@@ -222,23 +222,24 @@ class _Run:
     def _score_lot(self) -> None:
         lot, self._lot, self._waiting_tokens = self._lot, [], 0
         good = [(item, item.text) for item in lot if item.text]
-        passages = [passage for _, text in good for passage in text.passages]
+        parts = [part for _, text in good for part in text.parts]
         assessed = iter(
-            self._scorer.assess(
-                [p.ids for p in passages], [p.start for p in passages], self._advance
-            )
+            self._scorer.assess([p.ids for p in parts], [p.start for p in parts], self._advance)
         )
         self._done = self._files.bytes_read
         least, tokenizer = self._settings.min_score or 0, self._reader.tokenizer
         for item, text in good:
-            chances, boundary = _joined([next(assessed) for _ in text.passages])
+            chances, boundary = _joined([next(assessed) for _ in text.parts])
             result, file, count = item.result, item.file, len(chances)
             result.score = score = float(chances.sum()) / count
             result.tokens, result.boundary_tokens = count, boundary
             result.windows = -(-count // self._scorer.block_size)
             result.boundary = text.characters(boundary, tokenizer)
             if self._settings.explain:
-                result.pieces, result.chances = texts.pieces(tokenizer, text.ids), chances.tolist()
+                result.pieces, result.chances = (
+                    encoding.pieces(tokenizer, text.ids),
+                    chances.tolist(),
+                )
             file.texts += 1
             file.kept += score >= least
             file.mean = (file.mean or 0) + (score - (file.mean or 0)) / file.texts

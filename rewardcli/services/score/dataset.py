@@ -16,7 +16,7 @@ from rewardcli.progress import Progress, silent
 from rewardcli.reward.evaluation import Metrics, evaluate, within_budget
 from rewardcli.reward.examples import load_examples
 from rewardcli.reward.store import Reward, open_reward
-from rewardcli.services.score import ScoreSettings
+from rewardcli.services.score.texts import ScoreSettings
 from rewardcli.tokenization.info import TokenizationInfo
 
 _DEFAULT_MAX_TOKENS = 6_000_000

@@ -23,7 +23,7 @@ _ANSWER_START = 20  # this many characters find where an answer starts in its ro
 
 
 @dataclass(frozen=True)
-class Passage:
+class DecodedIds:
     ids: list[int]
     decode: Decode | None
     """If this is None, the text columns are left out."""
@@ -34,28 +34,28 @@ class Passage:
     def text(self) -> str | None:
         return self.decode(self.ids) if self.decode else None
 
-    def head(self, k: int, *others: "Passage") -> str:
+    def head(self, k: int, *others: "DecodedIds") -> str:
         """The text of the first `k` ids, without any character that `k` cuts through."""
-        prefix = Passage(self.ids[:k], self.decode).text or ""
-        wholes = [passage.text or "" for passage in (self, *others)]
+        prefix = DecodedIds(self.ids[:k], self.decode).text or ""
+        wholes = [row.text or "" for row in (self, *others)]
         if all(whole.startswith(prefix) for whole in wholes):
             return prefix
         return commonprefix([prefix, *wholes])  # noqa: RUF071 - these are texts, not paths
 
     def answer(self, prompt_length: int) -> str:
         """The text between the prompt and the end id."""
-        body = Passage(self.ids[:-1], self.decode) if self.ended else self
+        body = DecodedIds(self.ids[:-1], self.decode) if self.ended else self
         return (body.text or "")[len(body.head(prompt_length)) :]
 
 
 @dataclass(frozen=True)
-class Sample:
+class ExportSample:
     """One of `Samples`, as plain lists without padding."""
 
-    row: Passage
+    row: DecodedIds
     k: int
     label: list[float]
-    natural: Passage
+    natural: DecodedIds
     """The natural row of its block, or the row itself if the dataset stores no natural rows."""
     prompt_length: int
     is_first: bool
@@ -75,7 +75,7 @@ class Column:
 class Layout:
     purpose: str
     columns: dict[str, Column]
-    row_of: Callable[[Sample], Row | None]
+    row_of: Callable[[ExportSample], Row | None]
     """It returns None for a sample that is to be left out."""
     left_out: str = ""
     needs_blocks: bool = False
@@ -87,36 +87,36 @@ class Layout:
     )
 
 
-def batches(split: SplitData, size: int, decode: Decode | None) -> Iterator[Iterator[Sample]]:
+def batches(split: SplitData, size: int, decode: Decode | None) -> Iterator[Iterator[ExportSample]]:
     """All samples, `size` at a time. Each batch must be used up before the next is taken."""
     per_block, end_ids = split.per_block or 1, split.rows.end_ids if split.rows else []
     exchanges = chain((e for e in split.exchanges() for _ in range(per_block)), repeat(None))
     for start in range(0, split.samples, size):
         batch = split.read(start, start + size)
-        rows = naturals = _passages(batch.ids, batch.length, decode, end_ids)
+        rows = naturals = _decoded(batch.ids, batch.length, decode, end_ids)
         if batch.natural is not None:
-            blocks = _passages(batch.natural.ids, batch.natural.length, decode, end_ids)
+            blocks = _decoded(batch.natural.ids, batch.natural.length, decode, end_ids)
             naturals = [blocks[block] for block in batch.block.tolist()]  # each is decoded once
         is_first = (index % per_block == 0 for index in range(start, start + size))
         k, labels, prompts = (
             a.tolist() for a in (batch.k, batch.exact_labels, batch.prompt_length)
         )
-        yield map(Sample, rows, k, labels, naturals, prompts, is_first, exchanges)
+        yield map(ExportSample, rows, k, labels, naturals, prompts, is_first, exchanges)
 
 
-def _passages(
+def _decoded(
     ids: Ids, lengths: Integers, decode: Decode | None, end_ids: list[int]
-) -> list[Passage]:
+) -> list[DecodedIds]:
     rows = (row[:length].tolist() for row, length in zip(ids, lengths, strict=True))
-    return [Passage(row, decode, row[-1] in end_ids) for row in rows]
+    return [DecodedIds(row, decode, row[-1] in end_ids) for row in rows]
 
 
-def _row(sample: Sample) -> Row:
+def _row(sample: ExportSample) -> Row:
     text = {} if sample.row.text is None else {"text": sample.row.text}
     return {"input_ids": sample.row.ids, **text, "k": sample.k, "label": sample.label}
 
 
-def _pair(sample: Sample) -> Row | None:
+def _pair(sample: ExportSample) -> Row | None:
     chosen, rejected = sample.natural, sample.row
     if chosen.ids == rejected.ids:
         return None
@@ -130,7 +130,7 @@ def _pair(sample: Sample) -> Row | None:
     return texts | {"chosen_ids": chosen.ids, "rejected_ids": rejected.ids, "k": sample.k}
 
 
-def _prompt(sample: Sample) -> Row | None:
+def _prompt(sample: ExportSample) -> Row | None:
     if not sample.k:
         return None
     text = {"prompt": sample.natural.head(sample.k)} if sample.natural.decode else {}
@@ -188,7 +188,7 @@ def layout_of(
     return layout if max_prompt_tokens is None else _up_to(max_prompt_tokens, layout)
 
 
-def _question(sample: Sample) -> Row | None:
+def _question(sample: ExportSample) -> Row | None:
     return _prompt(replace(sample, k=sample.prompt_length)) if sample.is_first else None
 
 
@@ -205,10 +205,12 @@ _QUESTIONS = Layout(
 )
 
 
-def _extended(layout: Layout, columns: dict[str, Column], more: Callable[[Sample], Row]) -> Layout:
+def _extended(
+    layout: Layout, columns: dict[str, Column], more: Callable[[ExportSample], Row]
+) -> Layout:
     """`layout` with more columns, whose values `more` gives. They replace any of the same name."""
 
-    def row_of(sample: Sample) -> Row | None:
+    def row_of(sample: ExportSample) -> Row | None:
         row = layout.row_of(sample)
         return None if row is None else row | more(sample)
 
@@ -233,7 +235,7 @@ def _with_spans(name: str, layout: Layout) -> Layout:
             for side in ("chosen", "rejected")
         }
 
-    def more(sample: Sample) -> Row:
+    def more(sample: ExportSample) -> Row:
         endings = {
             "rows": {"ended": sample.row.ended},
             "pairs": {"chosen_ended": sample.natural.ended, "rejected_ended": sample.row.ended},
@@ -266,7 +268,7 @@ def _conversational(name: str, layout: Layout, has_tools: bool) -> Layout:
     if has_tools:
         columns["tools"] = Column("text", "the tools for the chat template, as JSON")
 
-    def more(sample: Sample) -> Row:
+    def more(sample: ExportSample) -> Row:
         assert sample.exchange is not None
         prompt = sample.exchange["prompt"]
         values: Row = {"prompt": prompt, "tools": json.dumps(sample.exchange.get("tools", []))}
@@ -278,7 +280,7 @@ def _conversational(name: str, layout: Layout, has_tools: bool) -> Layout:
     return _extended(layout, columns, more)
 
 
-def _answers(sample: Sample, stored: Message) -> tuple[Message, Message]:
+def _answers(sample: ExportSample, stored: Message) -> tuple[Message, Message]:
     """The natural answer and the sample's. The stored message serves if the row holds all of it."""
     natural, sampled = (row.answer(sample.prompt_length) for row in (sample.natural, sample.row))
     # Some templates write a space or a marker before an answer, and would write it a second time.
@@ -294,7 +296,7 @@ def _answers(sample: Sample, stored: Message) -> tuple[Message, Message]:
 def _up_to(limit: int, layout: Layout) -> Layout:
     """A layout of prompts, without those that would leave a policy too little context."""
 
-    def row_of(sample: Sample) -> Row | None:
+    def row_of(sample: ExportSample) -> Row | None:
         length = sample.prompt_length if layout.is_per_natural_row else sample.k
         return layout.row_of(sample) if length <= limit else None
 

@@ -1,0 +1,1 @@
+"""`score`: what a reward model makes of texts, or of a dataset."""
