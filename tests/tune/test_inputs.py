@@ -17,7 +17,7 @@ from rewardcli.models.loading import open_base_model
 from rewardcli.policy.rounds import sha256_of
 
 # A random model soon learns which tokens are common, so its one round is kept.
-SHORT = {"rounds": 1, "steps": 16, "batch_tokens": 128, "learning_rate": 0.02, "temperature": 0}
+SHORT = {"rounds": 1, "steps": 16, "batch_tokens": 128, "learning_rate": 0.02}
 IDS = torch.arange(8)[None]
 
 

@@ -121,7 +121,6 @@ def test_forgetting_text_that_was_known_by_heart_does_not_undo_a_round(
         settings = {"rounds": 1, "reward_weight": 0, "learning_rate": 1e-3, "batch_tokens": 256}
         result = rewardcli.tune(model, data, tmp_path / name, **settings)
         assert result.rounds[0].measures["val_loss"] > 1.01 * result.base_measures["val_loss"]
-        print(result.rounds, result.base_measures)
         return result.rounds[0].outcome
 
     assert first_round("excused") != "undone"
