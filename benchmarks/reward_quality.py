@@ -28,7 +28,7 @@ from rewardcli.reward.examples import load_examples
 from rewardcli.reward.statistics import ENTROPY, LOG_P, VARIANCE
 from rewardcli.reward.store import open_reward
 from rewardcli.services.score import encoding
-from rewardcli.services.train import TrainSettings, train_reward
+from rewardcli.services.train import train_reward
 
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
 SHAKESPEARE = "nanogpt/data/shakespeare_char"
@@ -106,8 +106,8 @@ def dataset(data, work, case):
 def run(data, work, name):
     case, has_model, settings = RUNS[name]
     folder, output = dataset(data, work, case), work / f"reward-{name}"
-    settings = TrainSettings(model=generator_of(data, case) if has_model else None, **settings)
-    result = train_reward([folder], output, settings, overwrite=True)
+    model = generator_of(data, case) if has_model else None
+    result = train_reward(folder, output, model=model, overwrite=True, **settings)
     m = result.metrics
     print(
         f"{name}: MSE {m.val_mse:.4f} (constant {m.constant_mse:.4f}), boundary error "
@@ -122,7 +122,7 @@ def run(data, work, name):
     if name in TARGETS:
         check(name, m.val_mse <= TARGETS[name][0] and m.win_rate >= TARGETS[name][1])
         reward, val = opened(output), load_examples([open_dataset(folder)], "val", 10**9)
-        if settings.judge:
+        if result.judge:
             check(f"robustness of {name}", min(result.robustness.values()) >= 0.8)
             baselines(reward, val)
         junk(name, reward, val)

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from rewardcli.services.prepare.validation import (
         ConfigurationValidator as ConfigurationValidator,
     )
-    from rewardcli.services.train_api import train_reward as train_reward
+    from rewardcli.services.train import train_reward as train_reward
     from rewardcli.services.tune.run import tune as tune
     from rewardcli.tokenization.base import BaseTokenizer as BaseTokenizer
     from rewardcli.tokenization.info import TokenizationInfo as TokenizationInfo
@@ -69,7 +69,7 @@ _EXPORTS = {
     "print_dataset_info": "dataset.summary",
     "reward_function": "reward.grpo",
     "save_reward_dataset": "dataset.save",
-    "train_reward": "services.train_api",
+    "train_reward": "services.train",
     "tune": "services.tune.run",
 }
 __all__ = list(_EXPORTS)

@@ -14,8 +14,6 @@ from rewardcli.dataset.reader import Dataset, open_dataset
 from rewardcli.errors import (
     ConfigurationError,
     DatasetError,
-    InputError,
-    ModelError,
     RewardDataPrepError,
     TokenizationMismatchError,
     command,
@@ -24,6 +22,7 @@ from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import check_author, open_base_model
 from rewardcli.progress import Progress
 from rewardcli.reward.examples import LEAST_BLOCKS, Examples, load_examples, without_validation_text
+from rewardcli.reward.judge import open_judge
 from rewardcli.reward.recipes import Recipe
 from rewardcli.reward.samplers import Sampler
 from rewardcli.tokenization.base import BaseTokenizer
@@ -89,7 +88,7 @@ def read_inputs(
     base = open_base_model(model) if model else None
     if judge_name and base is None and (base := _recorded_model(datasets[0])):
         notes.append(f"The base model is {base.name}, which wrote {datasets[0].folder}.")
-    judge = _open_judge(judge_name) if judge_name else None
+    judge = open_judge(judge_name) if judge_name else None
     largest = max(whole.largest_id, val.largest_id)
     ids = IdSpread(whole.samples.ids.size, largest, float(np.mean(whole.samples.ids >= HIGH_IDS)))
     found = _identify(datasets, choice, ids, base)
@@ -139,14 +138,6 @@ def read_inputs(
         warnings=warnings,
         notes=notes,
     )
-
-
-def _open_judge(name: str) -> LanguageModel:
-    try:
-        return open_base_model(name)
-    except (ModelError, InputError) as error:
-        hints = (hint.replace("--model", "--judge") for hint in error.hints)
-        raise type(error)(error.message, *hints) from error
 
 
 def _follow_writer(base: LanguageModel, datasets: list[Dataset]) -> list[str]:

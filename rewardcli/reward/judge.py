@@ -10,11 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from rewardcli.dataset.samples import NaturalRows
-from rewardcli.errors import TokenizationError
+from rewardcli.errors import InputError, ModelError, TokenizationError
+from rewardcli.files import StrPath
+from rewardcli.generation.generator import Generator
+from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.loading import open_base_model
 from rewardcli.progress import Progress, silent
 from rewardcli.reward.scorer import Array
-from rewardcli.reward.statistics import COLUMNS, RANK, TokenStatistics
+from rewardcli.reward.statistics import COLUMNS, RANK, TokenStatistics, statistics_of
 from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.info import TokenizationInfo
+from rewardcli.tokenization.registry import option_names, restore
 
 # Further columns: how many of the judge's tokens were summed, and how many of ours they cover.
 COUNT, SPAN = COLUMNS, COLUMNS + 1
@@ -53,6 +59,13 @@ class Judge:
     translation: Translation | None
     """None when the judge has our tokenizer."""
 
+    @classmethod
+    def of(cls, generator: Generator, ours: BaseTokenizer, judges: BaseTokenizer) -> "Judge":
+        """If the judge has our tokenizer, `judges` must be the same object as `ours`."""
+        size = min(judges.vocab_size, generator.vocab_size)
+        statistics = statistics_of(generator, size, "Running the judge")
+        return cls(statistics, None if ours is judges else Translation(ours, judges))
+
     def __call__(self, texts: Sequence[Array], progress: Progress = silent) -> list[Array]:
         """[tokens, COLUMNS + 2] for each text: sums over the judge's tokens, but the worst RANK."""
         pairs = [self.translate(text) for text in texts]
@@ -75,3 +88,17 @@ class Judge:
         rows = range(0, len(natural), 1 + len(natural) // 50)
         few = [natural.ids[row, : natural.length[row]] for row in rows]
         return max(1, sum(len(self.translate(row)[0]) for row in few)) / sum(map(len, few))
+
+
+def open_judge(name: StrPath) -> LanguageModel:
+    try:
+        return open_base_model(name)
+    except (ModelError, InputError) as error:
+        hints = (hint.replace("--model", "--judge") for hint in error.hints)
+        raise type(error)(error.message, *hints) from error
+
+
+def judges_tokenizer(info: TokenizationInfo) -> BaseTokenizer:
+    """Samples may hold stray characters, so a judge's tokenizer is allowed to lose some."""
+    is_offered = "allow_unknown" in option_names(info.method)
+    return restore(info, {"allow_unknown": True} if is_offered else None)

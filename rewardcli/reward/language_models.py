@@ -11,12 +11,12 @@ from rewardcli.generation.generator import open_generator
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import open_base_model
 from rewardcli.reward.card import BASE_MODEL, JUDGE, JUDGE_TOKENIZER, Card, StoredModel
-from rewardcli.reward.judge import Judge, Translation
+from rewardcli.reward.judge import Judge, Translation, judges_tokenizer
 from rewardcli.reward.statistics import TokenStatistics, statistics_of
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.meta import claim_of_size, read_meta
-from rewardcli.tokenization.registry import option_names, restore
+from rewardcli.tokenization.registry import restore
 
 _SHARD_INDEX = "model.safetensors.index.json"
 
@@ -134,9 +134,7 @@ def _tokenizer_of(judge: LanguageModel, info: TokenizationInfo) -> BaseTokenizer
             "Keep a nanoGPT checkpoint beside the data folder that it was trained on, or a "
             "Hugging Face model in one folder with its tokenizer.",
         )
-    # Samples may hold stray control characters, which a judge may as well not see.
-    is_offered = "allow_unknown" in option_names(info.method)
-    return restore(info, {"allow_unknown": True} if is_offered else None)
+    return judges_tokenizer(info)
 
 
 def _reopen(record: StoredModel, copy: Path) -> LanguageModel:

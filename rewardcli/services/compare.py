@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
-from rewardcli.errors import ConfigurationError
+from rewardcli.errors import check_count
 from rewardcli.files import StrPath
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import BaseGenerator
@@ -40,6 +39,7 @@ from rewardcli.services.compare_inputs import (
     servers_by_model,
     tokenizer_of,
 )
+from rewardcli.services.prepare.opening import sampling_of
 from rewardcli.services.prepare.validation import ConfigurationValidator
 from rewardcli.tokenization.base import BaseTokenizer
 
@@ -112,15 +112,9 @@ def compare(
     "MODEL=URL" serves the model or judge of that name.
     """
     config = config_of("compare", data, settings, also=SERVER_SETTINGS)
-    for flag, value, least in (
-        ("count", count, GROUPS),
-        ("max-tokens", max_tokens, LEAST_NEW_TOKENS),
-        ("show", show, 0),
-    ):
-        if value is not None and not (isinstance(value, Integral) and value >= least):
-            raise ConfigurationError(
-                f"--{flag} cannot be {value!r}.", f"Give a whole number from {least} up."
-            )
+    check_count("count", count, GROUPS)
+    check_count("max_tokens", max_tokens, LEAST_NEW_TOKENS)
+    check_count("show", show, 0)
     urls = servers_by_model(config.server, [base, *others, *([] if judge is None else [judge])])
     config = replace(config, server=[url for some in urls for url in some])
     warnings = ConfigurationValidator().check(config)
@@ -151,12 +145,7 @@ def compare(
         source.notes.extend(generator.notes)
         return generator
 
-    sampling = Sampling(
-        vocab_size=source.tokenizer.vocab_size,
-        temperature=config.temperature,
-        top_k=config.top_k,
-        top_p=config.top_p,
-    )
+    sampling = sampling_of(config, source.tokenizer.vocab_size)
     for model, tokenizer in zip(models, tokenizers, strict=True):
         source.warnings.extend(_check_server(model, tokenizer, sampling))
     with using_threads(config.threads):

@@ -9,30 +9,29 @@ from typing import Any
 import numpy as np
 
 from rewardcli.corpus.layout import Corpus
-from rewardcli.corpus.load import ModelToFit, load_corpus
-from rewardcli.corpus.rows.load import LoadedRows, RowOptions, load_rows
+from rewardcli.corpus.rows.load import LoadedRows
 from rewardcli.corpus.shard import TokenSequence
 from rewardcli.errors import ConfigurationError, InputError, ModelError, TokenizationMismatchError
 from rewardcli.files import StrPath
 from rewardcli.generation.generator import BaseGenerator, Generator
 from rewardcli.generation.server.generator import ServerGenerator
 from rewardcli.models.language_model import LanguageModel
-from rewardcli.models.loading import check_tokenizer, evidence_of
+from rewardcli.models.loading import check_tokenizer
 from rewardcli.progress import Progress, silent
 from rewardcli.quality.check import Array
 from rewardcli.quality.estimates import GROUPS
 from rewardcli.quality.passages import Passages, passage_size, passages_of_rows, passages_of_stream
 from rewardcli.quality.texts import Speller
 from rewardcli.quality.trial import JudgeOfIds
-from rewardcli.reward.judge import Judge, Translation
-from rewardcli.reward.statistics import LOG_P, statistics_of
+from rewardcli.reward.judge import Judge, Translation, judges_tokenizer
+from rewardcli.reward.statistics import LOG_P
 from rewardcli.services.prepare.config import RewardDataConfig
-from rewardcli.services.prepare.discovery import corpus_options, open_given_model
+from rewardcli.services.prepare.opening import load_for, open_given_model
 from rewardcli.services.prepare.validation import given_corpus
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.debug import for_display
 from rewardcli.tokenization.meta import claim_of_size
-from rewardcli.tokenization.registry import option_names, restore
+from rewardcli.tokenization.registry import restore
 
 _NEW_TOKENS, _ANSWER_TOKENS = 64, 128
 LEAST_NEW_TOKENS = 8
@@ -111,24 +110,13 @@ def load_source(
     config: RewardDataConfig, models: Sequence[LanguageModel], progress: Progress
 ) -> Source:
     """Reads the corpus as `prepare` would for the base model."""
-    corpus, base, options = given_corpus(config), models[0], corpus_options(config)
+    corpus = given_corpus(config)
     assert corpus is not None
-    to_fit = ModelToFit(base.name, evidence_of(base))
-    row_options = RowOptions(
-        longest=min(model.context or model.default_block_size for model in models),
-        block_size=config.block_size,
-        per_document=config.per_document,
-        chat_template=None if config.chat_template is None else str(config.chat_template),
-    )
-    rows = load_rows(corpus, options, row_options, to_fit, progress)
-    loaded = rows or load_corpus(corpus, options, to_fit, progress)
+    loaded = load_for(models, corpus, config, progress)
     if isinstance(loaded, LoadedRows):
-        splits = {name: split.tokens for name, split in loaded.splits.items()}
+        rows, splits = loaded, {name: split.tokens for name, split in loaded.splits.items()}
     else:
-        splits = loaded.splits
-    if rows and rows.kind == "chat" and config.bos is None:
-        for model in models:
-            model.choose_bos(False)  # the template writes a BOS token where a model needs one
+        rows, splits = None, loaded.splits
     if not len(splits["train"]):
         raise InputError(f"The training split of {corpus} is empty.", "Raise --train-split.")
     tokenizer, note = for_display(loaded.detection.info)
@@ -162,9 +150,7 @@ def tokenizer_of(model: LanguageModel, source: Source, is_judge: bool = False) -
             f"{problem}, so it cannot read the base model's chat template.",
             "Compare each model with the corpus by itself.",
         )
-    # Samples may hold stray characters, which a judge may as well not see.
-    is_lenient = is_judge and "allow_unknown" in option_names(own.method)
-    return restore(own, {"allow_unknown": True} if is_lenient else None)
+    return judges_tokenizer(own) if is_judge else restore(own)
 
 
 def choose_passages(
@@ -246,11 +232,9 @@ def judge_of(generator: BaseGenerator, theirs: BaseTokenizer, progress: Progress
     if isinstance(generator, ServerGenerator):
         return _served_judge(generator, theirs, progress)
     assert isinstance(generator, Generator)
-    size = min(theirs.vocab_size, generator.vocab_size)
-    statistics = statistics_of(generator, size, "Running the judge")
 
     def log_p(rows: Sequence[Array], ours: BaseTokenizer) -> list[Array]:
-        judge = Judge(statistics, None if ours is theirs else Translation(ours, theirs))
+        judge = Judge.of(generator, ours, theirs)
         return [values[:, LOG_P] for values in judge(rows, progress)]
 
     return log_p

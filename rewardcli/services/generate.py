@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from numbers import Integral
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -15,7 +14,13 @@ from rewardcli.corpus.records.chat import Message
 from rewardcli.corpus.records.record import Record, TextOptions
 from rewardcli.corpus.records.writer import writing_records
 from rewardcli.corpus.rows.load import MODEL_TEMPLATE, NO_TEMPLATE
-from rewardcli.errors import ConfigurationError, ModelError, OutputError, TokenizationError
+from rewardcli.errors import (
+    ConfigurationError,
+    ModelError,
+    OutputError,
+    TokenizationError,
+    check_count,
+)
 from rewardcli.files import StrPath
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import BaseGenerator
@@ -25,12 +30,12 @@ from rewardcli.generation.sliding import generate_any_length, tokens_run
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import check_tokenizer, evidence_of
 from rewardcli.models.runtime import using_threads
-from rewardcli.progress import Progress, silent
+from rewardcli.progress import Progress, counting, silent
 from rewardcli.reward.boundary.model import BoundaryModel
 from rewardcli.reward.steering import Steering
 from rewardcli.reward.store import Reward, open_reward
 from rewardcli.services.prepare.config import RewardDataConfig, choice_of
-from rewardcli.services.prepare.discovery import open_given_model
+from rewardcli.services.prepare.opening import open_given_model, sampling_of
 from rewardcli.services.prepare.validation import ConfigurationValidator
 from rewardcli.services.prompts import Given, Prompt, PromptEncoder, read_prompts
 from rewardcli.tokenization.base import BaseTokenizer
@@ -40,7 +45,7 @@ from rewardcli.tokenization.fit import check_fit
 from rewardcli.tokenization.registry import restore
 
 _CANDIDATES, _CANDIDATE_TOKENS = 8, 8
-_LIMITS = {"count": 10**6, "max_tokens": 10**6, "candidates": 1024, "candidate_tokens": 10**6}
+_MOST_SAMPLES, _MOST_TOKENS, _MOST_CANDIDATES = 10**6, 10**6, 1024
 _ROWS_AT_ONCE = 4096
 
 Prompts = StrPath | Iterable[Given]
@@ -138,7 +143,8 @@ def generate(
         server_timeout=server_timeout,
     )
     warnings = list(ConfigurationValidator().check(shared))
-    _check_sizes(count=count, max_tokens=max_tokens)
+    check_count("count", count, most=_MOST_SAMPLES)
+    check_count("max_tokens", max_tokens, most=_MOST_TOKENS)
     candidates, candidate_tokens = _steering_sizes(shared, reward, candidates, candidate_tokens)
     prompts = _given_prompts(prompt, prompts)
     if output and Path(output).is_file() and not overwrite:
@@ -219,12 +225,8 @@ class _Job:
         return self.count * sum(cost(len(p.ids), self.max_tokens, context) for p in self.prompts)
 
     def sampling(self, flags: RewardDataConfig) -> Sampling:
-        return Sampling(
-            vocab_size=min(self.encoder.tokenizer.vocab_size, self.encoder.model.vocab_size),
-            temperature=flags.temperature,
-            top_k=flags.top_k,
-            top_p=flags.top_p,
-        )
+        encoder = self.encoder
+        return sampling_of(flags, min(encoder.tokenizer.vocab_size, encoder.model.vocab_size))
 
     def run(
         self, generator: BaseGenerator, flags: RewardDataConfig, progress: Progress
@@ -233,13 +235,9 @@ class _Job:
         prompts, tokenizer, sampling = self.prompts, self.encoder.tokenizer, self.sampling(flags)
         write = self.steering.generate if self.steering else generate_any_length
         size = max(1, _ROWS_AT_ONCE // (self.steering.candidates if self.steering else 1))
-        total, done, finished = len(prompts) * self.count * self.max_tokens, 0, 0
-
-        def advance(tokens: int) -> None:
-            nonlocal done
-            done += tokens
-            progress("Generating", min(done, total), total, "tokens")
-
+        advance = counting(
+            progress, "Generating", len(prompts) * self.count * self.max_tokens, "tokens"
+        )
         for which, number in _lots(len(prompts), self.count, size):
             indices, keys = which.tolist(), keys_of(flags.seed, which, number).tolist()
             requests = [
@@ -248,8 +246,7 @@ class _Job:
             ]
             written = zip(indices, write(generator, requests, sampling, advance), strict=True)
             lot = [_sample(prompts[i], i, new, self.stops, tokenizer) for i, new in written]
-            finished += len(lot)
-            advance(finished * self.max_tokens - done)  # some samples may have ended early
+            advance(sum(self.max_tokens - len(sample.ids) for sample in lot))  # the unused tokens
             yield lot
 
 
@@ -296,15 +293,6 @@ def _past_the_context(
     return [warning] if cut else [], [note]
 
 
-def _check_sizes(**sizes: int) -> None:
-    for name, value in sizes.items():
-        if not (isinstance(value, Integral) and 1 <= value <= _LIMITS[name]):
-            raise ConfigurationError(
-                f"--{name.replace('_', '-')} is {value}; it must be a whole number from 1 to "
-                f"{_LIMITS[name]:,}."
-            )
-
-
 def _steering_sizes(
     shared: RewardDataConfig, reward: StrPath | None, candidates: int | None, tokens: int | None
 ) -> tuple[int, int]:
@@ -321,10 +309,9 @@ def _steering_sizes(
             "--reward chooses among random candidates, but greedy sampling makes them all alike.",
             "Use a --temperature above 0, and no --top-k 1.",
         )
-    candidates = _CANDIDATES if candidates is None else candidates
-    tokens = _CANDIDATE_TOKENS if tokens is None else tokens
-    _check_sizes(candidates=candidates, candidate_tokens=tokens)
-    return candidates, tokens
+    check_count("candidates", candidates, most=_MOST_CANDIDATES)
+    check_count("candidate_tokens", tokens, most=_MOST_TOKENS)
+    return candidates or _CANDIDATES, tokens or _CANDIDATE_TOKENS
 
 
 def _steering(reward: Reward, candidates: int, tokens: int) -> Steering:

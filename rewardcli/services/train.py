@@ -1,15 +1,17 @@
 """`train`: from one or more datasets to a reward model, and how well it holds."""
 
+import os
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from rewardcli.errors import ConfigurationError, command
-from rewardcli.files import kind_of, sha256
+from rewardcli.errors import ConfigurationError, check_count, command
+from rewardcli.files import StrPath, kind_of, sha256
 from rewardcli.metrics import METRICS, Log, check_tensorboard, logging_to
 from rewardcli.models.runtime import pick_device, using_threads
 from rewardcli.progress import Progress, silent
@@ -28,7 +30,7 @@ from rewardcli.reward.recipes import BOUNDARY, recipe_named
 from rewardcli.reward.samplers import ROBUSTNESS, Drawer
 from rewardcli.reward.scorer import Scorer
 from rewardcli.reward.training import Curve, TrainingJob
-from rewardcli.tokenization.detection import NO_CHOICE, TokenizerChoice
+from rewardcli.tokenization.detection import TokenizerChoice
 
 # Fresh samples cost about this many operations, within these counts: a minute or two on a CPU.
 _DRAWING_FLOPS = 5e12
@@ -65,9 +67,7 @@ class TrainSettings:
                 f"--recipe {self.recipe} cannot use a judge.", "Drop --recipe or --judge."
             )
         for name in ("epochs", "max_tokens", "judge_tokens", "threads"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                flag = "--" + name.replace("_", "-")
-                raise ConfigurationError(f"{flag} is {value}; it must be 1 or more.")
+            check_count(name, getattr(self, name))
 
     def unused(self) -> list[str]:
         """A warning for each flag that was given and has no effect."""
@@ -103,14 +103,51 @@ class TrainResult:
 
 
 def train_reward(
+    datasets: StrPath | Iterable[StrPath],
+    output_dir: StrPath = "out-reward",
+    *,
+    model: StrPath | None = None,
+    judge: StrPath | None = None,
+    tokenization: str = "auto",
+    meta_path: StrPath | None = None,
+    tokenizer_path: StrPath | None = None,
+    tokenizer_options: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    tensorboard: StrPath | None = None,
+    progress: Progress = silent,
+    **settings: Any,
+) -> TrainResult:
+    """Train a reward model on one dataset or several, and save it in `output_dir`.
+
+    `settings` are the other flags of `rewardcli train`: `recipe`, `epochs`, `max_tokens`,
+    `judge_tokens`, `seed`, `device` and `threads`.
+    """
+    folders = [datasets] if isinstance(datasets, str | os.PathLike) else list(datasets)
+    if not folders:
+        raise ConfigurationError("The list of datasets is empty.", "Give a folder from `prepare`.")
+    if unknown := sorted(settings.keys() - {field.name for field in fields(TrainSettings)}):
+        raise ConfigurationError(f"train_reward has no setting called {', '.join(unknown)}.")
+    model, judge = (None if name is None else os.fspath(name) for name in (model, judge))
+    return _train(
+        [Path(folder) for folder in folders],
+        Path(output_dir),
+        TrainSettings(model=model, judge=judge, **settings),
+        choice=TokenizerChoice.of(tokenization, meta_path, tokenizer_path, tokenizer_options),
+        overwrite=overwrite,
+        tensorboard=Path(tensorboard) if tensorboard else None,
+        progress=progress,
+    )
+
+
+def _train(
     data_dirs: Sequence[Path],
     output_dir: Path,
     settings: TrainSettings,
     *,
-    choice: TokenizerChoice = NO_CHOICE,
-    overwrite: bool = False,
-    tensorboard: Path | None = None,
-    progress: Progress = silent,
+    choice: TokenizerChoice,
+    overwrite: bool,
+    tensorboard: Path | None,
+    progress: Progress,
 ) -> TrainResult:
     started = time.monotonic()
     recipe, device = recipe_named(settings.recipe), pick_device(settings.device)

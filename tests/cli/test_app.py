@@ -361,7 +361,7 @@ def test_a_terminal_wraps_prose_but_never_a_command():
 def test_the_public_api():
     errors = {name for name in rewardcli.__all__ if name.endswith("Error")}
     assert set(rewardcli.__all__) - errors == {
-        *("compare", "generate", "train_reward"),
+        *("compare", "generate", "train_reward", "tune"),
         "BaseTokenizer", "ConfigurationValidator", "DataLoader", "RewardDataConfig",
         "RewardDataset", "TokenizationInfo", "TokenizationManager", "build_tokenizer",
         "create_reward_dataloaders", "migrate", "prepare", "print_dataset_info",

@@ -38,9 +38,9 @@ def folders(request, tmp_path):
 
 
 def train(folder, out, progress):
-    from rewardcli.services.train import TrainSettings, train_reward
+    from rewardcli.services.train import train_reward
 
-    train_reward([folder], out, TrainSettings(epochs=1), progress=progress)
+    train_reward(folder, out, epochs=1, progress=progress)
 
 
 COMMANDS = {

@@ -18,7 +18,7 @@ from rewardcli.reward.evaluation import Evaluation
 from rewardcli.reward.examples import Examples, load_examples
 from rewardcli.reward.store import open_reward
 from rewardcli.reward.training import train_until_stalled
-from rewardcli.services.train import TrainSettings, train_reward
+from rewardcli.services.train import train_reward
 
 
 def scores(scorer, texts):
@@ -186,8 +186,7 @@ def test_a_checkpoint_that_is_saved_again_during_training_changes_nothing(datase
             world.write_checkpoint(path, rotary=True)
 
     calm = world.train(dataset, tmp_path / "calm", model=str(path)).output_dir
-    settings = TrainSettings(model=str(path), epochs=1)
-    train_reward([dataset], tmp_path / "disturbed", settings, progress=save_again)
+    train_reward(dataset, tmp_path / "disturbed", model=path, epochs=1, progress=save_again)
     assert path.read_bytes() != (calm / "base_model/ckpt.pt").read_bytes()
     for name in ("base_model/ckpt.pt", "reward.safetensors"):
         assert (tmp_path / "disturbed" / name).read_bytes() == (calm / name).read_bytes()

@@ -12,7 +12,7 @@ from rewardcli.dataset.manifest import Manifest
 from rewardcli.dataset.staging import WORK
 from rewardcli.dataset.writer import SplitWriter, publish_dataset
 from rewardcli.models.transformer import TransformerSpec
-from rewardcli.services.train import TrainSettings, train_reward
+from rewardcli.services.train import train_reward
 
 N = 32
 ALPHABET = list("\n .abcdefghijklmnopqrstuvwxyz")
@@ -99,11 +99,8 @@ def write_checkpoint(path, rows=None, context=N, rotary=False):
     return path
 
 
-def train(dataset, folder, overwrite=False, **settings):
-    settings = TrainSettings(**{"epochs": 1} | settings)
-    return train_reward(
-        dataset if isinstance(dataset, list) else [dataset], folder, settings, overwrite=overwrite
-    )
+def train(dataset, folder, **settings):
+    return train_reward(dataset, folder, **{"epochs": 1} | settings)
 
 
 def trained(tmp_path_factory):

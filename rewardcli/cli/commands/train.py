@@ -67,27 +67,26 @@ def train(
     it also trains and tests against other sampling settings. A good generator needs a --judge.
     """
     from rewardcli.cli.render.train import show_training
-    from rewardcli.services.train import TrainSettings, train_reward
+    from rewardcli.services.train import train_reward
 
     out = Output(as_json)
-    settings = TrainSettings(
-        recipe=recipe,
-        model=model,
-        judge=judge,
-        judge_tokens=judge_tokens,
-        threads=threads,
-        epochs=epochs,
-        max_tokens=max_tokens,
-        seed=seed,
-        device=device,
-    )
-    choice = o.tokenizer_choice(tokenization, meta_path, tokenizer_path, tokenizer_option)
     with Bar(out) as bar:
         result = train_reward(
             datasets,
             output_dir,
-            settings,
-            choice=choice,
+            recipe=recipe,
+            model=model,
+            judge=judge,
+            epochs=epochs,
+            max_tokens=max_tokens,
+            judge_tokens=judge_tokens,
+            seed=seed,
+            device=device,
+            threads=threads,
+            tokenization=tokenization,
+            meta_path=meta_path,
+            tokenizer_path=tokenizer_path,
+            tokenizer_options=o.parse_options(tokenizer_option),
             overwrite=overwrite,
             tensorboard=tensorboard,
             progress=bar,

@@ -4,7 +4,6 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 from rewardcli.corpus.text import TextOptions
@@ -135,12 +134,8 @@ def arguments_of(config: RewardDataConfig) -> list[object]:
 
 
 def choice_of(config: RewardDataConfig) -> TokenizerChoice:
-    return TokenizerChoice(
-        name=config.tokenization,
-        meta_path=Path(config.meta_path) if config.meta_path else None,
-        path=str(config.tokenizer_path) if config.tokenizer_path else None,
-        options=config.tokenizer_options,
-    )
+    path = config.tokenizer_path or None
+    return TokenizerChoice.of(config.tokenization, config.meta_path, path, config.tokenizer_options)
 
 
 def text_options_of(config: RewardDataConfig) -> TextOptions:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rewardcli.corpus.layout import Corpus, TextCorpus, corpora_at
-from rewardcli.corpus.load import CorpusOptions, ModelToFit, detect_tokenizer
+from rewardcli.corpus.load import ModelToFit, detect_tokenizer
 from rewardcli.corpus.text import TextOptions
 from rewardcli.errors import (
     ConfigurationError,
@@ -13,12 +13,11 @@ from rewardcli.errors import (
     RewardDataPrepError,
     TokenizationMismatchError,
 )
-from rewardcli.generation.server.model import open_served_model
-from rewardcli.generation.server.pool import Pool
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import evidence_of, open_base_model
 from rewardcli.progress import Progress, silent
-from rewardcli.services.prepare.config import RewardDataConfig, choice_of, text_options_of
+from rewardcli.services.prepare.config import RewardDataConfig, text_options_of
+from rewardcli.services.prepare.opening import corpus_options, open_given_model
 from rewardcli.services.prepare.validation import given_corpus
 
 _PREFERRED_FOLDER = "shakespeare"  # prepare_reward_data.py reads this folder by default
@@ -77,29 +76,6 @@ def discover(
             "Add the flags of the one that you mean.",
         )
     return fitting[0]
-
-
-def open_given_model(
-    config: RewardDataConfig, progress: Progress, revision: str | None = None
-) -> LanguageModel:
-    """The model that --model names, on the servers of --server if there are any."""
-    if not config.server:
-        return open_base_model(config.model_path or "", revision)
-    if not config.model_path:
-        raise ConfigurationError(
-            "--server is given without --model.",
-            "Add --model with the served model's folder or hub name. Only its tokenizer is read.",
-        )
-    most, seconds = config.server_concurrency, config.server_timeout
-    pool = Pool(config.server, concurrency=most, timeout=seconds, progress=progress)
-    return open_served_model(config.model_path, pool, revision)
-
-
-def corpus_options(config: RewardDataConfig) -> CorpusOptions:
-    text = text_options_of(config)
-    return CorpusOptions(
-        choice=choice_of(config), text=text, dtype=config.dtype, train_split=config.train_split
-    )
 
 
 def _narrowed(candidates: list[Candidate], keep: Callable[[Candidate], bool]) -> list[Candidate]:

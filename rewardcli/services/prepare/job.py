@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rewardcli.corpus.layout import Corpus
-from rewardcli.corpus.load import LoadedCorpus, ModelToFit, load_corpus
+from rewardcli.corpus.load import LoadedCorpus
 from rewardcli.corpus.rows.advice import notes_on_blocks
-from rewardcli.corpus.rows.load import LoadedRows, RowOptions, load_rows
+from rewardcli.corpus.rows.load import LoadedRows
 from rewardcli.corpus.shard import TokenSequence
 from rewardcli.dataset.manifest import (
     SPLITS,
@@ -25,10 +25,10 @@ from rewardcli.generation.draw import Sampling
 from rewardcli.generation.plan import RowPlan, SplitPlan
 from rewardcli.generation.server.model import ServedModel
 from rewardcli.models.language_model import LanguageModel
-from rewardcli.models.loading import evidence_of
 from rewardcli.progress import Progress
-from rewardcli.services.prepare.config import RewardDataConfig, changed, flag_of
-from rewardcli.services.prepare.discovery import corpus_options, discover
+from rewardcli.services.prepare.config import RewardDataConfig, changed, flag_of, text_options_of
+from rewardcli.services.prepare.discovery import discover
+from rewardcli.services.prepare.opening import load_for, sampling_of
 from rewardcli.services.prepare.repeat import Repetition
 from rewardcli.services.prepare.validation import ConfigurationValidator, corpus_warnings
 from rewardcli.tokenization.base import Ids, id_dtype
@@ -82,13 +82,7 @@ class Job:
 
     @property
     def sampling(self) -> Sampling:
-        config = self.config
-        return Sampling(
-            vocab_size=self.detection.info.vocab_size,
-            temperature=config.temperature,
-            top_k=config.top_k,
-            top_p=config.top_p,
-        )
+        return sampling_of(self.config, self.detection.info.vocab_size)
 
     @property
     def server(self) -> ServerRecord | None:
@@ -181,33 +175,18 @@ def plan_job(config: RewardDataConfig, progress: Progress, revision: str | None 
     warnings += [*model.warnings, *corpus_warnings(config, corpus)]
     if config.bos is not None:
         model.choose_bos(config.bos)
-    if model.context and config.block_size and config.block_size > model.context:
-        raise ConfigurationError(
-            f"--block-size {config.block_size} is over the context of {model.name}, "
-            f"{model.context}.",
-            *filter(None, [model.context_note]),
-            f"Use --block-size {model.context} or less.",
-        )
-
-    options, to_fit = corpus_options(config), ModelToFit(model.name, evidence_of(model))
-    row_options = RowOptions(
-        longest=model.context or model.default_block_size,
-        block_size=config.block_size,
-        per_document=config.per_document,
-        chat_template=None if config.chat_template is None else str(config.chat_template),
-    )
-    rows = load_rows(corpus, options, row_options, to_fit, progress)
-    loaded = rows or load_corpus(corpus, options, to_fit, progress)
+    loaded = load_for([model], corpus, config, progress)
     plans: Mapping[Split, SplitPlan | RowPlan]
     if isinstance(loaded, LoadedRows):
         plans = _plan_rows(config, loaded)
         tokens, notes = {name: split.tokens for name, split in loaded.splits.items()}, loaded.notes
-        if loaded.kind == "chat" and config.bos is None:
-            model.choose_bos(False)  # the template writes a BOS token where the model needs one
     else:
         block_size = config.block_size or model.default_block_size
         plans, tokens = _plan_blocks(config, corpus, loaded, block_size), loaded.splits
-        notes = (*loaded.notes, *notes_on_blocks(corpus, loaded, block_size, options.text))
+        notes = (
+            *loaded.notes,
+            *notes_on_blocks(corpus, loaded, block_size, text_options_of(config)),
+        )
 
     detection = loaded.detection
     warnings += [*loaded.warnings, *(f"{text}." for text in detection.contradictions)]
@@ -220,7 +199,7 @@ def plan_job(config: RewardDataConfig, progress: Progress, revision: str | None 
         detection=detection,
         tokens=tokens,
         plans=plans,
-        rows=rows,
+        rows=loaded if isinstance(loaded, LoadedRows) else None,
         warnings=tuple(dict.fromkeys(warnings)),
         notes=notes,
     )

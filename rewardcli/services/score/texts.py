@@ -16,6 +16,7 @@ from rewardcli.errors import (
     OutputError,
     RewardDataPrepError,
     TokenizationError,
+    check_count,
 )
 from rewardcli.models.runtime import using_threads
 from rewardcli.progress import Progress, silent
@@ -54,8 +55,7 @@ class ScoreSettings:
             raise ConfigurationError(f"--min-score is {self.min_score}; scores run from 0 to 1.")
         if bool(self.reading.prompt_field) != bool(self.reading.answer_field):
             raise ConfigurationError("--prompt-field and --answer-field must be given together.")
-        if self.threads is not None and self.threads < 1:
-            raise ConfigurationError(f"--threads is {self.threads}; it must be 1 or more.")
+        check_count("threads", self.threads)
 
     def unused(self, *, on_dataset: bool) -> list[str]:
         """A warning for each flag that was given and has no effect."""

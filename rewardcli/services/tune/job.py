@@ -25,14 +25,15 @@ from rewardcli.quality.passages import (
     spread_pieces,
 )
 from rewardcli.quality.trial import SWEEP
+from rewardcli.reward.judge import open_judge
 from rewardcli.services.compare_inputs import (
     Source,
     choose_passages,
     load_source,
-    open_compared,
     tokenizer_of,
 )
 from rewardcli.services.prepare.config import RewardDataConfig, changed
+from rewardcli.services.prepare.opening import sampling_of
 from rewardcli.services.prepare.validation import ConfigurationValidator
 from rewardcli.services.tune.settings import TuneSettings, default_block_size
 from rewardcli.tokenization.base import BaseTokenizer
@@ -96,24 +97,13 @@ def open_job(
     model = open_base_model(model_name)
     if config.bos is not None:
         model.choose_bos(config.bos)
-    if config.block_size and model.context and config.block_size > model.context:
-        raise ConfigurationError(
-            f"--block-size {config.block_size} is more than the context of {model.name}.",
-            f"Use --block-size {model.context} or less.",
-        )
-    judge = open_compared(judge_name, None) if judge_name else None
+    judge = open_judge(judge_name) if judge_name else None
     source = load_source(config, [model], progress)
     source.warnings.extend([*warnings, *model.warnings, *(judge.warnings if judge else ())])
     if judge_name == "":  # a shell variable may be unset
         source.warnings.append("--judge is empty, so it has no effect.")
     tokenizer = source.tokenizer
-    sampling = Sampling(
-        vocab_size=min(tokenizer.vocab_size, model.vocab_size),
-        temperature=config.temperature,
-        top_k=config.top_k,
-        top_p=config.top_p,
-    )
-
+    sampling = sampling_of(config, min(tokenizer.vocab_size, model.vocab_size))
     # Each measurement reads and writes with the model, and reads with the judge.
     weights = 2 * model.parameters() + (judge.parameters() if judge else 0)
     sweep = 0 if sampling.is_greedy else len(SWEEP)

@@ -21,7 +21,7 @@ from rewardcli.quality.loss import nats_by_temperature
 from rewardcli.quality.passages import Passages
 from rewardcli.quality.trial import Trial
 from rewardcli.reward.boundary.online import OnlineReward
-from rewardcli.reward.judge import Judge, Translation
+from rewardcli.reward.judge import Judge
 from rewardcli.reward.statistics import statistics_of
 from rewardcli.services.compare_inputs import judge_of
 from rewardcli.services.tune.job import Job
@@ -105,11 +105,7 @@ class Parts:
         base = judge = None
         pairs = 0
         if self.judge and job.judge and (theirs := job.judge_tokenizer):
-            ours, size = job.source.tokenizer, min(theirs.vocab_size, self.judge.vocab_size)
-            judge = Judge(
-                statistics_of(self.judge, size, "Running the judge"),
-                None if ours is theirs else Translation(ours, theirs),
-            )
+            judge = Judge.of(self.judge, job.source.tokenizer, theirs)
             # The judge gets about as much work as the steps on a lot take.
             share = 3 * job.model.parameters() / job.judge.parameters()
             share /= judge.tokens_per_id(counted)

@@ -1,12 +1,12 @@
 """The settings of a `tune` run, and the sizes that follow from them and from the model."""
 
 import math
-from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 
-from rewardcli.errors import ConfigurationError
+from rewardcli.errors import ConfigurationError, check_count
 from rewardcli.services.compare_inputs import LEAST_NEW_TOKENS
 
 _STEPS = 64  # in a round, where neither --steps nor --minutes says
@@ -32,21 +32,19 @@ class TuneSettings:
     """The new tokens of a sample. None: as in `compare`."""
 
     def __post_init__(self) -> None:
-        least = {"rounds": 1, "steps": 1, "batch_tokens": 1, "max_tokens": LEAST_NEW_TOKENS}
-        for field in fields(self):
-            value, flag = getattr(self, field.name), "--" + field.name.replace("_", "-")
-            if value is None and field.default is None:
+        for name in ("rounds", "steps", "batch_tokens"):
+            check_count(name, getattr(self, name))
+        check_count("max_tokens", self.max_tokens, LEAST_NEW_TOKENS)
+        for name in ("minutes", "reward_weight", "learning_rate"):
+            value, may_be_zero = getattr(self, name), name == "reward_weight"
+            if value is None and not may_be_zero:
                 continue
-            if field.name in least:
-                is_valid = isinstance(value, Integral) and int(value) >= least[field.name]
-                wanted = f"a whole number from {least[field.name]} up"
-            else:
-                may_be_zero = field.name == "reward_weight"
-                is_valid = isinstance(value, Real) and math.isfinite(value)
-                is_valid = is_valid and (value > 0 or (may_be_zero and value == 0))
-                wanted = "a number from 0 up" if may_be_zero else "a number above 0"
-            if not is_valid:
-                raise ConfigurationError(f"{flag} cannot be {value!r}.", f"Give {wanted}.")
+            is_number = isinstance(value, Real) and math.isfinite(value)
+            if not (is_number and (value > 0 or (may_be_zero and value == 0))):
+                raise ConfigurationError(
+                    f"--{name.replace('_', '-')} cannot be {value!r}.",
+                    f"Give a number {'from 0 up' if may_be_zero else 'above 0'}.",
+                )
 
     @property
     def steps_in_a_round(self) -> int | None:
