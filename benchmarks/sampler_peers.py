@@ -1,0 +1,186 @@
+"""The workloads of sampler.py, and the other programs that run them. Rates are tokens a second."""
+
+import json
+import shutil
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from common import run
+from helpers import naive_probabilities
+from llama_cpp import program, write_gguf
+
+from rewardcli.generation.draw import Sampling
+from rewardcli.generation.plan import SplitPlan, crossovers
+from rewardcli.models.loading import open_model
+
+PER_BLOCK = 10
+THREADS = torch.get_num_threads()
+
+
+def timed(function, *args, clock=time.perf_counter):
+    started = clock()
+    function(*args)
+    return clock() - started
+
+
+@dataclass
+class Workload:
+    """A model with random weights, and blocks of random ids. The model's files are kept."""
+
+    folder: Path
+    settings: dict
+    size: int
+    count: int
+
+    def __post_init__(self):
+        self.vocab = self.settings["vocab_size"]
+        ids = np.random.default_rng(0).integers(0, self.vocab, (self.count + 1, self.size))
+        self.blocks, self.spare_block = ids[:-1], ids[-1]
+        plan = SplitPlan(
+            split="train",
+            tokens=self.blocks.size,
+            block_size=self.size,
+            per_block=PER_BLOCK,
+            seed=42,
+        )
+        self.keys = plan.keys(0, self.count)
+        starts = crossovers(self.keys, self.size)
+        self.prefixes = sorted(
+            (ids[i // PER_BLOCK, :k].tolist() for i, k in enumerate(starts)), key=len
+        )
+        self.tokens = int((self.size - starts).sum())
+        # For each generated token, the number of tokens before it.
+        self.contexts = np.concatenate([np.arange(k, self.size) for k in starts])
+
+    def kept(self, name, write):
+        """The path of a file or folder, which `write(path)` makes on the first run."""
+        path, partial = self.folder / name, self.folder / "partial"
+        if not path.exists():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            write(partial / name)
+            (partial / name).rename(path)
+        return path
+
+    @cached_property
+    def model_folder(self):
+        def write(path):
+            torch.manual_seed(0)
+            ends = {"bos_token_id": None, "eos_token_id": None}
+            config = transformers.AutoConfig.for_model(**self.settings, **ends)
+            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(path)
+
+        return self.kept("model", write)
+
+    def model(self):
+        return transformers.AutoModelForCausalLM.from_pretrained(self.model_folder).eval()
+
+    def batches(self, rows):
+        return [self.prefixes[i : i + rows] for i in range(0, len(self.prefixes), rows)]
+
+
+@torch.inference_mode()
+def naive_loop(work):
+    """One row and no cache, as in nanoGPT. It is timed on 16 tokens of typical context lengths."""
+    network, sampling = open_model(work.model_folder).network(), Sampling(vocab_size=work.vocab)
+
+    def token(length):
+        features = network.features(torch.from_numpy(work.blocks[:1, :length]))
+        naive_probabilities(network.head(features[0, -1]), sampling)
+
+    token(1)
+    lengths = np.quantile(work.contexts, (np.arange(16) + 0.5) / 16).astype(int)
+    return len(lengths) / sum(timed(token, length) for length in lengths)
+
+
+def transformers_generate(work, rows, share):
+    """It runs that share of each batch's steps. The later ones count at the same, faster pace."""
+    model = work.model()
+
+    def seconds(batch):
+        longest, steps = len(batch[-1]), work.size - len(batch[0])
+        ids = torch.tensor([[0] * (longest - len(row)) + row for row in batch])
+        mask = torch.tensor([[0] * (longest - len(row)) + [1] * len(row) for row in batch])
+        times = [time.perf_counter()]
+
+        def note_time(*_, **__):
+            times.append(time.perf_counter())
+            return torch.zeros(len(batch), dtype=torch.bool)
+
+        options = {"do_sample": True, "top_k": 0, "max_new_tokens": max(2, int(share * steps))}
+        model.generate(
+            ids, attention_mask=mask, pad_token_id=0, stopping_criteria=[note_time], **options
+        )
+        prefill, *later = np.diff(times)
+        return prefill + np.mean(later) * (steps - 1)
+
+    return work.tokens / sum(map(seconds, work.batches(rows)))
+
+
+def ctranslate2_generate(work, precision, rows, workers):
+    import ctranslate2
+
+    def convert(path):
+        from ctranslate2.converters.transformers import GPT2Loader, LlamaLoader
+
+        loader = {"gpt2": GPT2Loader, "llama": LlamaLoader}[work.settings["model_type"]]
+        spec = loader().get_model_spec(work.model())
+        spec.register_vocabulary([str(i) for i in range(work.vocab)])
+        spec.config.bos_token = spec.config.eos_token = spec.config.unk_token = "0"
+        spec.validate()
+        spec.optimize()
+        path.mkdir()
+        spec.save(str(path))
+
+    generator = ctranslate2.Generator(
+        str(work.kept("ctranslate2", convert)),
+        compute_type=precision,
+        inter_threads=workers,
+        intra_threads=THREADS // workers,
+    )
+
+    def stopper(batch):
+        """Ends each row at N, so that it writes no more tokens than we do."""
+        left = [work.size - len(row) for row in batch]
+
+        def is_done(step):
+            left[step.batch_id] -= 1
+            return left[step.batch_id] == 0
+
+        return is_done
+
+    started = time.perf_counter()
+    pending = [
+        generator.generate_batch(
+            [[str(i) for i in row] for row in batch],
+            max_length=work.size - len(batch[0]),
+            sampling_topk=0,
+            end_token=[],
+            include_prompt_in_result=False,  # so that it runs the common length in one pass
+            callback=stopper(batch),
+            asynchronous=True,
+        )
+        for batch in work.batches(rows)
+    ]
+    lengths = [len(row.result().sequences_ids[0]) for batch in pending for row in batch]
+    seconds = time.perf_counter() - started
+    assert sum(lengths) == work.tokens, (sum(lengths), work.tokens)
+    return work.tokens / seconds
+
+
+def llama_cpp_decode(work, rows, *flags, steps=8):
+    """Decoding only, by llama.cpp's own benchmark, of a full batch at the mean context length.
+
+    It reads no prompts and draws no tokens in that time, which is in its favour.
+    """
+    gguf = work.kept("model.gguf", lambda path: write_gguf(work.model_folder, path))
+    prompt, rows = int(work.contexts.mean()) - steps // 2, min(rows, len(work.prefixes))
+    words = [program("llama-batched-bench"), "--model", gguf, "--threads", THREADS, *flags]
+    words += ["-npp", prompt, "-pps", "-ntg", steps, "-npl", rows, "--ctx-size", rows * work.size]
+    lines = run(*words, "--output-format", "jsonl").stdout.splitlines()
+    return json.loads(next(line for line in lines if line.startswith("{")))["speed_tg"]
