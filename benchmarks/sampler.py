@@ -30,21 +30,11 @@ from rewardcli.models.loading import open_model
 from rewardcli.models.runtime import Runtime, using_threads
 
 GPT2 = {"model_type": "gpt2", "n_layer": 6}
-SMOLLM2 = {
-    "model_type": "llama",
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "vocab_size": 49152,
-    "tie_word_embeddings": True,
-}
 # The model's settings, N, and the number of blocks.
 WORKLOADS = {
     "A": (GPT2 | {"n_head": 6, "n_embd": 384, "vocab_size": 65}, 256, 16),
     "B": (GPT2 | {"n_head": 12, "n_embd": 768, "vocab_size": 50257}, 128, 8),
-    "C": (SMOLLM2, 128, 8),
+    "C": ("HuggingFaceTB/SmolLM2-135M-Instruct", 128, 8),
 }
 # CTranslate2's (rows in a batch, batches at once), and those of them that a usual run tries.
 LAYOUTS = [(10, THREADS), (20, THREADS), (20, 1), (40, 1)]

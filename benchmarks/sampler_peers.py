@@ -30,15 +30,17 @@ def timed(function, *args, clock=time.perf_counter):
 
 @dataclass
 class Workload:
-    """A model with random weights, and blocks of random ids. The model's files are kept."""
+    """A model and blocks of random ids. The model's files are kept in `folder`."""
 
     folder: Path
-    settings: dict
+    source: dict | str
+    """The settings of a model with random weights, or a name on the hub."""
     size: int
     count: int
 
     def __post_init__(self):
-        self.vocab = self.settings["vocab_size"]
+        config = json.loads((self.model_folder / "config.json").read_text())
+        self.vocab, self.kind = config["vocab_size"], config["model_type"]
         ids = np.random.default_rng(0).integers(0, self.vocab, (self.count + 1, self.size))
         self.blocks, self.spare_block = ids[:-1], ids[-1]
         plan = SplitPlan(
@@ -71,9 +73,14 @@ class Workload:
     def model_folder(self):
         def write(path):
             torch.manual_seed(0)
-            ends = {"bos_token_id": None, "eos_token_id": None}
-            config = transformers.AutoConfig.for_model(**self.settings, **ends)
-            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(path)
+            models = transformers.AutoModelForCausalLM
+            if isinstance(self.source, str):
+                model = models.from_pretrained(self.source, dtype=torch.float32)
+            else:
+                model = models.from_config(transformers.AutoConfig.for_model(**self.source))
+            for config in (model.config, model.generation_config):  # so that every row runs to N
+                config.bos_token_id = config.eos_token_id = None
+            model.save_pretrained(path)
 
         return self.kept("model", write)
 
@@ -128,7 +135,7 @@ def ctranslate2_generate(work, precision, rows, workers):
     def convert(path):
         from ctranslate2.converters.transformers import GPT2Loader, LlamaLoader
 
-        loader = {"gpt2": GPT2Loader, "llama": LlamaLoader}[work.settings["model_type"]]
+        loader = {"gpt2": GPT2Loader, "llama": LlamaLoader}[work.kind]
         spec = loader().get_model_spec(work.model())
         spec.register_vocabulary([str(i) for i in range(work.vocab)])
         spec.config.bos_token = spec.config.eos_token = spec.config.unk_token = "0"
