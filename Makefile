@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint coverage docs check-package
+.PHONY: demo test lint coverage docs check-package check-gpu
 
 demo: .venv/.core
 	$(BIN)/rewardcli demo
@@ -27,6 +27,12 @@ docs: .venv/.dev
 
 check-package: .venv/.dev
 	bash .ci/check-package
+
+# Without the first line, every test would skip and the target would pass.
+check-gpu: .venv/.dev
+	@$(BIN)/python -c 'import sys, torch; torch.accelerator.is_available() or sys.exit("torch sees no GPU here.")'
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

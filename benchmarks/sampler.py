@@ -21,7 +21,7 @@ import transformers
 from common import REWARDCLI, run, target
 from helpers import sample_blocks, write_bins
 from llama_cpp import program
-from sampler_peers import THREADS, Workload, timed
+from sampler_peers import MODELS, THREADS, WORKLOADS, Workload, timed
 
 from rewardcli.generation import batch
 from rewardcli.generation.draw import Sampling
@@ -29,13 +29,6 @@ from rewardcli.models.decoders.compiled import linear, operations
 from rewardcli.models.loading import open_model
 from rewardcli.models.runtime import Runtime, using_threads
 
-GPT2 = {"model_type": "gpt2", "n_layer": 6}
-# The model's settings, N, and the number of blocks.
-WORKLOADS = {
-    "A": (GPT2 | {"n_head": 6, "n_embd": 384, "vocab_size": 65}, 256, 16),
-    "B": (GPT2 | {"n_head": 12, "n_embd": 768, "vocab_size": 50257}, 128, 8),
-    "C": ("HuggingFaceTB/SmolLM2-135M-Instruct", 128, 8),
-}
 # CTranslate2's (rows in a batch, batches at once), and those of them that a usual run tries.
 LAYOUTS = [(10, THREADS), (20, THREADS), (20, 1), (40, 1)]
 USUAL_LAYOUTS = {
@@ -188,8 +181,7 @@ def main():
     parser.add_argument("names", nargs="*", metavar="A|B|C", help="By default, all three.")
     parser.add_argument("--full", action="store_true", help="Try every setting of every peer.")
     parser.add_argument("--tiny", action="store_true", help="Convert the models, and run 10 rows.")
-    default = Path(tempfile.gettempdir(), "rewardcli-sampler-benchmark")
-    parser.add_argument("--models", type=Path, default=default, help="Keep the models here.")
+    parser.add_argument("--models", type=Path, default=MODELS, help="Keep the models here.")
     options = parser.parse_args()
     if not program("llama-batched-bench"):
         parser.error("llama-batched-bench was not found. Set LLAMA_CPP_BIN to its folder.")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,14 @@ from rewardcli.models.loading import open_model
 
 PER_BLOCK = 10
 THREADS = torch.get_num_threads()
+MODELS = Path(tempfile.gettempdir(), "rewardcli-sampler-benchmark")
+GPT2 = {"model_type": "gpt2", "n_layer": 6}
+# The model's settings, N, and the number of blocks.
+WORKLOADS = {
+    "A": (GPT2 | {"n_head": 6, "n_embd": 384, "vocab_size": 65}, 256, 16),
+    "B": (GPT2 | {"n_head": 12, "n_embd": 768, "vocab_size": 50257}, 128, 8),
+    "C": ("HuggingFaceTB/SmolLM2-135M-Instruct", 128, 8),
+}
 
 
 def timed(function, *args, clock=time.perf_counter):
@@ -105,19 +114,21 @@ def naive_loop(work):
     return len(lengths) / sum(timed(token, length) for length in lengths)
 
 
-def transformers_generate(work, rows, share):
+def transformers_generate(work, rows, share, device="cpu", dtype=torch.float32):
     """It runs that share of each batch's steps. The later ones count at the same, faster pace."""
-    model = work.model()
+    model = work.model().to(device, dtype)
 
     def seconds(batch):
         longest, steps = len(batch[-1]), work.size - len(batch[0])
         ids = torch.tensor([[0] * (longest - len(row)) + row for row in batch])
         mask = torch.tensor([[0] * (longest - len(row)) + [1] * len(row) for row in batch])
+        ids, mask = ids.to(device), mask.to(device)
         times = [time.perf_counter()]
 
-        def note_time(*_, **__):
+        def note_time(so_far, *_, **__):
+            so_far[0, -1].item()  # waits for the device
             times.append(time.perf_counter())
-            return torch.zeros(len(batch), dtype=torch.bool)
+            return torch.zeros(len(batch), dtype=torch.bool, device=device)
 
         options = {"do_sample": True, "top_k": 0, "max_new_tokens": max(2, int(share * steps))}
         model.generate(

@@ -39,6 +39,18 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def gpu_marks():
+    """The marks of a test for each kind of GPU. It skips where there is none."""
+    import pytest
+    import torch
+
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    return {
+        name: [pytest.mark.gpu, pytest.mark.skipif(not is_there, reason=f"no {name} device")]
+        for name, is_there in found.items()
+    }
+
+
 def write_meta(path, alphabet):
     itos = dict(enumerate(alphabet))
     meta = {"vocab_size": len(itos), "itos": itos, "stoi": {c: i for i, c in itos.items()}}

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    gpu_marks,
     naive_continuation,
     naive_probabilities,
     naive_sample,
@@ -24,18 +25,13 @@ from rewardcli.models.decoders.dense import gpt_decoder
 from rewardcli.models.runtime import Runtime
 
 CPU = torch.device("cpu")
-
-
-def on_gpu(name, is_there):
-    marks = [pytest.mark.gpu, pytest.mark.skipif(not is_there, reason=f"no {name} device")]
-    return pytest.param(Runtime(device=torch.device(name)), marks=marks, id=name)
-
-
 RUNTIMES = [
     pytest.param(Runtime(device=CPU), id="torch"),
     pytest.param(Runtime(device=CPU, kernel="compiled"), id="compiled"),
-    on_gpu("cuda", torch.cuda.is_available()),
-    on_gpu("mps", torch.backends.mps.is_available()),
+    *(
+        pytest.param(Runtime(device=torch.device(name)), marks=marks, id=name)
+        for name, marks in gpu_marks().items()
+    ),
 ]
 LLAMA = {"heads": 4, "kv_heads": 2, "norm": "rms", "swiglu": True, "bias": False}
 LLAMA |= {"rotary_base": 100.0, "hidden": 40}
