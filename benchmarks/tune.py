@@ -4,6 +4,7 @@ python benchmarks/tune.py CASE MODEL DATA [--seeds 1 2 3] [--minutes N] [--judge
 
 CASE is one of CASES. The table gives each output's measures on the validation split, from
 `compare`, and the verdict of the tuned model against the base model and against the control.
+The control is its best round, or its last, even where `tune` would hand back the base model.
 With --unseen, that many tokens at the start of val.bin are left out, since they chose settings.
 """
 
@@ -11,6 +12,7 @@ import argparse
 import shutil
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ from common import target
 import rewardcli
 from rewardcli.models.loading import open_base_model
 from rewardcli.policy.ranks import Ranks
+from rewardcli.policy.rounds import Tuning
 from rewardcli.progress import silent
 from rewardcli.quality.degeneration import repeats
 from rewardcli.quality.verdict import decide
@@ -45,6 +48,18 @@ def repeated(rows, cuts, width):
     """The share of new tokens that end an n-gram which their row has held before."""
     flags = repeats(np.stack(rows) + 1, width)
     return flags[np.arange(flags.shape[1]) >= cuts[:, None]].mean()
+
+
+def keeping_weights(path, check=Tuning._check):
+    """While it lasts, `path` gets the weights of the best round so far, or else of the last."""
+
+    def check_and_keep(tuning, weights):
+        checked = check(tuning, weights)
+        if checked["outcome"] == "best" or not tuning.best_round:
+            torch.save(weights, path)
+        return checked
+
+    return patch.object(Tuning, "_check", check_and_keep)
 
 
 def main():
@@ -76,8 +91,13 @@ def main():
             **sampling,
         )
 
-    sides = [args.only] if args.only else ["control", "tuned"]
-    results = {(side, seed): run(side, seed) for seed in args.seeds for side in sides}
+    results = {}
+    for seed in args.seeds:
+        if args.only != "tuned":
+            with keeping_weights(work / f"{args.case}-control-{seed}.pt"):
+                results["control", seed] = run("control", seed)
+        if args.only != "control":
+            results["tuned", seed] = run("tuned", seed)
     if args.only:
         return
 
@@ -87,9 +107,6 @@ def main():
     job = open_job(args.model, args.judge, config, settings, torch.device("cpu"), silent)
     parts = Parts.of(job, Ranks(), silent)
     referee = parts.referee(job.validation, job.source.splits["train"])
-
-    def weights_of(result):
-        return open_base_model(result.output_dir).trainable().snapshot()
 
     def row(name, measured, *rest):
         loss, words = measured.loss.per_token.value, measured.estimates["distinct_words"].value
@@ -116,8 +133,8 @@ def main():
     print(f"| the corpus | | {corpus:.2%} | {words:.1%} | | | | | |")
     for seed in args.seeds:
         control, tuned = results["control", seed], results["tuned", seed]
-        theirs = referee.baseline(weights_of(control)) if control.kept_round else baseline
-        ours = referee.measure(weights_of(tuned), stream=1)
+        theirs = referee.baseline(torch.load(work / f"{args.case}-control-{seed}.pt"))
+        ours = referee.measure(open_base_model(tuned.output_dir).trainable().snapshot(), stream=1)
         verdicts = [decide(ours, against).outcome for against in (baseline, theirs)]
         own = decide(theirs.base, baseline).outcome
         plain = row(f"control, seed {seed}", theirs.base, course(control), own, "")
