@@ -6,16 +6,11 @@ import subprocess
 import time
 
 import pytest
+from helpers import free_port
 from llama_cpp import program
 
 # Exact arithmetic, so that its greedy samples can equal ours.
 _EXACT = ["--threads", "1", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class LlamaServer:

@@ -6,7 +6,6 @@ from collections import Counter
 
 import pytest
 from helpers import bins, snapshot
-from server.real import free_port
 from server.stand_ins import Answer, Sglang, Vllm
 
 import rewardcli
