@@ -26,9 +26,8 @@ def ours(work, device):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--device", type=torch.device, default=torch.accelerator.current_accelerator()
-    )
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    parser.add_argument("--device", type=torch.device, default=gpu, required=gpu is None)
     parser.add_argument("--tiny", action="store_true", help="Run 10 short rows.")
     options = parser.parse_args()
     print("| | rewardcli | transformers | rewardcli is |\n|---|---|---|---|")

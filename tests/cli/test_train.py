@@ -31,7 +31,9 @@ def test_the_report_shows_the_curve_and_the_constant_guess(train, tmp_path):
     [error_line] = [line for line in result.stdout.splitlines() if "Mean squared" in line]
     assert error_line.split()[-2:] == [f"{record[k]:.4f}" for k in ("val_mse", "constant_mse")]
     assert f"{record['win_rate']:.1%}" in result.stdout
-    assert f"{max(record['curve']['held_out_mse']):.4f} |███" in result.stdout
+    errors = record["curve"]["held_out_mse"]
+    assert f"{max(errors):.4f} |███" in result.stdout
+    assert f"kept have {min(errors):.4f} there. Those rows include junk" in result.stdout
     assert "rewardcli score --reward 'my [reward]' --explain" in result.stdout
     assert "warning:" not in result.stderr and "note:" not in result.stderr
 

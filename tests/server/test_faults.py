@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 
 import pytest
-from helpers import bins, snapshot
+from helpers import bins, free_port, snapshot
 from server.stand_ins import Answer, Sglang, Vllm
 
 import rewardcli

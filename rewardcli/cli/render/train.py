@@ -32,7 +32,11 @@ def show_training(out: Output, result: "TrainResult") -> None:
     ]
     out.show(facts(row for row in rows if row[1]), "")
     title = Text("Error on the part of the training data that was held out", "bold")
-    out.show(title, *_chart(out, curve), "")
+    kept = curve.held_out_mse[curve.steps.index(curve.best_step)]
+    caption = f"The weights kept have {kept:.4f} there."
+    if result.recipe == "boundary":
+        caption += " Those rows include junk and whole natural blocks, unlike the ones below."
+    out.show(title, *_chart(out, curve), plain(caption, "dim"), "")
     out.show(metrics_table(result.metrics, result.samples["val"]), "")
     if result.robustness:
         rates = table("Sampler", "Natural block wins", right=["Natural block wins"])
