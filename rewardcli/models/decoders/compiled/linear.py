@@ -11,13 +11,15 @@ from rewardcli.models.decoders.compiled.simd import (
     Vec,
     exp,
     fma,
+    fma_rows,
     half_of,
     if_less,
     inlined,
-    item,
     kernel,
     load,
+    on_stack,
     prefetch,
+    repeated,
     signed,
     store,
 )
@@ -28,7 +30,7 @@ Floats = NDArray[np.float32]
 SET, ADD, GELU, GELU_TANH, SWIGLU = range(5)
 
 _HUGE_PAGE = 1 << 21
-_TILE_ROWS = 6
+_TILE_ROWS = 12 if WIDE == 32 else 6  # their sums fill three quarters of the vector registers
 _BAND_ROWS = 192  # of x, which stay in the CPU's cache while all the weights are read
 
 
@@ -86,21 +88,21 @@ def _band(
 ) -> None:
     size = panels.shape[1] * WIDE
     tiles = -(-(last - first) // _TILE_ROWS)
-    start = load(bias, panel * WIDE, WIDE)
     pace = -(-WIDE // tiles)  # the tiles share the work of fetching the next panel from memory
     for tile in range(tiles):
         row = first + (last - first) * tile // tiles
         height = first + (last - first) * (tile + 1) // tiles - row
         ahead = (panel + 1) * size + size * tile // tiles
+        start = load(bias, panel * WIDE, WIDE)
         # Constant heights let the compiler drop the rows that a tile lacks.
-        if height == 6:
-            sums = _tile(x, row, 6, panels, panel * size, start, ahead, pace)
-        elif height == 5:
-            sums = _tile(x, row, 5, panels, panel * size, start, ahead, pace)
-        elif height == 4:
-            sums = _tile(x, row, 4, panels, panel * size, start, ahead, pace)
+        if height == _TILE_ROWS:
+            sums = on_stack(_tile(x, row, _TILE_ROWS, panels, panel * size, start, ahead, pace))
+        elif height == _TILE_ROWS - 1:
+            sums = on_stack(_tile(x, row, _TILE_ROWS - 1, panels, panel * size, start, ahead, pace))
+        elif height == _TILE_ROWS - 2:
+            sums = on_stack(_tile(x, row, _TILE_ROWS - 2, panels, panel * size, start, ahead, pace))
         else:
-            sums = _tile(x, row, height, panels, panel * size, start, ahead, pace)
+            sums = on_stack(_tile(x, row, height, panels, panel * size, start, ahead, pace))
         for i in range(height):
             _finish(sums[i], out, (row + i) * out.shape[1], panel * WIDE, finish)
 
@@ -110,23 +112,12 @@ def _tile(
     x: Floats, row: int, height: int, panels: Floats, at: int, start: Vec, ahead: int, pace: int
 ) -> tuple[Vec, ...]:
     stride = x.shape[1]
-    top = row * stride
-    a = b = c = d = e = f = start
+    sums: tuple[Vec, ...] = repeated(start, _TILE_ROWS)
     for k in range(panels.shape[1]):
         prefetch(panels, ahead + k * pace)
         weights = load(panels, at + k * WIDE, WIDE)
-        a = fma(item(x, top + k), weights, a)
-        if height > 1:
-            b = fma(item(x, top + stride + k), weights, b)
-        if height > 2:
-            c = fma(item(x, top + 2 * stride + k), weights, c)
-        if height > 3:
-            d = fma(item(x, top + 3 * stride + k), weights, d)
-        if height > 4:
-            e = fma(item(x, top + 4 * stride + k), weights, e)
-        if height > 5:
-            f = fma(item(x, top + 5 * stride + k), weights, f)
-    return a, b, c, d, e, f
+        sums = fma_rows(x, row * stride + k, stride, weights, sums, height)
+    return sums
 
 
 @inlined

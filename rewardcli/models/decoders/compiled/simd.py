@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Vec = Any  # exists only inside compiled code
 
 LANES = 8
-# Two registers' worth: six rows of this fill twelve of AVX2's sixteen.
+# Two registers' worth.
 WIDE = 32 if llvmlite.binding.get_host_cpu_features().get("avx512f") else 16
 # Without F16C, LLVM converts float16 by calling a library that numba does not link.
 HAS_FLOAT16 = "+f16c" in (
@@ -198,11 +198,53 @@ def dot(_: Any, a: Any, b: Any) -> Any:
         sums = None
         for at in range(0, a.width, step):
             x, y = (_part(builder, vector, at, step) for vector in args)
-            name = f"llvm.fmuladd.v{step}f32"
-            sums = _call(builder, name, x.type, [x, y, sums]) if sums else builder.fmul(x, y)
+            sums = _fused(builder, x, y, sums) if sums else builder.fmul(x, y)
         return _sum(builder, sums)
 
     return types.float32(a, b), emit
+
+
+@_primitive
+def repeated(_: Any, vector: Any, count: Any) -> Any:
+    """A tuple of that many copies."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.pack_array(builder, [args[0]] * count.literal_value)
+
+    return types.UniTuple(vector, count.literal_value)(vector, count), emit
+
+
+@_primitive
+def on_stack(_: Any, vectors: Any) -> Any:
+    """A pointer to a copy of a tuple. Indexing the tuple itself would keep it in registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.gep(cgutils.alloca_once_value(builder, args[0]), [_INT(0), _INT(0)])
+
+    return types.CPointer(vectors.dtype)(vectors), emit
+
+
+@_primitive
+def fma_rows(_: Any, array: Any, index: Any, stride: Any, vector: Any, sums: Any, rows: Any) -> Any:
+    """The tuple `sums`, with array[index + i * stride] * vector added to each i below `rows`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, result = _address(context, builder, signature, args), args[4]
+        for i in range(sums.count):
+            old = builder.extract_value(result, i)
+            slot = cgutils.alloca_once_value(builder, old)
+            with builder.if_then(builder.icmp_signed("<", args[5].type(i), args[5])):
+                number = builder.load(builder.gep(address, [builder.mul(args[2], args[2].type(i))]))
+                factor = _as_vector(context, builder, number, types.float32, vector.width)
+                builder.store(_fused(builder, factor, args[3], old), slot)
+            result = builder.insert_value(result, builder.load(slot), i)
+        return result
+
+    return sums(array, index, stride, vector, sums, rows), emit
+
+
+def _fused(builder: Any, *args: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{args[0].type.count}f32", args[0].type, list(args))
 
 
 def _lanewise(operation: Callable[..., Any], *kinds: Any) -> Any:
@@ -219,11 +261,7 @@ def _lanewise(operation: Callable[..., Any], *kinds: Any) -> Any:
 @_primitive
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c"""
-
-    def operation(builder: Any, *args: Any) -> Any:
-        return _call(builder, f"llvm.fmuladd.v{args[0].type.count}f32", args[0].type, list(args))
-
-    return _lanewise(operation, a, b, c)
+    return _lanewise(_fused, a, b, c)
 
 
 @_primitive
