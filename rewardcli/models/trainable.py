@@ -23,7 +23,8 @@ class Trainable(nn.Module):
         width: int,
     ) -> None:
         super().__init__()
-        distinct = {id(w): w for w in named.values() if isinstance(w, nn.Parameter)}
+        # By name, so that the order and its checksum do not depend on how a file stores them.
+        distinct = {id(w): w for _, w in sorted(named.items()) if isinstance(w, nn.Parameter)}
         self.own = nn.ParameterList(distinct.values())
         self.device, self.width = self.own[0].device, width
         self._named, self._run, self._model = dict(named), run, [model]  # a list is no submodule

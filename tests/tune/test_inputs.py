@@ -15,6 +15,7 @@ from test_docs import blocks
 import rewardcli
 from rewardcli.models.loading import open_base_model
 from rewardcli.policy.rounds import sha256_of
+from rewardcli.quality import verdict
 
 # A random model soon learns which tokens are common, so its one round is kept.
 SHORT = {"rounds": 1, "steps": 16, "batch_tokens": 128, "learning_rate": 0.02}
@@ -79,7 +80,17 @@ def test_a_checkpoint_has_what_nanogpts_train_script_resumes_from(tmp_path, has_
     assert step(gpt, optimizer) == 1 + has_optimizer
 
 
-def test_a_llama2c_checkpoint_is_tuned(words, tmp_path, quick_reward):
+@pytest.fixture
+def judged_by_loss(monkeypatch, quick_reward):
+    """A few steps leave a random model's samples as noise, on which any verdict is chance."""
+
+    def by_loss(model, baseline, test, changes):
+        return verdict.Verdict(changes[verdict.LOSS], "", changes)
+
+    monkeypatch.setattr(verdict, "_weigh", by_loss)
+
+
+def test_a_llama2c_checkpoint_is_tuned(words, tmp_path, judged_by_loss):
     content = save_llama2c(tmp_path / "base", vocab_size=len(ALPHABET))
     result = rewardcli.tune(tmp_path / "base", words.data, tmp_path / "out", **SHORT)
     assert result.kept_round == 1
@@ -89,7 +100,7 @@ def test_a_llama2c_checkpoint_is_tuned(words, tmp_path, quick_reward):
 @pytest.mark.parametrize(
     "kind, rows", [("gpt2", "documents"), ("qwen3", "answers"), ("gpt_neox", "chat")]
 )
-def test_a_hugging_face_model_on_each_kind_of_row(words, tmp_path, quick_reward, kind, rows):
+def test_a_hugging_face_model_on_each_kind_of_row(words, tmp_path, judged_by_loss, kind, rows):
     base, out = with_tokenizer(tmp_path / "base", kind, words.train), tmp_path / "out"
     data = write_records(tmp_path / "records.jsonl", rows, 400)[0]
     before = snapshot(base)
