@@ -50,3 +50,17 @@ def test_an_unfinished_run_is_continued(cli, fixtures, workspace):
     assert report["resumed_samples"] == 8
     assert done and (folder / "train_x.bin").read_bytes().startswith(done)
     assert checks(folder)["prefixes"].status == "pass"
+
+
+def test_a_tuned_model_is_recognised_and_an_unfinished_one_continued(fixtures, tmp_path):
+    root = shutil.copytree(fixtures / "tune_v1", tmp_path / "tune")
+    settings = dict(rounds=2, steps=20, batch_tokens=128, learning_rate=0.01, temperature=0)
+
+    def tune(name):
+        return rewardcli.tune(root / "base", root / "data/words", root / name, **settings)
+
+    stored = tune("finished")
+    assert (stored.up_to_date, stored.verdict, stored.kept_round) == (True, "better", 1)
+    resumed = tune("unfinished")
+    assert (resumed.resumed_rounds, len(resumed.rounds), resumed.verdict) == (1, 2, "better")
+    assert resumed.rounds[0].weights_sha256 == stored.rounds[0].weights_sha256
