@@ -54,7 +54,13 @@ def test_an_unfinished_run_is_continued(cli, fixtures, workspace):
 
 def test_a_tuned_model_is_recognised_and_an_unfinished_one_continued(fixtures, tmp_path):
     root = shutil.copytree(fixtures / "tune_v1", tmp_path / "tune")
-    settings = dict(rounds=2, steps=20, batch_tokens=128, learning_rate=0.01, temperature=0)
+    settings = {
+        "rounds": 2,
+        "steps": 20,
+        "batch_tokens": 128,
+        "learning_rate": 0.01,
+        "temperature": 0,
+    }
 
     def tune(name):
         return rewardcli.tune(root / "base", root / "data/words", root / name, **settings)
