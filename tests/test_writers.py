@@ -211,7 +211,7 @@ def fill_disk(patch, fatal):
 
 def held(hidden=True):
     names = [name for name in files_in(Path("out")) if hidden or not name.startswith(".")]
-    timed = re.compile(rb'"seconds": [0-9.e-]+')
+    timed = re.compile(rb'"(seconds|resumed_rounds)": [0-9.e-]+')
     return {name: timed.sub(b"", Path("out", name).read_bytes()) for name in names}
 
 
@@ -272,7 +272,7 @@ def test_something_of_the_users_under_a_needed_name_is_refused_and_kept(run, nam
 def test_a_link_in_place_of_an_old_results_file_is_kept(run, name):
     writer = WRITERS[name]
     assert run(writer.old) is None
-    path = Path("out", next((n for n in writer.names if n in held()), min(held())))
+    path = Path("out", next((n for n in writer.names if n in held()), max(held())))
     path.symlink_to(path.rename("elsewhere").absolute())
     before = snapshot(".")
     assert f"{path} is a link" in run(writer.new)
