@@ -1,6 +1,7 @@
 import random
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,8 @@ from rewardcli.reward.examples import Examples, load_examples
 from rewardcli.reward.store import open_reward
 from rewardcli.reward.training import train_until_stalled
 from rewardcli.services.train import train_reward
+
+QUIET_JOB = SimpleNamespace(progress=silent, log=lambda step, figures: None)
 
 
 def scores(scorer, texts):
@@ -199,14 +202,14 @@ def test_a_checkpoint_that_is_saved_again_during_training_changes_nothing(datase
 def counting(module):
     while True:
         module.bias.data += 1
-        yield
+        yield 0.0
 
 
 def test_training_stops_early_and_keeps_the_best_weights():
     module = torch.nn.Linear(1, 1)
     module.bias.data[:] = 0
     curve = train_until_stalled(
-        module, counting(module), 100, lambda: abs(module.bias.item() - 21), silent
+        module, counting(module), 100, lambda: abs(module.bias.item() - 21), QUIET_JOB
     )
     assert (curve.best_step, curve.steps[-1], module.bias.item()) == (20, 45, 20)
 
@@ -214,7 +217,7 @@ def test_training_stops_early_and_keeps_the_best_weights():
 def test_training_stops_at_a_nan():
     module = torch.nn.Linear(1, 1)
     with pytest.raises(ModelError, match="nan at step 0"):
-        train_until_stalled(module, counting(module), 10, lambda: float("nan"), silent)
+        train_until_stalled(module, counting(module), 10, lambda: float("nan"), QUIET_JOB)
 
 
 def test_metrics_on_a_case_worked_by_hand():
