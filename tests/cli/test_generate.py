@@ -147,7 +147,7 @@ def test_the_output_file_holds_the_samples_and_its_ids_can_be_prompts(generate, 
     ("words", "status", "message"),
     [
         ("--count 0", 2, "--count cannot be 0"),
-        ("--max-tokens 9999999999", 2, "from 1 to 1,000,000"),
+        ("--max-tokens 9999999999", 2, "--max-tokens cannot be 9999999999"),
         ("--temperature nan", 2, "--temperature cannot be nan"),
         ("--top-p 0", 2, "--top-p cannot be 0"),
         ("--prompt a --prompts empty.txt", 2, "both given"),
