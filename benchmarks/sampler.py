@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from operator import itemgetter
 from pathlib import Path
 from unittest.mock import patch
 
@@ -35,6 +36,7 @@ USUAL_LAYOUTS = {
     "float32": {"A": [1, 2], "B": [1, 3], "C": [1]},
     "int8": {"A": [0], "B": [1], "C": [1]},
 }
+RUNS = 3  # of ours, since one takes only seconds and the first must fault its memory in
 FLASH, PLAIN = ("--flash-attn", "on"), ("--flash-attn", "off")
 HALF, EXACT = "rewardcli", "rewardcli, `--precision float32`"
 PREPARE = "through `rewardcli prepare`"
@@ -81,9 +83,12 @@ def bare_sampler(work, kernel, caches):
             decoder = model.decoder(runtime)
             assert (decoder.kernel, decoder.kv_cache) == (kernel, cache), decoder.notes
             sample_blocks(decoder, work.blocks[:1, :4], work.keys[:1], sampling, 1)  # compiles
-            spent.clear()
-            whole = timed(sample_blocks, decoder, work.blocks, work.keys, sampling, len(work.keys))
-            results.append((work.tokens / whole, {**spent, "the rest": whole - spent.total()}))
+            runs, job = [], (decoder, work.blocks, work.keys, sampling, len(work.keys))
+            for _ in range(RUNS):
+                spent.clear()
+                whole = timed(sample_blocks, *job)
+                runs.append((work.tokens / whole, {**spent, "the rest": whole - spent.total()}))
+            results.append(max(runs, key=itemgetter(0)))
     return results
 
 
@@ -148,7 +153,7 @@ def measure(work, name, is_full):
 
     exact, half = in_fresh_process(bare_sampler, work, "compiled", [None, "float16"])
     rates[EXACT], (rates[HALF], seconds) = exact[0], half
-    rates[PREPARE], cache = through_prepare(work)
+    rates[PREPARE], cache = max((through_prepare(work) for _ in range(RUNS)), key=itemgetter(0))
     print(f"  prepare kept its KV cache in {cache or 'float32'}", flush=True)
     return rates, seconds, rates[PREPARE] / rates[HALF if cache else EXACT]
 

@@ -27,7 +27,7 @@ def test_every_old_call_still_binds(name):
     was, signature = INTERFACE["python"][name], inspect.signature(attrgetter(name)(rewardcli))
     assert list(signature.parameters)[: len(was["positional"])] == was["positional"]
     signature.bind(*was["positional"], **dict.fromkeys(was["keyword"]))
-    signature.bind(*was["positional"][: was["required"]])
+    signature.bind(*was["positional"][: was["required"]], **dict.fromkeys(was.get("needs", [])))
 
 
 def test_a_stored_reward_model_gives_the_same_scores(cli, fixtures):

@@ -211,7 +211,7 @@ def repeated(_: Any, vector: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return cgutils.pack_array(builder, [args[0]] * count.literal_value)
 
-    return types.UniTuple(vector, count.literal_value)(vector, count), emit
+    return types.containers.UniTuple(vector, count.literal_value)(vector, count), emit
 
 
 @_primitive
@@ -221,7 +221,7 @@ def on_stack(_: Any, vectors: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.gep(cgutils.alloca_once_value(builder, args[0]), [_INT(0), _INT(0)])
 
-    return types.CPointer(vectors.dtype)(vectors), emit
+    return types.misc.CPointer(vectors.dtype)(vectors), emit
 
 
 @_primitive
