@@ -39,8 +39,9 @@ CASES = {
 
 
 def without_start(data, tokens, folder):
-    shutil.copytree(data, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
-    np.fromfile(data / "val.bin", "<u2")[tokens:].tofile(folder / "val.bin")
+    if not folder.exists():  # the other side may be reading it
+        shutil.copytree(data, folder, copy_function=shutil.copyfile)
+        np.fromfile(data / "val.bin", "<u2")[tokens:].tofile(folder / "val.bin")
     return folder
 
 
@@ -76,7 +77,11 @@ def main():
     args = parser.parse_args()
     minutes, sampling, new_tokens, width = CASES[args.case]
     work = args.work or Path(tempfile.mkdtemp())
-    data = without_start(args.data, args.unseen, work / "data") if args.unseen else args.data
+    data = (
+        without_start(args.data, args.unseen, work / f"data-{args.unseen}")
+        if args.unseen
+        else args.data
+    )
 
     def run(side, seed):
         return rewardcli.tune(

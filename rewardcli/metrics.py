@@ -47,7 +47,7 @@ def logging_to(path: Path, tensorboard: Path | None, last_step: int = 0) -> Iter
 
             with write_errors(tensorboard):
                 writer: Any = SummaryWriter
-                board = writer(tensorboard, purge_step=last_step + 1 if last_step else None)
+                board = writer(tensorboard, purge_step=last_step + 1 if last_step else 0)
             stack.callback(board.close)
         file = stack.enter_context(path.open("a+b"))
         file.seek(0)

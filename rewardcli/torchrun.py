@@ -2,9 +2,22 @@
 
 import os
 
+from rewardcli.errors import OutputError, first_line
+
 
 def is_one_of_several() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def local_rank() -> int | None:
+    return int(os.environ.get("LOCAL_RANK", 0)) if is_one_of_several() else None
+
+
+def lost_contact(error: Exception) -> OutputError:
+    return OutputError(
+        f"Lost contact with the other ranks: {first_line(error)}",
+        "Finished work is kept; run the same command to continue.",
+    )
 
 
 def rank_threads(threads: int | None, cores: int) -> int | None:

@@ -1,6 +1,5 @@
 """Shares the work of tuning among torchrun's ranks. Alone, a process does all of it."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,8 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from rewardcli.errors import OutputError, first_line
-from rewardcli.torchrun import is_one_of_several
+from rewardcli.torchrun import is_one_of_several, lost_contact
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -60,12 +58,10 @@ class Ranks:
         return nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
 
 
-def local_rank() -> int | None:
-    return int(os.environ.get("LOCAL_RANK", 0)) if is_one_of_several() else None
-
-
 @contextmanager
 def joining(device: torch.device) -> Iterator[Ranks]:
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)  # or else every rank would also open a context on GPU 0
     if not is_one_of_several() or dist.is_initialized():
         yield Ranks()
         return
@@ -76,10 +72,7 @@ def joining(device: torch.device) -> Iterator[Ranks]:
     except RuntimeError as error:
         if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
             raise
-        raise OutputError(
-            f"Lost contact with the other ranks: {first_line(error)}",
-            "Finished rounds are kept; run the same command to continue.",
-        ) from error
+        raise lost_contact(error) from error
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()

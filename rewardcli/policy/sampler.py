@@ -32,7 +32,9 @@ class LotSampler:
         places = np.minimum(longest, min(LONGEST_PROMPT, max(1, width // 2))) // step
         cut = (step * rng.integers(1, 1 + places.clip(min=1))).clip(max=longest)
         cut = np.where(natural.prompt_length > 0, natural.prompt_length, cut)
-        limits = np.minimum(width - cut, self.new_tokens if self.text.rows else width)
+        # A passage that was rounded up to whole sensor frames may be longer than the context.
+        end = min(width, (self.generator.context or width) + 1)
+        limits = np.minimum(end - cut, self.new_tokens if self.text.rows else width)
         keys = rng.integers(2**63, size=count).tolist()
         requests = [
             Request(row[:at].copy(), limit, key, self.text.stops)

@@ -144,6 +144,21 @@ def test_a_silent_server_is_given_up_on(vllm, sample):
     released.set()
 
 
+def test_a_request_that_always_fails_does_not_starve_the_others(vllm, sample):
+    seeds = []
+
+    def fail_the_first(path, body):
+        if is_sampling(body):
+            seeds.append(body["seed"])
+            if seeds[-1] == seeds[0]:
+                raise Answer(500, {})
+
+    vllm.before = fail_the_first
+    with pytest.raises(rewardcli.ModelError, match="No request has succeeded"):
+        sample(vllm.url, server_concurrency=1, server_timeout=1)
+    assert len(set(seeds)) == 12
+
+
 def test_every_server_must_run_one_model_for_the_whole_run(cli, world, vllm, sample, tmp_path):
     with Vllm(world, "org/other") as other, pytest.raises(rewardcli.ModelError, match="org/other"):
         sample(vllm.url, other.url)

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -115,6 +116,16 @@ def test_a_hugging_face_model_on_each_kind_of_row(words, tmp_path, judged_by_los
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template
 
 
+def test_the_suggested_command_decodes_as_the_model_was_tuned(cli, words, tmp_path, quick_reward):
+    base = with_tokenizer(tmp_path / "base", "gpt2", words.train)
+    tokenizer = shutil.move(base / "tokenizer.json", tmp_path)
+    (text := tmp_path / "corpus.txt").write_text(text_of(20_000, 5))
+    settings = SHORT | {"steps": 1, "top_k": 5, "bos": False, "tokenizer_path": tokenizer}
+    flags = rewardcli.tune(base, text, tmp_path / "out", **settings).generate_flags
+    assert {"--top-k", "5", "--no-bos", "--tokenizer-path", tokenizer} == set(flags)
+    assert cli("generate", "--model", tmp_path / "out", *flags, "--prompt", "a", "--json").json
+
+
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_a_judge_with_another_tokenizer(words, weak, tmp_path, quick_reward, temperature):
     judge = with_tokenizer(tmp_path / "judge", "gpt2", words.train)
@@ -133,6 +144,8 @@ def test_a_judge_with_another_tokenizer(words, weak, tmp_path, quick_reward, tem
         ("--rounds 0", "--rounds cannot be 0"),
         ("--minutes nan", "--minutes cannot be nan"),
         ("--reward-weight -1", "--reward-weight cannot be -1"),
+        ("--threads -1", "--threads cannot be -1"),
+        ("--model {link} --output-dir {base}", "never changes a model that it reads"),
         ("--block-size 33", "--block-size 32 or less"),
         ("--output-dir {base}", "never changes a model that it reads"),
         ("--data {small} --train-split 0.3", "too small to tune on"),
@@ -140,8 +153,9 @@ def test_a_judge_with_another_tokenizer(words, weak, tmp_path, quick_reward, tem
 )
 def test_a_refusal_comes_before_the_work(cli, words, weak, tmp_path, flags, message):
     (small := tmp_path / "small.txt").write_text(text_of(700, 5))
+    (link := tmp_path / "best.pt").symlink_to(weak)
     given = ["--model", weak, "--data", words.data, "--output-dir", tmp_path / "out"]
-    given += flags.format(base=weak.parent, small=small).split()
+    given += flags.format(base=weak.parent, small=small, link=link).split()
     before = snapshot(tmp_path), snapshot(words.folder)
     assert message in cli("tune", *given, status=None).stderr
     assert (snapshot(tmp_path), snapshot(words.folder)) == before

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from compare.writers import ALPHABET, ids_of, text_of
-from helpers import random_gpt, write_bins
+from helpers import random_gpt, save_checkpoint, write_bins
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,11 +14,14 @@ from rewardcli.corpus.layout import corpus_at
 from rewardcli.corpus.load import CorpusOptions, load_corpus
 from rewardcli.dataset.samples import NaturalRows
 from rewardcli.generation.draw import Sampling, probabilities
+from rewardcli.generation.generator import open_generator
 from rewardcli.metrics import logging_to
 from rewardcli.models.bos import with_bos
+from rewardcli.models.loading import open_base_model
 from rewardcli.models.trainable import Trainable
 from rewardcli.policy.learner import Flagged, Learner
 from rewardcli.policy.ranks import Ranks
+from rewardcli.policy.sampler import LotSampler
 from rewardcli.policy.text import TrainingText
 from rewardcli.reward.boundary.online import Lot, OnlineReward
 from rewardcli.tokenization.detection import TokenizerChoice
@@ -92,6 +95,18 @@ def test_no_token_that_is_held_out_is_trained_on(positions, units, shape, share)
         assert set(rows.ids.ravel()) <= trained
         assert (np.diff(rows.ids) == 1).all() and not (rows.ids[:, 0] % alignment).any()
     assert not set(drawn[1].ids.ravel()) & set(drawn[2].ids.ravel())
+
+
+def test_sensor_frames_need_not_divide_the_context(positions, tmp_path):
+    model = open_base_model(save_checkpoint(tmp_path / "ckpt.pt", rows=3600, context=16))
+    sampler = LotSampler(
+        text=TrainingText.cut(positions.part(0, 3600), None, 18, 6, 32),
+        generator=open_generator(model, 1, kernel="torch"),
+        sampling=Sampling(vocab_size=3600),
+        new_tokens=12,
+        ranks=Ranks(),
+    )
+    assert (sampler.draw(8, np.random.default_rng(0)).length == 17).all()
 
 
 def test_the_reward_flags_an_overused_word_and_then_the_one_that_replaces_it():

@@ -68,13 +68,39 @@ def test_another_run_in_the_folder_is_refused_by_its_difference(words, weak, goo
         assert snapshot(unfinished) == before
         return error.value.message
 
-    assert "an unfinished run, made with another --seed." in refusal(seed=1)
+    assert "an unfinished run, made with another --seed (it was not given)." in refusal(seed=1)
     assert rewardcli.tune(weak, words.data, unfinished, **SETTINGS).resumed_rounds == 1
-    assert "a tuned model, made with another --model, --rounds." in refusal(good, rounds=1)
+    assert "a tuned model, made with another --model, --rounds (it was 2)." in refusal(
+        good, rounds=1
+    )
     (unfinished / "ckpt.pt").write_bytes(b"trained on since")
     assert "whose files have changed since" in refusal()
     rewardcli.tune(good, words.data, unfinished, overwrite=True, **SETTINGS)
     assert open_base_model(unfinished).vocab_size == 27
+
+
+def test_a_run_that_finished_no_round_gives_way_to_another(words, weak, tmp_path, quick_reward):
+    def fail(task, *_):
+        if task == "Round 1":
+            raise MemoryError
+
+    with pytest.raises(rewardcli.ModelError, match="Lower --batch-tokens"):
+        rewardcli.tune(weak, words.data, tmp_path, progress=fail, **SETTINGS)
+    result = rewardcli.tune(weak, words.data, tmp_path, **SETTINGS | {"batch_tokens": 64})
+    assert (result.resumed_rounds, len(result.rounds)) == (0, 2)
+
+
+def test_starting_again_is_not_charged_to_the_run(words, weak, unfinished, monkeypatch):
+    now = [0.0]
+
+    def slow_start(task, *_):
+        now[0] += 1000 * task.startswith("Loading")
+
+    clock = type("Clock", (), {"monotonic": lambda: now[0]})
+    monkeypatch.setattr("rewardcli.services.tune.run.time", clock)
+    saved = json.loads((unfinished / ".rewardcli-tune/run.json").read_text())["seconds"]
+    result = rewardcli.tune(weak, words.data, unfinished, progress=slow_start, **SETTINGS)
+    assert now[0] >= 1000 and result.seconds == pytest.approx(saved)
 
 
 def test_a_process_that_is_killed_resumes_under_two_ranks(words, weak, tmp_path):

@@ -51,7 +51,7 @@ class _Server:
         self.allowed = min(self.most, self.allowed + 1 / self.allowed)
 
     def note_failure(self, error: Failed, sent_at: float) -> None:
-        self.is_down |= isinstance(error, Unreachable) or error.status in (502, 503)
+        self.is_down |= error.status in (0, 502, 503)  # 0 is no reply, or none in time
         if sent_at < self.failed_at:  # requests that were in flight together count once
             return
         if not isinstance(error, Unreachable):
@@ -129,7 +129,7 @@ class Pool:
             busy[place] -= 1
             if isinstance(outcome, Failed):
                 self._servers[place].note_failure(outcome, sent_at)
-                waiting.appendleft(index)
+                waiting.append(index)  # last, so that one bad request cannot starve the others
                 failing_since = min(failing_since, time.monotonic())
                 self._wait_or_give_up(outcome, failing_since, is_idle=not any(busy))
             elif isinstance(outcome, Exception):

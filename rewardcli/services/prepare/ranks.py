@@ -1,6 +1,5 @@
 """Shares a run among torchrun's ranks. They talk through its key-value store, not collectives."""
 
-import os
 import time
 import uuid
 from collections import Counter
@@ -12,9 +11,9 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from rewardcli.corpus.shard import usable_cores
-from rewardcli.errors import OutputError, first_line
+from rewardcli.errors import OutputError
 from rewardcli.models.runtime import using_threads
-from rewardcli.torchrun import is_one_of_several, rank_threads
+from rewardcli.torchrun import is_one_of_several, local_rank, lost_contact, rank_threads
 
 POLL_SECONDS = 0.05
 _GREETING_SECONDS = 600  # torchrun starts all ranks together, and they greet after their imports
@@ -43,7 +42,7 @@ class Team:
 
 class _Torchrun(Team):
     def __init__(self) -> None:
-        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.local_rank = local_rank() or 0
         self._store, self.rank, self.size = next(rendezvous("env://", timeout=timedelta(hours=1)))
         self._prefix = "rewardcli/"
         attempt = self._greet_others() if self.rank == 0 else self._greet_leader()
@@ -90,7 +89,4 @@ def join(threads: int | None) -> Iterator[Team]:
         with using_threads(rank_threads(threads, usable_cores())):
             yield _Torchrun() if is_one_of_several() else Team()
     except dist.DistError as error:
-        raise OutputError(
-            f"Lost contact with the other ranks: {first_line(error)}",
-            "Finished work is kept; run the same command to continue.",
-        ) from error
+        raise lost_contact(error) from error

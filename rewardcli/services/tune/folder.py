@@ -15,6 +15,7 @@ from rewardcli import publish
 from rewardcli.errors import OutputError
 from rewardcli.files import read_json_object, replacing, sha256, write_atomically
 from rewardcli.metrics import METRICS
+from rewardcli.services.prepare.config import flag_of
 from rewardcli.version import __version__
 
 RECORD = "tune.json"
@@ -45,7 +46,8 @@ class TuneFolder:
         if not overwrite and record and record["identity"] == identity and self._is_whole(record):
             self.finished = record["result"]
         elif not overwrite and not (self._run and self._run["identity"] == identity):
-            for old, what in ((record, "a tuned model"), (self._run, "an unfinished run")):
+            begun = self._run if self._run and self._run["rounds"] else None
+            for old, what in ((record, "a tuned model"), (begun, "an unfinished run")):
                 if old:
                     raise OutputError(
                         f"{folder} already holds {what}, {_difference(old['identity'], identity)}.",
@@ -162,5 +164,11 @@ def _read(path: Path) -> dict[str, Any] | None:
 
 def _difference(old: dict[str, Any], new: dict[str, Any]) -> str:
     names = [name for name in old | new if old.get(name) != new.get(name)]
-    flags = ", ".join("--" + name.replace("_", "-") for name in names)
+    flags = ", ".join(flag_of(name) + _earlier(name, old.get(name)) for name in names)
     return f"made with another {flags}" if names else "whose files have changed since"
+
+
+def _earlier(name: str, value: object) -> str:
+    if value is None:
+        return " (it was not given)"
+    return "" if name in ("model", "judge", "data") else f" (it was {value})"  # not checksums

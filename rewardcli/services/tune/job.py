@@ -42,7 +42,15 @@ from rewardcli.tokenization.base import BaseTokenizer
 _CHECK_FLOPS_A_MINUTE, _CHECK_FLOPS = 3e11, 3e12
 _CHECKED_RANGE = (2 * GROUPS, 512)
 _FINGERPRINTED_TOKENS = 1 << 24
-_NOT_IN_IDENTITY = {"data_path", "output_dir", "overwrite", "device", "threads", "kernel"}
+_NOT_IN_IDENTITY = {
+    "data_path",
+    "output_dir",
+    "overwrite",
+    "device",
+    "precision",
+    "threads",
+    "kernel",
+}
 
 
 @dataclass(frozen=True, kw_only=True)

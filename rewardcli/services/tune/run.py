@@ -17,24 +17,28 @@ from rewardcli.errors import ConfigurationError, ModelError
 from rewardcli.files import StrPath
 from rewardcli.metrics import check_tensorboard, logging_to
 from rewardcli.models.runtime import is_out_of_memory, pick_device, using_threads
-from rewardcli.policy.ranks import Ranks, joining, local_rank
+from rewardcli.policy.ranks import Ranks, joining
 from rewardcli.policy.rounds import Allowance, Round, Tuning, values_of
 from rewardcli.progress import Progress, silent
 from rewardcli.quality.estimates import GROUPS
 from rewardcli.quality.verdict import Baseline, Outcome
 from rewardcli.services.compare import Comparison, comparison_of
 from rewardcli.services.compare_inputs import config_of
-from rewardcli.services.prepare.config import RewardDataConfig, flag_of
+from rewardcli.services.prepare.config import RewardDataConfig, arguments_of
 from rewardcli.services.tune.folder import Saved, TuneFolder, claiming
 from rewardcli.services.tune.job import Job, open_job
 from rewardcli.services.tune.parts import Parts
 from rewardcli.services.tune.settings import TuneSettings
-from rewardcli.torchrun import rank_threads
+from rewardcli.torchrun import local_rank, rank_threads
 
 _VERDICT_SHARE = 0.12  # of --minutes, unless the fewest prompts take longer
 _SLACK_SHARE, _SLACK_SECONDS = 0.02, 3  # for starting Python, and for estimates that fall short
 _LEAST_ROUND = 5  # times as long as its check
 _SHOWN = 3
+_DECODING = (
+    *("temperature", "top_k", "top_p", "bos", "chat_template"),
+    *("tokenization", "tokenizer_path", "tokenizer_options"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,9 +93,9 @@ def tune(
     folder, board = Path(output_dir), Path(tensorboard) if tensorboard else None
     check_tensorboard(board)
     device = pick_device(config.device, local_rank())
-    threads = rank_threads(config.threads, usable_cores())
-    with joining(device) as ranks, using_threads(threads), ExitStack() as stack:
+    with joining(device) as ranks, ExitStack() as stack:
         job = open_job(model, judge, config, tuning, device, progress)
+        stack.enter_context(using_threads(rank_threads(config.threads, usable_cores())))
         _refuse_to_replace_inputs(job, folder)
         out = None
         if ranks.leads:
@@ -114,7 +118,11 @@ def tune(
 
 def _refuse_to_replace_inputs(job: Job, folder: Path) -> None:
     for model in filter(None, [job.model, job.judge]):
-        if any(path.parent.resolve() == folder.resolve() for path in model.files()):
+        # A file may be a link that lies in the folder, or one that leads into it.
+        homes = {
+            h for path in model.files() for h in (path.parent.resolve(), path.resolve().parent)
+        }
+        if folder.resolve() in homes:
             raise ConfigurationError(
                 f"{folder} holds {model.name}, and tune never changes a model that it reads.",
                 "Choose another --output-dir.",
@@ -150,7 +158,8 @@ class _Run:
         tuning = self._parts.tuning()
         if saved:
             tuning.resume([Round(**record) for record in saved.rounds], saved.state)
-            self._clock.started -= saved.seconds
+            # Starting again is not charged, or it would eat the time kept for the verdict.
+            self._clock.started = time.monotonic() - saved.seconds
         resumed = len(tuning.rounds)
         del saved  # it holds several copies of the weights
         with ExitStack() as stack:
@@ -187,7 +196,7 @@ class _Run:
         if not settings.minutes:
             return Allowance(steps=settings.steps_in_a_round)
 
-        def seconds_left() -> tuple[float, float]:
+        def seconds_left() -> tuple[float, float] | None:
             each = tuning.check_seconds + 3 * self._writing  # a round's state is larger
             cost = self._verdict_seconds(tuning)
             prompts = np.clip(
@@ -197,12 +206,12 @@ class _Run:
             rounds = settings.rounds - len(tuning.rounds)
             # Where the checks would take much of the time, there are fewer rounds.
             rounds = int(np.clip(left // (_LEAST_ROUND * each), 1, rounds))
-            return left / rounds - each, left - each
+            most = left - each
+            return (left / rounds - each, most) if most > tuning.step_seconds else None
 
-        target, most = self._ranks.agreed(seconds_left)
-        if most <= tuning.step_seconds:
+        if not (seconds := self._ranks.agreed(seconds_left)):
             return None
-        now = time.monotonic()
+        (target, most), now = seconds, time.monotonic()
         return Allowance(
             steps=settings.steps,
             target=now + (most if settings.steps else target),
@@ -283,18 +292,10 @@ class _Run:
 
 
 def _generate_flags(job: Job) -> tuple[str, ...]:
-    """The tokenizer is named too, unless the output will find it as the base model does."""
-    config, usual = job.config, RewardDataConfig()
-    given = {name: getattr(config, name) for name in ("temperature", "top_k", "top_p")}
-    words = [
-        word
-        for name, value in given.items()
-        if value != getattr(usual, name)
-        for word in (flag_of(name), f"{value:g}")
-    ]
-    if meta := job.source.tokenizer.info().meta_path:
-        words += ["--meta-path", meta]
-    return tuple(words)
+    given = {name: getattr(job.config, name) for name in _DECODING}
+    config = RewardDataConfig(meta_path=job.source.tokenizer.info().meta_path, **given)
+    words = arguments_of(config)[1:]
+    return tuple(f"{word:g}" if isinstance(word, float) else str(word) for word in words)
 
 
 def _held_out(finished: Round) -> dict[str, float]:

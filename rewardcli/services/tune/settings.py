@@ -8,6 +8,7 @@ import numpy as np
 
 from rewardcli.errors import ConfigurationError, check_count
 from rewardcli.services.compare_inputs import LEAST_NEW_TOKENS
+from rewardcli.services.prepare.config import flag_of
 
 _STEPS = 64  # in a round, where neither --steps nor --minutes says
 _RATE_TIMES_WIDTH = 0.025
@@ -42,7 +43,7 @@ class TuneSettings:
             is_number = isinstance(value, Real) and math.isfinite(value)
             if not (is_number and (value > 0 or (may_be_zero and value == 0))):
                 raise ConfigurationError(
-                    f"--{name.replace('_', '-')} cannot be {value!r}.",
+                    f"{flag_of(name)} cannot be {value!r}.",
                     f"Give a number {'from 0 up' if may_be_zero else 'above 0'}.",
                 )
 
