@@ -1,6 +1,7 @@
 """What `tune` hands back: a better model, or else the base model."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from helpers import snapshot, write_bins, write_meta
 import rewardcli
 from rewardcli.models.loading import open_base_model
 from rewardcli.policy import referee, rounds
+from rewardcli.quality.estimates import Estimate
 from rewardcli.services.demo import lay_out
 
 FAST = {"learning_rate": 3e-3, "batch_tokens": 256}
@@ -88,6 +90,29 @@ def test_a_worse_model_that_gets_past_the_checks_is_not_handed_back(
     ).stdout
     assert "Nothing beat the base model. Round 1 led" in shown and "is 'worse'" in shown
     assert "holds the base model's weights" in shown and is_same(tmp_path, good)
+
+
+def test_half_of_a_round_is_kept_if_the_whole_only_costs_validation_loss(
+    cli, words, weak, tmp_path, monkeypatch
+):
+    def measure(self, weights, stream=0, real=referee.Referee.measure):
+        measured = real(self, weights, stream)
+        if stream != 1:  # only the best round, on the validation split
+            return measured
+        whole.extend(weights)
+        bits = tuple(estimate - Estimate.exact(-5) for estimate in measured.loss.bits)
+        return replace(measured, loss=replace(measured.loss, bits=bits))
+
+    whole = []
+    monkeypatch.setattr(referee.Referee, "measure", measure)
+    words_of = ["tune", "--model", weak, "--data", words.data, "--output-dir", tmp_path]
+    words_of += ["--rounds=2", "--reward-weight=0", "--learning-rate=3e-3", "--batch-tokens=256"]
+    assert "holds the weights halfway between" in cli(*words_of).stdout
+    result = cli(*words_of, "--json").json
+    assert (result["verdict"], result["kept_round"], result["kept_share"]) == ("better", 2, 0.5)
+    assert [model["verdict"] for model in result["comparison"]["models"][1:]] == ["worse", "better"]
+    base, written = (open_base_model(path).trainable().snapshot() for path in (weak, tmp_path))
+    torch.testing.assert_close(written, [(a + b) / 2 for a, b in zip(base, whole, strict=True)])
 
 
 def test_a_bad_round_goes_back_to_the_best_one_and_not_to_the_base(

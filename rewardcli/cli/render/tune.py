@@ -40,6 +40,11 @@ def show_tuning(out: Output, result: TuneResult) -> None:
     if result.kept_round:
         verdict = Text.assemble(("Better.", "bold green"), " ", plain(result.reason))
         written = f"{result.output_dir} holds the weights of round {result.kept_round}."
+        if result.kept_share < 1:
+            written = (
+                f"Round {result.kept_round} raised the validation loss, so {result.output_dir} "
+                "holds the weights halfway between it and the base model."
+            )
     else:
         verdict = Text.assemble(("Nothing beat the base model.", "bold yellow"), " ")
         verdict.append(plain(result.reason))

@@ -17,11 +17,12 @@ from rewardcli.errors import ConfigurationError, ModelError
 from rewardcli.files import StrPath
 from rewardcli.metrics import check_tensorboard, logging_to
 from rewardcli.models.runtime import is_out_of_memory, pick_device, using_threads
+from rewardcli.models.trainable import Weights
 from rewardcli.policy.ranks import Ranks, joining
 from rewardcli.policy.rounds import Allowance, Round, Tuning, values_of
 from rewardcli.progress import Progress, silent
 from rewardcli.quality.estimates import GROUPS
-from rewardcli.quality.verdict import Baseline, Outcome
+from rewardcli.quality.verdict import LOSS, Baseline, Outcome, decide
 from rewardcli.services.compare import Comparison, comparison_of
 from rewardcli.services.compare_inputs import config_of
 from rewardcli.services.prepare.config import RewardDataConfig, arguments_of
@@ -51,13 +52,15 @@ class TuneResult:
     reason: str
     kept_round: int
     """The round whose weights were written. 0 is the base model."""
+    kept_share: float = 1.0
+    """Of that round's change to the base model's weights: all of it, or half."""
     best_round: int
     """The round that led on the held-out text."""
     rounds: tuple[Round, ...]
     base_measures: dict[str, float]
     """On the held-out text, as those of the rounds are."""
     comparison: Comparison
-    """The base model and the best round, if there was one, on the validation split."""
+    """On the validation split: the base model, any best round, and half of it if that was tried."""
     generate_flags: tuple[str, ...]
     """With these, `generate` decodes as the model was tuned to."""
     seconds: float
@@ -219,18 +222,19 @@ class _Run:
         )
 
     def _verdict_seconds(self, tuning: Tuning) -> float:
-        """For each prompt: the baseline, the tuned model, and one more point of the curve."""
-        more = 1 if self._job.sampling.is_greedy else 2
+        """For each prompt: the baseline, the best round, its half, and a point of the curve."""
+        more = 2 if self._job.sampling.is_greedy else 3
         return (tuning.baseline_seconds + more * tuning.check_seconds) / len(self._job.checked)
 
     def _finish(self, tuning: Tuning, folder: Path, resumed: int) -> TuneResult:
         assert self._out and tuning.baseline
         job, best = self._job, tuning.best_round
-        comparison = self._compare(tuning)
+        comparison, weights = self._compare(tuning)
         candidate = comparison.models[-1]
         is_better = candidate.verdict == "better"
         reason = str(candidate.reason)
         if not is_better:
+            candidate = comparison.models[min(1, best)]
             reason = "No round beat the base model on the held-out text."
             if best:
                 reason = (
@@ -251,6 +255,7 @@ class _Run:
             verdict="better" if is_better else "same",
             reason=reason,
             kept_round=best if is_better else 0,
+            kept_share=0.5 if is_better and weights is not tuning.best else 1.0,
             best_round=best,
             rounds=tuple(tuning.rounds),
             base_measures=values_of(tuning.baseline.base),
@@ -262,25 +267,34 @@ class _Run:
             notes=comparison.notes,
         )
         self._progress("Writing the model", 0, 0)
-        self._parts.network.assign(tuning.best if is_better else tuning.base)
+        self._parts.network.assign(weights if is_better else tuning.base)
         self._out.publish(self._write_model, _RESULT.dump_python(result, mode="json"))
         return result
 
-    def _compare(self, tuning: Tuning) -> Comparison:
-        """As `compare` would, on as many of its prompts as there is time for."""
+    def _compare(self, tuning: Tuning) -> tuple[Comparison, Weights]:
+        """As `compare` would, on as many prompts as there is time for. Also the last weights tried.
+
+        The checks can only guess at the loss on unseen text. If that is the best round's one fault,
+        the weights halfway back to the base model's are tried too.
+        """
         job, passages = self._job, self._job.validation
         left = self._budget - self._clock() - self._writing
         count = int(np.clip(left / self._verdict_seconds(tuning), GROUPS, len(passages)))
         passages = passages.spread(count)
         referee = self._parts.referee(passages, job.source.splits["train"])
-        names, others = [job.model.name], []
+        names, others, weights = [job.model.name], [], tuning.best
         if tuning.best_round:
             names.append(f"round {tuning.best_round}")
             others.append(referee.measure(tuning.best, stream=1))
             baseline = referee.baseline(tuning.base, others)
+            changes = decide(others[0], baseline).changes
+            if [name for name in changes if changes[name] == "worse"] == [LOSS]:
+                weights = [(a + b) / 2 for a, b in zip(tuning.base, tuning.best, strict=True)]
+                names.append(f"half of round {tuning.best_round}")
+                others.append(referee.measure(weights, stream=2))
         else:
             baseline = Baseline(referee.trial.corpus, referee.measure(tuning.base), 0.0, {})
-        return comparison_of(
+        comparison = comparison_of(
             referee.trial,
             baseline,
             list(zip(names, [baseline.base, *others], strict=True)),
@@ -289,6 +303,7 @@ class _Run:
             job.judge,
             _SHOWN,
         )
+        return comparison, weights
 
 
 def _generate_flags(job: Job) -> tuple[str, ...]:
