@@ -124,7 +124,7 @@ def main():
 
     def course(result):
         steps = sum(finished.steps for finished in result.rounds)
-        kept = f"{'half of ' * (result.kept_share < 1)}round {result.kept_round}"
+        kept = f"{result.kept_share:.0%} of round {result.kept_round}"
         return f"{result.seconds / 60:.1f} min, {steps:,} steps, kept {kept}"
 
     print(f"{len(job.validation):,} prompts, {torch.get_num_threads()} threads")

@@ -92,7 +92,7 @@ def test_a_worse_model_that_gets_past_the_checks_is_not_handed_back(
     assert "holds the base model's weights" in shown and is_same(tmp_path, good)
 
 
-def test_half_of_a_round_is_kept_if_the_whole_only_costs_validation_loss(
+def test_most_of_a_round_is_kept_if_the_whole_only_costs_validation_loss(
     cli, words, weak, tmp_path, monkeypatch
 ):
     def measure(self, weights, stream=0, real=referee.Referee.measure):
@@ -107,12 +107,13 @@ def test_half_of_a_round_is_kept_if_the_whole_only_costs_validation_loss(
     monkeypatch.setattr(referee.Referee, "measure", measure)
     words_of = ["tune", "--model", weak, "--data", words.data, "--output-dir", tmp_path]
     words_of += ["--rounds=2", "--reward-weight=0", "--learning-rate=3e-3", "--batch-tokens=256"]
-    assert "holds the weights halfway between" in cli(*words_of).stdout
+    assert "holds 85% of its change" in cli(*words_of).stdout
     result = cli(*words_of, "--json").json
-    assert (result["verdict"], result["kept_round"], result["kept_share"]) == ("better", 2, 0.5)
+    assert (result["verdict"], result["kept_round"], result["kept_share"]) == ("better", 2, 0.85)
     assert [model["verdict"] for model in result["comparison"]["models"][1:]] == ["worse", "better"]
     base, written = (open_base_model(path).trainable().snapshot() for path in (weak, tmp_path))
-    torch.testing.assert_close(written, [(a + b) / 2 for a, b in zip(base, whole, strict=True)])
+    expected = [0.15 * a + 0.85 * b for a, b in zip(base, whole, strict=True)]
+    torch.testing.assert_close(written, expected)
 
 
 def test_a_bad_round_goes_back_to_the_best_one_and_not_to_the_base(

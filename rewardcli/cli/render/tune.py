@@ -43,7 +43,7 @@ def show_tuning(out: Output, result: TuneResult) -> None:
         if result.kept_share < 1:
             written = (
                 f"Round {result.kept_round} raised the validation loss, so {result.output_dir} "
-                "holds the weights halfway between it and the base model."
+                f"holds {result.kept_share:.0%} of its change to the base model's weights."
             )
     else:
         verdict = Text.assemble(("Nothing beat the base model.", "bold yellow"), " ")

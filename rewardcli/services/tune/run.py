@@ -36,6 +36,7 @@ _VERDICT_SHARE = 0.12  # of --minutes, unless the fewest prompts take longer
 _SLACK_SHARE, _SLACK_SECONDS = 0.02, 3  # for starting Python, and for estimates that fall short
 _LEAST_ROUND = 5  # times as long as its check
 _SHOWN = 3
+_MOST_OF_A_ROUND = 0.85  # the loss rises mostly in the last stretch, and the gains come earlier
 _DECODING = (
     *("temperature", "top_k", "top_p", "bos", "chat_template"),
     *("tokenization", "tokenizer_path", "tokenizer_options"),
@@ -53,14 +54,14 @@ class TuneResult:
     kept_round: int
     """The round whose weights were written. 0 is the base model."""
     kept_share: float = 1.0
-    """Of that round's change to the base model's weights: all of it, or half."""
+    """Of that round's change to the base model's weights."""
     best_round: int
     """The round that led on the held-out text."""
     rounds: tuple[Round, ...]
     base_measures: dict[str, float]
     """On the held-out text, as those of the rounds are."""
     comparison: Comparison
-    """On the validation split: the base model, any best round, and half of it if that was tried."""
+    """On the validation split: the base model, any best round, and most of it if that was tried."""
     generate_flags: tuple[str, ...]
     """With these, `generate` decodes as the model was tuned to."""
     seconds: float
@@ -222,7 +223,7 @@ class _Run:
         )
 
     def _verdict_seconds(self, tuning: Tuning) -> float:
-        """For each prompt: the baseline, the best round, its half, and a point of the curve."""
+        """For each prompt: the baseline, the best round, most of it, and a point of the curve."""
         more = 2 if self._job.sampling.is_greedy else 3
         return (tuning.baseline_seconds + more * tuning.check_seconds) / len(self._job.checked)
 
@@ -255,7 +256,7 @@ class _Run:
             verdict="better" if is_better else "same",
             reason=reason,
             kept_round=best if is_better else 0,
-            kept_share=0.5 if is_better and weights is not tuning.best else 1.0,
+            kept_share=_MOST_OF_A_ROUND if is_better and weights is not tuning.best else 1.0,
             best_round=best,
             rounds=tuple(tuning.rounds),
             base_measures=values_of(tuning.baseline.base),
@@ -275,7 +276,7 @@ class _Run:
         """As `compare` would, on as many prompts as there is time for. Also the last weights tried.
 
         The checks can only guess at the loss on unseen text. If that is the best round's one fault,
-        the weights halfway back to the base model's are tried too.
+        weights a little nearer the base model's are tried too.
         """
         job, passages = self._job, self._job.validation
         left = self._budget - self._clock() - self._writing
@@ -289,8 +290,9 @@ class _Run:
             baseline = referee.baseline(tuning.base, others)
             changes = decide(others[0], baseline).changes
             if [name for name in changes if changes[name] == "worse"] == [LOSS]:
-                weights = [(a + b) / 2 for a, b in zip(tuning.base, tuning.best, strict=True)]
-                names.append(f"half of round {tuning.best_round}")
+                pairs = zip(tuning.base, tuning.best, strict=True)
+                weights = [base.lerp(best, _MOST_OF_A_ROUND) for base, best in pairs]
+                names.append(f"{_MOST_OF_A_ROUND:.0%} of round {tuning.best_round}")
                 others.append(referee.measure(weights, stream=2))
         else:
             baseline = Baseline(referee.trial.corpus, referee.measure(tuning.base), 0.0, {})
