@@ -9,7 +9,7 @@ from rewardcli.models.trainable import Trainable, Weights
 from rewardcli.quality.estimates import Estimate
 from rewardcli.quality.passages import Passages
 from rewardcli.quality.trial import Entrant, Trial
-from rewardcli.quality.verdict import Baseline, Measured, Verdict, decide, lead
+from rewardcli.quality.verdict import Baseline, Measured, Verdict, decide, has_doubts, lead
 
 _FORGETTING = 0.2  # of what the base model gains by having seen the text
 
@@ -21,11 +21,16 @@ class Standing:
     """What the verdict and the lead are of."""
     verdict: Verdict
     lead: float
+    has_doubts: bool
 
     @property
-    def rank(self) -> tuple[bool, float]:
-        """A clear gain comes before any other. The base model's rank is (False, 0)."""
-        return self.verdict.outcome == "better", self.lead
+    def rank(self) -> tuple[int, float]:
+        """A clear gain comes before any other. The base model's rank is (0, 0).
+
+        The final verdict has more prompts than a check, and refuses a fault whatever the lead.
+        """
+        level = (1 if self.has_doubts else 2) if self.verdict.outcome == "better" else 0
+        return level, self.lead
 
 
 @dataclass
@@ -56,7 +61,8 @@ class Referee:
     def standing(self, weights: Weights, baseline: Baseline) -> Standing:
         measured = self.measure(weights)
         excused = self._excused(measured, baseline.base)
-        return Standing(measured, excused, decide(excused, baseline), lead(excused, baseline))
+        verdict, doubts = decide(excused, baseline), has_doubts(excused, baseline)
+        return Standing(measured, excused, verdict, lead(excused, baseline), doubts)
 
     def _entrant(self, stream: int = 0) -> Entrant:
         return Entrant("the model", self.generator, self.passages, stream)

@@ -200,7 +200,7 @@ class Tuning:
         outcome = "continued"
         if has_fallen(standing, best, self.baseline):
             outcome = "undone"
-        elif standing.rank > (best.rank if best else (False, 0)):
+        elif standing.rank > (best.rank if best else (0, 0)):
             outcome, self._best_standing = "best", standing
         return {
             "weights_sha256": sha256_of(weights),

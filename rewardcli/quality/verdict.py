@@ -130,6 +130,12 @@ def lead(model: Measured, baseline: Baseline) -> float:
     return sum(test.gain(name, ours, theirs[name]).value for name, ours in model.estimates.items())
 
 
+def has_doubts(model: Measured, baseline: Baseline) -> bool:
+    """Whether some measure would be clearly worse, if four times the prompts showed the same."""
+    test = _Test(baseline.corpus.estimates, errors_for(_FALSE_ALARM_RATE / len(MEASURES)) / 2)
+    return "worse" in test(model.estimates, baseline.base.estimates).values()
+
+
 def decide(model: Measured, baseline: Baseline, comparisons: int = 1) -> Verdict:
     """`comparisons` is how many models are judged in all, since each is a chance to be fooled."""
     errors = errors_for(_FALSE_ALARM_RATE / (len(MEASURES) * comparisons))

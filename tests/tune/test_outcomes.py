@@ -12,7 +12,7 @@ from helpers import snapshot, write_bins, write_meta
 import rewardcli
 from rewardcli.models.loading import open_base_model
 from rewardcli.policy import referee, rounds
-from rewardcli.quality.estimates import Estimate
+from rewardcli.quality.estimates import GROUPS, Estimate
 from rewardcli.services.demo import lay_out
 
 FAST = {"learning_rate": 3e-3, "batch_tokens": 256}
@@ -114,6 +114,27 @@ def test_most_of_a_round_is_kept_if_the_whole_only_costs_validation_loss(
     base, written = (open_base_model(path).trainable().snapshot() for path in (weak, tmp_path))
     expected = [0.15 * a + 0.85 * b for a, b in zip(base, whole, strict=True)]
     torch.testing.assert_close(written, expected)
+
+
+@pytest.mark.parametrize(("errors", "kept"), [(1, 2), (2, 1)])
+def test_a_fault_that_more_prompts_would_confirm_outweighs_a_larger_lead(
+    words, weak, tmp_path, monkeypatch, errors, kept
+):
+    def standing(self, weights, baseline, real=referee.Referee.standing):
+        checks.append(measured := self.measure(weights))
+        if len(checks) == 2:  # two margins more than the base model, with that many errors
+            noise = np.resize([1, -1], GROUPS) * 0.02 / errors / (GROUPS - 1) ** 0.5
+            base = baseline.base.estimates["copied"].values
+            measured.samples.estimates["copied"] = Estimate(base + 0.02 + np.append(0, noise))
+        with monkeypatch.context() as patch:
+            patch.setattr(self, "measure", lambda _: measured)
+            return real(self, weights, baseline)
+
+    checks = []
+    monkeypatch.setattr(referee.Referee, "standing", standing)
+    result = rewardcli.tune(weak, words.data, tmp_path, rounds=2, reward_weight=0, **FAST)
+    assert [finished.verdict for finished in result.rounds] == ["better", "better"]
+    assert result.kept_round == kept
 
 
 def test_a_bad_round_goes_back_to_the_best_one_and_not_to_the_base(
