@@ -2,9 +2,12 @@
 
 A sampled token with log-odds e of being natural is written exp(-e) times as often as the corpus
 would have it, so a share 1 - exp(e) of its uses is surplus. That share weighs its unlikelihood,
--log(1 - p). Dividing by the chance that the sampler gave the token makes this one estimate for any
-sampling flags: under greedy decoding the chance is 1, and at temperature 1 it is p, which gives
-the policy gradient of the surplus.
+-log(1 - p). Dividing by the chance that the sampler gave the token makes this one estimate at any
+temperature; at 1, it gives the policy gradient of the surplus.
+
+Greedy decoding writes the likeliest token however small its p, where the unlikelihood has almost no
+gradient. A model would retreat to such places ("The first of the"). So p is then the token's share
+among its nearest rivals.
 """
 
 import math
@@ -26,6 +29,7 @@ from rewardcli.quality.check import Array
 _WARM_UP_STEPS = 10
 _LEAST_SURPLUS = 0.02  # a token with less is not worth a row of logits
 _MOST_IMPORTANCE = 5.0
+_GREEDY_RIVALS = 4
 
 
 @dataclass(frozen=True)
@@ -101,8 +105,10 @@ class Learner:
 
     def _unlikelihood(self, logits: Tensor, batch: "_Batch") -> Tensor:
         targets = batch.targets[:, None]
-        # The log-odds of the token against all others, whose softplus is -log(1 - p).
-        odds = logits.gather(1, targets)[:, 0] - logits.scatter(1, targets, -math.inf).logsumexp(1)
+        rivals = logits.scatter(1, targets, -math.inf)
+        if self._sampling.is_greedy:
+            rivals = rivals.topk(min(_GREEDY_RIVALS, rivals.shape[1])).values
+        odds = logits.gather(1, targets)[:, 0] - rivals.logsumexp(1)  # its softplus is -log(1 - p)
         weights = batch.weights
         if not self._sampling.is_greedy and len(logits):
             with torch.no_grad():  # the model has moved since, so the sampler may now rule it out

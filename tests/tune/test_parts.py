@@ -35,7 +35,7 @@ def learner_of(gpt, bos=None, **sampling):
     return learner
 
 
-@pytest.mark.parametrize("temperature", [0, 0.9, 1.0, 1.2])
+@pytest.mark.parametrize("temperature", [0.9, 1.0, 1.2])
 def test_samples_estimate_the_same_unlikelihood_at_any_temperature(temperature):
     gpt, surplus = random_gpt(5), np.array([0.5, 0.1, 0.9, 0.3, 0.7])
     logits = gpt(torch.tensor([[1, 2]]))[0, -1]
@@ -47,6 +47,20 @@ def test_samples_estimate_the_same_unlikelihood_at_any_temperature(temperature):
     figures = learner_of(gpt, temperature=temperature).step(natural, flagged, 0, 1)
     exact = (-torch.log1p(-logits.softmax(-1)).numpy() * surplus)[chances > 0].sum()
     assert figures["unlikelihood"] == pytest.approx(exact, rel=0.02)
+
+
+@pytest.mark.parametrize("vocab", [3, 300])
+def test_a_greedy_token_is_weighed_against_its_nearest_rivals_however_unlikely_it_is(vocab):
+    gpt = random_gpt(vocab)
+    top = gpt(torch.tensor([[1, 2]]))[0, -1].topk(min(5, vocab))
+    ids = np.array([[1, 2, int(top.indices[0])]])
+    sampling = Sampling(vocab_size=vocab, temperature=0)
+    learner = Learner(Trainable.of_transformer(gpt), sampling, None, Ranks())
+    learner.begin_round()
+    flagged = Flagged(ids, np.array([[0, 0, 0.5]]), 1)
+    figures = learner.step(NaturalRows(ids, np.array([3])), flagged, 0, 1)
+    exact = -0.5 * torch.log1p(-top.values.softmax(0)[0])
+    assert figures["unlikelihood"] == pytest.approx(float(exact), rel=1e-4)
 
 
 @pytest.mark.parametrize("bos", [None, 4])
