@@ -30,6 +30,7 @@ from rewardcli.services.prepare.opening import load_for, open_given_model
 from rewardcli.services.prepare.validation import given_corpus
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.debug import for_display
+from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.meta import claim_of_size
 from rewardcli.tokenization.registry import restore
 
@@ -52,6 +53,8 @@ class Source:
     """The corpus in the base model's ids, and the remarks that are gathered along the way."""
 
     corpus: Corpus
+    info: TokenizationInfo
+    """What was detected, with the file that named it."""
     tokenizer: BaseTokenizer
     splits: dict[str, TokenSequence]
     rows: LoadedRows | None
@@ -121,7 +124,8 @@ def load_source(
         raise InputError(f"The training split of {corpus} is empty.", "Raise --train-split.")
     tokenizer, note = for_display(loaded.detection.info)
     warnings = [*loaded.warnings, *(f"{text}." for text in loaded.detection.contradictions)]
-    return Source(corpus, tokenizer, splits, rows, warnings, [*loaded.notes, *filter(None, [note])])
+    notes = [*loaded.notes, *filter(None, [note])]
+    return Source(corpus, loaded.detection.info, tokenizer, splits, rows, warnings, notes)
 
 
 def tokenizer_of(model: LanguageModel, source: Source, is_judge: bool = False) -> BaseTokenizer:

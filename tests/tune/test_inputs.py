@@ -122,8 +122,22 @@ def test_the_suggested_command_decodes_as_the_model_was_tuned(cli, words, tmp_pa
     (text := tmp_path / "corpus.txt").write_text(text_of(20_000, 5))
     settings = SHORT | {"steps": 1, "top_k": 5, "bos": False, "tokenizer_path": tokenizer}
     flags = rewardcli.tune(base, text, tmp_path / "out", **settings).generate_flags
-    assert {"--top-k", "5", "--no-bos", "--tokenizer-path", tokenizer} == set(flags)
+    assert {"--top-k", "5", "--no-bos", "--tokenizer-path", tokenizer} <= set(flags)
     assert cli("generate", "--model", tmp_path / "out", *flags, "--prompt", "a", "--json").json
+
+
+@pytest.mark.parametrize("is_text", [False, True])
+def test_the_suggested_command_names_a_tokenizer_that_came_with_the_corpus(
+    cli, words, weak, tmp_path, quick_reward, is_text
+):
+    base = shutil.copy(weak, tmp_path)  # away from its data folder
+    (text := tmp_path / "corpus.txt").write_text(text_of(20_000, 5))
+    data, flags = (text, {"meta_path": words.data / "meta.pkl"}) if is_text else (words.data, {})
+    result = rewardcli.tune(base, data, tmp_path / "out", **SHORT | {"steps": 1}, **flags)
+    generate = "generate", "--model", tmp_path / "out", "--prompt", "a", "--json"
+    assert "Nothing names the tokenizer" in cli(*generate, status=1).json["error"]["message"]
+    (sample,) = cli(*generate, *result.generate_flags).json["samples"]
+    assert sample["text"] == "".join(ALPHABET[i] for i in sample["ids"])
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])

@@ -97,7 +97,7 @@ class Making:
         is_plain = identity.rows is not None and identity.rows.kind == "answers"
         is_checkpoint = identity.model.name.endswith(".pt")  # which never names a BOS token
         return InputsRecord(
-            **_tokenizer_flags(identity.tokenization, self.corpus),
+            **tokenizer_flags(identity.tokenization, self.corpus),
             chat_template=NO_TEMPLATE if is_plain else None,
             block_size=identity.settings.block_size,
             bos=None if is_checkpoint and not has_bos else has_bos,
@@ -127,14 +127,16 @@ def _as_text(value: Any) -> str:
     return json.dumps(value) if isinstance(value, list | tuple | dict) else str(value)
 
 
-def _tokenizer_flags(info: TokenizationInfo, corpus: CorpusRecord) -> dict[str, Any]:
+def tokenizer_flags(info: TokenizationInfo, corpus: CorpusRecord | None = None) -> dict[str, Any]:
+    """The settings that name this tokenizer. A meta file beside `corpus` needs no naming."""
     options = {key: value for key, value in info.options.items() if value is not None}
     path = options.pop("path", None)
     if info.meta_path is None:
         flags = {"tokenization": info.method, "tokenizer_path": path and str(path)}
     else:
         options.pop("vocabulary", None)  # The meta file holds it.
-        is_beside = any(Path(s.path).parent == Path(info.meta_path).parent for s in corpus.sources)
+        folders = [Path(source.path).parent for source in corpus.sources] if corpus else []
+        is_beside = Path(info.meta_path).parent in folders
         flags = {"meta_path": None if is_beside else info.meta_path}
     return flags | {"tokenizer_options": {key: _as_text(value) for key, value in options.items()}}
 

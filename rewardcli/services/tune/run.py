@@ -26,6 +26,7 @@ from rewardcli.quality.verdict import LOSS, Baseline, Outcome, decide
 from rewardcli.services.compare import Comparison, comparison_of
 from rewardcli.services.compare_inputs import config_of
 from rewardcli.services.prepare.config import RewardDataConfig, arguments_of
+from rewardcli.services.prepare.recorded import tokenizer_flags
 from rewardcli.services.tune.folder import Saved, TuneFolder, claiming
 from rewardcli.services.tune.job import Job, open_job
 from rewardcli.services.tune.parts import Parts
@@ -310,8 +311,9 @@ class _Run:
 
 def _generate_flags(job: Job) -> tuple[str, ...]:
     given = {name: getattr(job.config, name) for name in _DECODING}
-    config = RewardDataConfig(meta_path=job.source.tokenizer.info().meta_path, **given)
-    words = arguments_of(config)[1:]
+    if job.source.info.meta_path or not job.model.tokenizer():  # generate has no corpus to ask
+        given |= tokenizer_flags(job.source.info)
+    words = arguments_of(RewardDataConfig(**given))[1:]
     return tuple(f"{word:g}" if isinstance(word, float) else str(word) for word in words)
 
 
