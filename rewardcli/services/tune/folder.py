@@ -47,10 +47,11 @@ class TuneFolder:
             self.finished = record["result"]
         elif not overwrite and not (self._run and self._run["identity"] == identity):
             begun = self._run if self._run and self._run["rounds"] else None
-            for old, what in ((record, "a tuned model"), (begun, "an unfinished run")):
+            found = (record, "already holds a tuned model"), (begun, "holds an unfinished run")
+            for old, state in found:
                 if old:
                     raise OutputError(
-                        f"{folder} already holds {what}, {_difference(old['identity'], identity)}.",
+                        f"{folder} {state}, {_difference(old['identity'], identity)}.",
                         "Add --overwrite to replace it, or choose another --output-dir.",
                     )
         # An earlier result keeps its own log until it is replaced.
