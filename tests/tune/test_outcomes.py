@@ -175,7 +175,7 @@ def test_forgetting_text_that_was_known_by_heart_does_not_undo_a_round(
     assert first_round("strict") == "undone"
 
 
-@pytest.mark.parametrize("minutes, step_seconds", [(2, 0.3), (10, 5), (1, 0.05), (0.2, 1)])
+@pytest.mark.parametrize("minutes, step_seconds", [(2, 0.3), (10, 5), (1, 0.05), (0.2, 1), (3, 20)])
 def test_minutes_bound_the_whole_run(words, weak, tmp_path, monkeypatch, minutes, step_seconds):
     """On a clock that only steps and measurements move."""
     now = [0.0]
@@ -199,6 +199,9 @@ def test_minutes_bound_the_whole_run(words, weak, tmp_path, monkeypatch, minutes
     assert result.seconds == now[0] <= 60 * minutes
     if minutes < 1:
         assert not result.rounds and "left no time for a round" in result.warnings[-1]
+    elif step_seconds > 10:
+        assert result.rounds and "left too little time to learn" in result.warnings[-1]
     else:
+        assert not any("--minutes" in warning for warning in result.warnings)
         assert now[0] > 0.85 * 60 * minutes
         assert sum(r.steps for r in result.rounds) * step_seconds > 0.45 * 60 * minutes

@@ -16,8 +16,9 @@ _SHARES = ("distinct_words", "repetition", "detector")
 
 def show_round(out: Output, bar: Bar, finished: Round) -> None:
     bar.clear()
+    steps = f"{finished.steps:,} step{'s' * (finished.steps != 1)}"
     line = Text.assemble(
-        f"Round {finished.number} ({finished.steps:,} steps, {duration(finished.seconds)}): ",
+        f"Round {finished.number} ({steps}, {duration(finished.seconds)}): ",
         (finished.verdict, STYLES[finished.verdict]),
         f" against the base model; {_OUTCOMES[finished.outcome]}.",
     )

@@ -19,7 +19,7 @@ from rewardcli.metrics import check_tensorboard, logging_to
 from rewardcli.models.runtime import is_out_of_memory, pick_device, using_threads
 from rewardcli.models.trainable import Weights
 from rewardcli.policy.ranks import Ranks, joining
-from rewardcli.policy.rounds import Allowance, Round, Tuning, values_of
+from rewardcli.policy.rounds import LOT_STEPS, Allowance, Round, Tuning, values_of
 from rewardcli.progress import Progress, silent
 from rewardcli.quality.estimates import GROUPS
 from rewardcli.quality.verdict import LOSS, Baseline, Outcome, decide
@@ -246,8 +246,10 @@ class _Run:
         warnings = [*comparison.warnings, *self._out.warnings]
         if not tuning.rounds:
             reason = "No round was run."
+        if job.settings.minutes and tuning.steps < min(LOT_STEPS, job.settings.steps or LOT_STEPS):
+            room = "left too little time to learn" if tuning.rounds else "left no time for a round"
             warnings.append(
-                f"--minutes {job.settings.minutes:g} left no time for a round after the checks. "
+                f"--minutes {job.settings.minutes:g} {room} after the checks. "
                 "Allow more time, or lower --max-tokens."
             )
         result = TuneResult(
