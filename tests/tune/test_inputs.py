@@ -122,7 +122,7 @@ def test_the_suggested_command_decodes_as_the_model_was_tuned(cli, words, tmp_pa
     (text := tmp_path / "corpus.txt").write_text(text_of(20_000, 5))
     settings = SHORT | {"steps": 1, "top_k": 5, "bos": False, "tokenizer_path": tokenizer}
     flags = rewardcli.tune(base, text, tmp_path / "out", **settings).generate_flags
-    assert {"--top-k", "5", "--no-bos", "--tokenizer-path", tokenizer} <= set(flags)
+    assert {"--top-k", "5", "--no-bos", "--tokenizer-path", tokenizer} == set(flags)
     assert cli("generate", "--model", tmp_path / "out", *flags, "--prompt", "a", "--json").json
 
 

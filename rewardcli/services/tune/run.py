@@ -313,7 +313,8 @@ class _Run:
 
 def _generate_flags(job: Job) -> tuple[str, ...]:
     given = {name: getattr(job.config, name) for name in _DECODING}
-    if job.source.info.meta_path or not job.model.tokenizer():  # generate has no corpus to ask
+    # generate has no corpus to ask, so it must be told of a tokenizer that came with one.
+    if job.source.info.meta_path or not (job.config.tokenizer_path or job.model.tokenizer()):
         given |= tokenizer_flags(job.source.info)
     words = arguments_of(RewardDataConfig(**given))[1:]
     return tuple(f"{word:g}" if isinstance(word, float) else str(word) for word in words)
