@@ -247,7 +247,8 @@ class MachineOptions(DeviceOptions):
         "auto",
         "WORD",
         "Run the model in this precision. auto is bfloat16 on a CUDA device that supports it, and "
-        "float32 elsewhere. With auto, prepare may keep the KV cache in float16 on the CPU.",
+        "float32 elsewhere. On the CPU, auto also uses 16-bit arithmetic where a "
+        "trial shows that it is harmless.",
         MACHINE,
         among=("auto", "float32", "bfloat16", "float16"),
     )

@@ -108,12 +108,20 @@ class RunRecord(StoredRecord):
     rows_per_batch: Annotated[int, Field(ge=1)]
     bos_id: Count | None = None
     """The id that the model saw before every sample. It is left out where there was none."""
+    products: str | None = None
+    """How the matrix products ran: "int16", or as `precision`, which is also what None means."""
     kv_cache: str | None = None
     """The precision of the KV cache. It is left out where that is `precision`."""
 
+    @property
+    def rounding(self) -> str:
+        """The 16-bit arithmetic that `--precision auto` chose on the CPU, in words."""
+        parts = ["int16 products"] * (self.products == "int16")
+        return " and ".join(parts + [f"a {self.kv_cache} KV cache"] * bool(self.kv_cache))
+
     @model_serializer(mode="wrap")
     def _without_absent(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        optional = "bos_id", "kv_cache"
+        optional = "bos_id", "products", "kv_cache"
         return {k: v for k, v in dump(self).items() if k not in optional or v is not None}
 
 

@@ -57,8 +57,8 @@ def provenance(dataset: Dataset, info: TokenizationInfo | None) -> dict[str, str
         facts["sampling"] = ", ".join([each, *named])
     if manifest and (run := manifest.run):
         facts["machine"] = f"{run.device}, {run.precision}, {run.kernel}"
-        if run.kv_cache:
-            facts["machine"] += f", {run.kv_cache} KV cache"
+        if run.rounding:
+            facts["machine"] += f", with {run.rounding}"
         if manifest.model and manifest.model.server:
             facts["machine"] = "a server, so the samples cannot be reproduced byte for byte"
         if run.bos_id is not None and "sampling" in facts:

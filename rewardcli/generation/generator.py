@@ -1,7 +1,7 @@
 """Continues prompts with a model. It knows only ids, and its randomness comes with each request."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -15,6 +15,7 @@ from rewardcli.generation.draw import Sampling, logit_copies
 from rewardcli.generation.reading import passages_of, read_in_batches
 from rewardcli.generation.request import Integers, Request, TokenIds
 from rewardcli.models.decoders.base import ATTENTION, Decoder
+from rewardcli.models.decoders.trial import fastest_decoder
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.runtime import BatchSize, free_memory, pick_runtime
 
@@ -215,7 +216,12 @@ def open_generator(
     precision: str = "auto",
     kernel: str = "auto",
     memory: int | None = None,
+    trial: Iterable[TokenIds] = (),
+    temperature: float = 1.0,
 ) -> Generator:
-    """A generator that suits a job in which the model reads or writes about `tokens` tokens."""
+    """A generator that suits a job in which the model reads or writes about `tokens` tokens.
+
+    `trial` is text like the job's. With it, "auto" may take 16-bit arithmetic on the CPU.
+    """
     runtime = pick_runtime(2 * model.parameters() * tokens, device, precision, kernel)
-    return Generator(model.decoder(runtime), memory=memory)
+    return Generator(fastest_decoder(model, runtime, trial, tokens, temperature), memory=memory)

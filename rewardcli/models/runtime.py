@@ -21,9 +21,11 @@ class Runtime:
     precision: str = "float32"
     kernel: str = "torch"
     """Either "torch" or, for the CPU kernels, "compiled"."""
+    products: str | None = None
     kv_cache: str | None = None
-    """The compiled kernels keep keys and values in "float16", or with "auto" may change to that
-    after `Decoder.try_half_cache`. With None, they are in the model's precision."""
+    """The compiled kernels use "int16" products and a "float16" cache where they can."""
+    may_round: bool = False
+    """Whether a trial may choose those two."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -52,7 +54,7 @@ def pick_runtime(
         )
     if kernel == "auto":
         kernel = "compiled" if plain.can_compile and flops >= _WORTH_COMPILING else "torch"
-    return replace(plain, kernel=kernel)
+    return replace(plain, kernel=kernel, may_round=precision == "auto" and kernel == "compiled")
 
 
 def pick_device(name: str, local_rank: int | None = None) -> torch.device:

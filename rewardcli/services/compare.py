@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, Protocol, cast, overload
 
@@ -11,6 +11,7 @@ from rewardcli.errors import TokenizationMismatchError
 from rewardcli.files import StrPath
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import BaseGenerator
+from rewardcli.generation.request import TokenIds
 from rewardcli.generation.server.model import ServedModel, generator_for
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.runtime import using_threads
@@ -29,6 +30,7 @@ from rewardcli.quality.verdict import (
     decide,
     is_share,
 )
+from rewardcli.reward.judge import Translation
 from rewardcli.reward.steering import CANDIDATES, Steering
 from rewardcli.reward.store import open_reward
 from rewardcli.services import inputs
@@ -146,9 +148,11 @@ def run(options: CompareOptions) -> Comparison:
     key = answer_key(check, source, passages[0]) if check else None
     tokens = runs * int((passages[0].cuts + passages[0].limits).sum())
 
-    def generator_of(model: LanguageModel) -> BaseGenerator:
+    def generator_of(
+        model: LanguageModel, rows: Iterable[TokenIds], temperature: float
+    ) -> BaseGenerator:
         progress(f"Loading {model.name}", 0, 0)
-        generator = generator_for(model, tokens, options)
+        generator = generator_for(model, tokens, options, rows, temperature)
         source.notes.extend(generator.notes)
         return generator
 
@@ -161,7 +165,9 @@ def run(options: CompareOptions) -> Comparison:
             theirs = tokenizer_of(judge_model, source, is_judge=True)
             plain = Sampling(vocab_size=theirs.vocab_size)
             source.warnings.extend(_check_server(judge_model, theirs, plain))
-            by_judge = judge_of(generator_of(judge_model), theirs, progress)
+            ours, rows = source.tokenizer, passages[0].rows
+            texts = rows if theirs is ours else (Translation(ours, theirs)(row)[0] for row in rows)
+            by_judge = judge_of(generator_of(judge_model, texts, 1.0), theirs, progress)
         trial = Trial(
             passages[0],
             source.splits["train"],
@@ -173,7 +179,8 @@ def run(options: CompareOptions) -> Comparison:
         )
 
         def entrant(i: int) -> Entrant:
-            return Entrant(models[i].name, generator_of(models[i]), passages[i], i)
+            generator = generator_of(models[i], passages[i].rows, sampling.temperature)
+            return Entrant(models[i].name, generator, passages[i], i)
 
         def matched(other: Entrant) -> Measured:
             found = trial.measure(other)

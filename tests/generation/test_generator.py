@@ -20,7 +20,7 @@ from rewardcli.generation.generator import Generator
 from rewardcli.generation.plan import SplitPlan, crossovers
 from rewardcli.generation.request import Request, uniforms
 from rewardcli.models.architecture import RotaryScaling
-from rewardcli.models.decoders.compiled.simd import HAS_FLOAT16
+from rewardcli.models.decoders.compiled.simd import HAS_FLOAT16, HAS_INT16
 from rewardcli.models.decoders.dense import gpt_decoder
 from rewardcli.models.runtime import Runtime
 
@@ -90,11 +90,16 @@ def test_the_llama_familys_tokens_follow_its_distribution(runtime, model):
 
 
 @pytest.mark.skipif(not HAS_FLOAT16, reason="this CPU cannot convert float16")
-@pytest.mark.parametrize("model", ["plain", "qwen"])
-def test_a_float16_cache_keeps_the_greedy_tokens_and_the_distribution(model):
+@pytest.mark.parametrize("model", ["plain", "padded", "qwen"])
+@pytest.mark.parametrize("rounding", [(None, "float16"), ("int16", None), ("int16", "float16")])
+def test_16_bit_arithmetic_keeps_the_greedy_tokens_and_the_distribution(model, rounding):
+    products, kv_cache = rounding
+    if products and not HAS_INT16:
+        pytest.skip("this CPU has no fast int16 products")
     gpt, greedy = random_gpt(**MODELS[model]), Sampling(vocab_size=65, temperature=0)
-    decoder = gpt_decoder(gpt, Runtime(device=CPU, kernel="compiled", kv_cache="float16"))
-    assert decoder.kv_cache == "float16"
+    runtime = Runtime(device=CPU, kernel="compiled", products=products, kv_cache=kv_cache)
+    decoder = gpt_decoder(gpt, runtime)
+    assert (decoder.products, decoder.kv_cache) == rounding
     requests = ragged_requests(40, 65, 16)
     written = [ids.tolist() for ids in Generator(decoder).generate(requests, greedy)]
     assert written == [naive_continuation(gpt, request, greedy) for request in requests]

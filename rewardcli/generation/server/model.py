@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from rewardcli.errors import InputError, ModelError, TokenizationMismatchError
 from rewardcli.files import StrPath, read_json_object
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import BaseGenerator, open_generator
-from rewardcli.generation.request import Request
+from rewardcli.generation.request import Request, TokenIds
 from rewardcli.generation.server.client import Client, Failed, Refused
 from rewardcli.generation.server.generator import ServerGenerator
 from rewardcli.generation.server.pool import Pool
@@ -231,9 +232,22 @@ def _settings_in(source: str, revision: str | None) -> _Settings:
     )
 
 
-def generator_for(model: LanguageModel, tokens: float, machine: MachineOptions) -> BaseGenerator:
+def generator_for(
+    model: LanguageModel,
+    tokens: float,
+    machine: MachineOptions,
+    trial: Iterable[TokenIds] = (),
+    temperature: float = 1.0,
+) -> BaseGenerator:
     """As `open_generator`, for a model that may be on a server."""
     if isinstance(model, ServedModel):
         return model.generator()
-    device, precision, kernel = machine.device, machine.precision, machine.kernel
-    return open_generator(model, tokens, device=device, precision=precision, kernel=kernel)
+    return open_generator(
+        model,
+        tokens,
+        device=machine.device,
+        precision=machine.precision,
+        kernel=machine.kernel,
+        trial=trial,
+        temperature=temperature,
+    )

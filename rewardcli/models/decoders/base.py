@@ -114,8 +114,9 @@ class Decoder(ABC):
     bos: int | None = None
     """The id that its caller must put before each sequence."""
     kernel = "torch"
+    products: str | None = None
     kv_cache: str | None = None
-    """The precision of its KV cache, if that is not the precision of the model."""
+    """The types of its matrix products and its KV cache, where they are not the model's."""
     is_batch_invariant = False
     """Whether a row's logits are the same, bit for bit, in any batch."""
     notes: tuple[str, ...] = ()
@@ -125,9 +126,6 @@ class Decoder(ABC):
     def chunk_tokens(self) -> int:
         """The most positions in one chunk of logits from `read`: 32 MB, or 256 MB on a GPU."""
         return max(1, (1 << (23 if self.device.type == "cpu" else 26)) // self.vocab_size)
-
-    def try_half_cache(self, sequences: Sequence[Indices], temperature: float) -> None:  # noqa: B027
-        """Change to a float16 KV cache if it has one, and if these sequences show it harmless."""
 
     @abstractmethod
     def read(self, passages: Sequence[Passage]) -> Iterator[Tensor]:

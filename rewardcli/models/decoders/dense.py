@@ -150,7 +150,7 @@ def gpt_decoder(gpt: Transformer, runtime: Runtime) -> Decoder:
         try:
             from rewardcli.models.decoders.compiled.decoder import CompiledDecoder  # slow to import
 
-            compiled = CompiledDecoder(gpt, runtime.kv_cache)
+            compiled = CompiledDecoder(gpt, runtime)
             compiled.compile()
             return compiled
         except Exception as error:  # numba and LLVM fail in many ways, and torch can always do it

@@ -38,7 +38,8 @@ def hf_decoder(name: str, model: Any, runtime: Runtime, context: int | None) -> 
         try:
             uncached.vocab_size = forward.plain(torch.zeros(1, dtype=torch.long)).shape[-1]
             uncached.context = context
-            check = _SelfCheck(forward.plain, uncached, is_half=runtime.precision != "float32")
+            is_half = runtime.precision != "float32" or bool(forward.products)
+            check = _SelfCheck(forward.plain, uncached, is_half)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -47,6 +48,7 @@ def hf_decoder(name: str, model: Any, runtime: Runtime, context: int | None) -> 
         for decoder in [*_cached_decoders(forward, runtime.device), uncached]:
             decoder.vocab_size, decoder.context = uncached.vocab_size, context
             decoder.kernel, decoder.notes = forward.kernel, forward.notes
+            decoder.products = forward.products
             if decoder is uncached:
                 decoder.notes += (
                     f"In transformers, the cached step of {name} {fault}. It is run without a "
@@ -95,7 +97,7 @@ class _Forward:
         layers = getattr(config, "num_hidden_layers", 32)
         self.token_bytes: int = 8 * layers * getattr(config, "hidden_size", 4096)
         self.notes: tuple[str, ...] = ()
-        self._pack()
+        self._pack(runtime.products)
 
     def __call__(self, ids: Tensor, cache: Any, **inputs: Tensor) -> tuple[Tensor, Any]:
         """The logits of the last position, and the cache after it."""
@@ -128,15 +130,16 @@ class _Forward:
         check_shapes(weights, {name: tuple(w.shape) for name, w in own.items()}, "the update")
         for name, weight in own.items():  # replaced, as other copies of the model share the old
             weight.data = weights[name].detach().to(weight.device, weight.dtype, copy=True)
-        self._pack()
+        self._pack(None)  # only the old weights were shown to suit int16
 
-    def _pack(self) -> None:
+    def _pack(self, products: str | None) -> None:
+        self.products = None
         if self.kernel != "compiled":
             return
         try:
             from rewardcli.models.decoders.compiled.modules import pack_linears
 
-            pack_linears(self._model)
+            self.products = pack_linears(self._model, products)
         except Exception as error:  # numba and LLVM fail in many ways, and torch can always do it
             self.kernel, self.notes = "torch", (kernel_failure(error),)
 

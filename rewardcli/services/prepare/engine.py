@@ -14,9 +14,10 @@ from rewardcli.generation.generator import Generator
 from rewardcli.generation.plan import RowPlan, requests_for, samples_of
 from rewardcli.generation.request import Integers, Request
 from rewardcli.models import runtime as runtimes
-from rewardcli.models.bos import after_bos
+from rewardcli.models.decoders.trial import LONGEST_TRIAL_ROW, TRIAL_TOKENS, fastest_decoder
 from rewardcli.models.runtime import Runtime
 from rewardcli.services.prepare.job import Job
+from rewardcli.tokenization.base import Ids
 from rewardcli.torchrun import is_one_of_several
 from rewardcli.units import parse_size
 
@@ -30,15 +31,14 @@ _GPU = {"usual": 1e14, "most": 2e15, "fewest": 1024, "plenty": 32768}
 _BATCH_SECONDS, _BUSY_ROWS = 45, 32
 _THREAD_FLOPS = {"compiled": 8e10, "torch": 4e10}  # a second
 _SAVE_SECONDS = 5.0  # between saves of the finished samples of a unit
-
-# The trial of a float16 KV cache reads one row's length of the corpus, within these limits. A job
-# must be this many times as long as the trial to earn its cost back.
-_FEWEST_TRIAL_TOKENS, _MOST_TRIAL_TOKENS = 256, 2048
-_JOB_TO_TRIAL = 64
+_NO_16_BITS = (
+    "This machine lacks the 16-bit arithmetic on record, so float32 is used. The samples follow "
+    "the same distribution, but their bytes may differ."
+)
 
 
 def pick_runtime(job: Job, local_rank: int, recorded: RunRecord | None = None) -> Runtime:
-    """A resumed run keeps its precision, kernel and KV cache, so that it writes the same bytes."""
+    """A resumed or repeated run keeps its arithmetic, so that it writes the same bytes."""
     if job.server:  # this process then runs no model
         return Runtime(device=torch.device("cpu"))
     config = job.config
@@ -47,23 +47,18 @@ def pick_runtime(job: Job, local_rank: int, recorded: RunRecord | None = None) -
     rank = local_rank if is_one_of_several() else None
     runtime = runtimes.pick_runtime(flops, config.device, precision, config.kernel, rank)
     if recorded and runtime.can_compile:
-        return replace(runtime, kernel=recorded.kernel, kv_cache=recorded.kv_cache)
-    is_long = job.expected_tokens >= _JOB_TO_TRIAL * _trial_tokens(job)
-    # Greedy sampling has no small errors: the least change near a tie gives another token.
-    if precision == "auto" and is_long and config.temperature > 0:
-        return replace(runtime, kv_cache="auto")
+        products = "int16" if recorded.products == "int16" else None
+        return replace(
+            runtime, kernel=recorded.kernel, products=products, kv_cache=recorded.kv_cache
+        )
     return runtime
 
 
-def _trial_tokens(job: Job) -> int:
-    return min(max(job.block_size, _FEWEST_TRIAL_TOKENS), _MOST_TRIAL_TOKENS)
-
-
-def _trial_sequences(job: Job) -> list[Integers]:
+def _trial_texts(job: Job) -> list[Ids]:
     """The start of the corpus, cut into rows. No flag that shapes the batches can change it."""
-    ids = job.tokens["train"].read(0, _trial_tokens(job)).astype(np.int64)
-    rows = np.split(ids, range(job.block_size, len(ids), job.block_size))
-    return [after_bos(row, job.model.bos)[: job.block_size] for row in rows]
+    size = min(job.block_size, LONGEST_TRIAL_ROW)
+    ids = job.tokens["train"].read(0, max(size, TRIAL_TOKENS))
+    return np.split(ids, range(size, len(ids), size))
 
 
 class _Keeper:
@@ -113,12 +108,18 @@ class Engine:
         if runtime.device.type == "cuda":  # or else every rank would also open a context on GPU 0
             torch.cuda.set_device(runtime.device)
         memory = parse_size(job.config.memory) if job.config.memory else None
-        decoder = job.model.decoder(runtime)
-        if runtime.kv_cache == "auto":
-            decoder.try_half_cache(_trial_sequences(job), job.config.temperature)
-        self.kv_cache, self._can_join = decoder.kv_cache, decoder.is_batch_invariant
+        decoder = fastest_decoder(
+            job.model, runtime, _trial_texts(job), job.expected_tokens, job.config.temperature
+        )
+        self.products, self.kv_cache = decoder.products or runtime.precision, decoder.kv_cache
         self._generator = Generator(decoder, memory=memory)
+        self._can_join = decoder.is_batch_invariant
         self.kernel, self.notes = self._generator.kernel, self._generator.notes
+        if runtime.products not in (None, self.products) or runtime.kv_cache not in (
+            None,
+            self.kv_cache,
+        ):
+            self.notes = (*self.notes, _NO_16_BITS)
         self._row_flops = job.model.parameters() * job.plans["train"].expected_tokens(2)
         # This sizes the units, which the torch kernel's bytes depend on, so no clock decides it.
         flops = self._row_flops + 2 * job.model.parameters() * job.plans["train"].prefill_tokens
@@ -149,6 +150,7 @@ class Engine:
             device=runtime.device.type,
             precision=runtime.precision,
             kernel=self.kernel,
+            products=self.products,
             kv_cache=self.kv_cache,
             blocks_per_unit=-(-blocks // units),  # even sizes: a small last unit would be slow
             rows_per_batch=rows,

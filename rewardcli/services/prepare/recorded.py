@@ -66,7 +66,7 @@ class Making:
             flags["train_split"] = corpus.train_split
         if not identity.model.server:
             flags |= self.run.model_dump(include={"device", "precision", "kernel"})
-        if self.run.kv_cache:
+        if self.run.rounding:
             flags["precision"] = "auto"
         config = RewardDataConfig(
             identity.model.name,

@@ -33,7 +33,8 @@ _PATHS = _PLACES - {"input_mode", "tokenization", "tokenizer_options"}
 _NO_CHANGE = {"output_dir", "overwrite", "dry_run", "threads"}
 _NO_CHANGE |= {"server", "server_concurrency", "server_timeout"}  # The served model is compared.
 _SAMPLING = {"samples_per_chunk", *(one.name for one in fields(SamplingOptions))}
-_MACHINE = {"device", "precision", "kernel", "memory"}
+_ARITHMETIC = {"device", "precision", "kernel"}
+_MACHINE = {*_ARITHMETIC, "memory"}
 flag_of = RewardDataConfig.flag_of
 
 
@@ -90,6 +91,14 @@ class Original:
         if repetition.changes and "kernel" not in self.chosen:
             return replace(self.config, kernel="auto")
         return self.config
+
+    def rounded_run(self, now: Identity) -> RunRecord | None:
+        """The run whose 16-bit arithmetic to keep, if its trial holds for this one."""
+        old, run = self.making.identity, self.making.run
+        is_same = old.model.sha256 == now.model.sha256
+        is_same &= old.settings.temperature == now.settings.temperature
+        is_same &= all(getattr(self.recorded, n) == getattr(self.config, n) for n in _ARITHMETIC)
+        return run if run.rounding and is_same else None
 
     def batched(self, run: RunRecord) -> RunRecord:
         """With the torch kernel, rounding depends on which rows share a batch."""

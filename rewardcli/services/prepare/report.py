@@ -58,8 +58,10 @@ class Report:
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     dry_run: bool
+    products: str | None = None
+    """How the matrix products ran: "int16", or as `precision`. The plan does not know this yet."""
     kv_cache: str | None = None
-    """The precision of the KV cache, if it is not `precision`. The plan does not know this yet."""
+    """The precision of the KV cache, if it is not `precision`. Nor does the plan know this."""
     up_to_date: bool = False
     resumed_samples: int = 0
     """The samples that an earlier run had already made."""

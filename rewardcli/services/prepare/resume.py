@@ -116,7 +116,7 @@ def differences(old: Identity, new: Identity, run: RunRecord, precision: str) ->
         if before[name] != value:
             was, now = ("not set" if v is None else v for v in (before[name], value))
             changes.append(f"{RewardDataConfig.flag_of(name)} was {was} and is now {now}")
-    old_precision = f"auto (with a {run.kv_cache} KV cache)" if run.kv_cache else run.precision
+    old_precision = f"auto (with {run.rounding})" if run.rounding else run.precision
     if precision not in ("auto", old_precision) and not old.model.server:
         changes.append(f"--precision was {old_precision} and is now {precision}")
     return changes

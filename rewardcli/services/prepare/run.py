@@ -110,7 +110,7 @@ def _lead(
             # The tokenizer's files, or our reading of them, have changed since.
             job.model.bos, config = bos, replace(config, bos=bos is not None)
         job = replace(job, config=config, repeats=repeats, warnings=tuple(warnings))
-        runtime = pick_runtime(job, team.local_rank)
+        runtime = pick_runtime(job, team.local_rank, original.rounded_run(identity))
     config, folder, plan = job.config, Path(job.config.output_dir), report_of(job, runtime, team)
     if config.dry_run:
         return _dryrun(job, identity, plan, team, progress, on_plan)
@@ -123,7 +123,8 @@ def _lead(
             return _up_to_date(plan, found.finished, *refresh(config, found.finished, identity))
 
         resumed = Assembly(job, found.work) if found.work else None
-        runtime = pick_runtime(job, team.local_rank, found.work.record.run if found.work else None)
+        if found.work:
+            runtime = pick_runtime(job, team.local_rank, found.work.record.run)
         plan = _with_earlier_work(report_of(job, runtime, team), resumed)
         on_plan(plan)
         total = sum(job.samples.values())
@@ -167,7 +168,11 @@ def _open_engine(job: Job, runtime: Runtime) -> AnyEngine:
 def _as_loaded(plan: Report, engine: AnyEngine) -> Report:
     """Only once the model has been loaded is it known whether it must take a slower path."""
     return replace(
-        plan, kernel=engine.kernel, kv_cache=engine.kv_cache, notes=(*plan.notes, *engine.notes)
+        plan,
+        kernel=engine.kernel,
+        products=engine.products,
+        kv_cache=engine.kv_cache,
+        notes=(*plan.notes, *engine.notes),
     )
 
 
@@ -184,7 +189,8 @@ def _with_recorded_bos(plan: Report, run: RunRecord | None) -> Report:
 
 def _up_to_date(plan: Report, made: Manifest | None, *notes: str) -> Report:
     plan, total = _with_recorded_bos(plan, made.run if made else None), sum(plan.samples.values())
-    plan = replace(plan, kv_cache=made.run.kv_cache if made and made.run else None)
+    if made and (run := made.run) and not plan.servers:
+        plan = replace(plan, products=run.products or run.precision, kv_cache=run.kv_cache)
     return replace(plan, up_to_date=True, resumed_samples=total, notes=(*plan.notes, *notes))
 
 

@@ -25,7 +25,7 @@ class ServerEngine:
         self._job, self._generator = job, model.generator()
         self._concurrency = model.pool.concurrency
         self.kernel, self.notes = self._generator.kernel, self._generator.notes
-        self.kv_cache = None
+        self.products = self.kv_cache = None
 
     def plan_units(self) -> RunRecord:
         samples = min(max(_WAVES * self._concurrency, _FEWEST_SAMPLES), _MOST_SAMPLES)

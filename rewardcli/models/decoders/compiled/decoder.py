@@ -9,14 +9,14 @@ from torch import Tensor
 
 from rewardcli.models.decoders.base import Decoder, Indices, Passage, Rows
 from rewardcli.models.decoders.compiled.attention import Cache
-from rewardcli.models.decoders.compiled.half_cache import MOST_DIVERGENCE, divergence, fits_float16
 from rewardcli.models.decoders.compiled.linear import Floats, aligned, padded
 from rewardcli.models.decoders.compiled.operations import CompiledOperations
-from rewardcli.models.decoders.compiled.simd import HAS_FLOAT16
+from rewardcli.models.decoders.compiled.simd import HAS_FLOAT16, HAS_INT16
+from rewardcli.models.runtime import Runtime
 from rewardcli.models.transformer import Transformer
 
 _PREFILL_TOKENS = 768
-_COMPARED_TOKENS = 32  # whose logits are in memory at once, in the trial of a float16 cache
+_LARGEST_FLOAT16 = 65504.0
 
 
 class CompiledDecoder(Decoder):
@@ -25,36 +25,20 @@ class CompiledDecoder(Decoder):
     device, kernel = torch.device("cpu"), "compiled"
     is_batch_invariant = True
 
-    def __init__(self, gpt: Transformer, kv_cache: str | None = None) -> None:
-        self._spec, self._ops = gpt.spec, CompiledOperations(gpt)
+    def __init__(self, gpt: Transformer, runtime: Runtime) -> None:
+        self.products = runtime.products if HAS_INT16 else None
+        if runtime.kv_cache and HAS_FLOAT16 and _fits_float16(gpt):
+            self.kv_cache = runtime.kv_cache
+        self._spec, self._ops = gpt.spec, CompiledOperations(gpt, bool(self.products))
         self.vocab_size, self.context = gpt.spec.vocab_size, gpt.spec.context
-        self._can_halve = kv_cache is not None and HAS_FLOAT16 and fits_float16(gpt)
-        self.kv_cache = "float16" if kv_cache == "float16" and self._can_halve else None
-        if kv_cache == "float16" and not self._can_halve:
-            self.notes = ("A float16 KV cache cannot be used here, so it is kept in float32.",)
 
     def compile(self) -> None:
         """Run every kernel once, so that any failure comes now."""
         list(self.read([Passage(np.zeros(1, np.int64))]))
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        self._ops.pack(Transformer.copied(self._spec, weights).to("cpu"))
-        self.kv_cache, self._can_halve = None, False  # only the old weights were shown to suit it
-
-    def try_half_cache(self, sequences: Sequence[Indices], temperature: float) -> None:
-        if self._can_halve and self.half_cache_divergence(sequences, temperature) < MOST_DIVERGENCE:
-            self.kv_cache = "float16"
-
-    def half_cache_divergence(self, sequences: Sequence[Indices], temperature: float) -> float:
-        """How far a float16 cache moves the distribution over those sequences, in nats a token."""
-        passages = [Passage(ids) for ids in sequences]
-        exact, rounded = (
-            self._logits_of(
-                np.concatenate(list(self._features(passages, is_half))), _COMPARED_TOKENS
-            )
-            for is_half in (False, True)
-        )
-        return divergence(zip(exact, rounded, strict=True), temperature)
+        self.products = self.kv_cache = None  # only the old weights were shown to suit them
+        self._ops.pack(Transformer.copied(self._spec, weights).to("cpu"), is_int16=False)
 
     def cache_bytes(self, columns: int, tokens: float) -> float:
         spec = self._spec
@@ -62,10 +46,10 @@ class CompiledDecoder(Decoder):
         cached = tokens * spec.layers * sum(spec.qkv_widths[1:])
         return (2 if self.kv_cache else 4) * cached + 4 * activations
 
-    def _new_cache(self, slots: int, is_half: bool) -> Cache:
+    def _new_cache(self, slots: int) -> Cache:
         spec = self._spec
         shape = spec.layers, 2, spec.kv_heads, slots, spec.head_width
-        if not is_half:
+        if not self.kv_cache:
             return self._ops.buffer("cache", *shape)
         return self._ops.buffer("cache", math.prod(shape) // 2).view(np.uint16).reshape(shape)
 
@@ -78,7 +62,7 @@ class CompiledDecoder(Decoder):
             sizes[group] = lengths
         first_slot = np.cumsum(sizes) - sizes  # of each text, then of each row
 
-        self._cache = self._new_cache(int(sizes.sum()), self.kv_cache is not None)
+        self._cache = self._new_cache(int(sizes.sum()))
         self._logits = self._ops.buffer("logits", len(rows.text), padded(spec.vocab_size))
         for group, lengths in groups:
             text = np.repeat(group, lengths)
@@ -114,16 +98,13 @@ class CompiledDecoder(Decoder):
         """The buffers are kept for the next batch."""
 
     def read(self, passages: Sequence[Passage]) -> Iterator[Tensor]:
-        for features in self._features(passages, self.kv_cache is not None):
-            yield from self._logits_of(features, self.chunk_tokens)
+        for features in self._features(passages):
+            for start in range(0, len(features), self.chunk_tokens):
+                chunk = features[start : start + self.chunk_tokens]
+                logits = aligned(len(chunk), padded(self.vocab_size))  # the caller may keep it
+                yield self._ops.head(chunk, logits)
 
-    def _logits_of(self, features: Floats, most_tokens: int) -> Iterator[Tensor]:
-        for start in range(0, len(features), most_tokens):
-            chunk = features[start : start + most_tokens]
-            logits = aligned(len(chunk), padded(self.vocab_size))  # the caller may keep it
-            yield self._ops.head(chunk, logits)
-
-    def _features(self, passages: Sequence[Passage], is_half: bool) -> Iterator[Floats]:
+    def _features(self, passages: Sequence[Passage]) -> Iterator[Floats]:
         """Each distinct token is run once, and its keys go in the slot of the same number."""
         shared, parent, first = np.array([(p.shared, p.parent, p.first) for p in passages]).T
         sizes = np.array([len(passage.ids) for passage in passages]) - shared
@@ -135,10 +116,32 @@ class CompiledDecoder(Decoder):
         spans = np.stack(
             [slot, first_slot[parent[owner]], shared[owner], first_slot[owner], own + 1], 1
         )
-        cache = self._new_cache(len(ids), is_half)
+        cache = self._new_cache(len(ids))
         for part in np.array_split(slot, -(-len(ids) // _PREFILL_TOKENS)):
             is_wanted = positions[part] >= first[owner[part]]
             spans[part, 0] -= part[0]
             yield self._ops.run(
                 ids[part], positions[part], spans[part], cache, keys_only=not is_wanted.any()
             )[is_wanted]
+
+
+def _fits_float16(gpt: Transformer) -> bool:
+    """Whether no input at all can make a key or a value overflow.
+
+    A norm's output, before its gain and bias, is a vector no longer than sqrt(width). So the
+    Cauchy-Schwarz inequality bounds each key and value from the weights alone.
+    """
+    spec, weights, zero = gpt.spec, gpt.weights, torch.zeros(1)
+    queries, keys, _ = spec.qkv_widths
+    turning = math.sqrt(2) * (spec.rotary_scaling.gain if spec.rotary_scaling else 1)
+    for layer in (f"h.{i}" for i in range(spec.layers)):
+        matrix = weights[f"{layer}.attn.c_attn.weight"][queries:]
+        offset = weights.get(f"{layer}.attn.c_attn.bias", zero.expand(queries + 2 * keys))[queries:]
+        offset = offset + matrix @ weights.get(f"{layer}.ln_1.bias", zero.expand(spec.width))
+        lengths = (matrix * weights[f"{layer}.ln_1.weight"]).norm(dim=1)
+        key, value = (math.sqrt(spec.width) * lengths + offset.abs()).chunk(2)
+        if spec.qk_norm:
+            key = math.sqrt(spec.head_width) * weights[f"{layer}.attn.k_norm.weight"].abs()
+        if not (turning * key.max() < _LARGEST_FLOAT16 and value.max() < _LARGEST_FLOAT16):
+            return False
+    return True

@@ -7,21 +7,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rewardcli.models.decoders.compiled.simd import (
+    LANES,
     WIDE,
     Vec,
     exp,
     fma,
     fma_rows,
+    from_int32,
     half_of,
     if_less,
     inlined,
+    item,
     kernel,
+    largest,
     load,
     on_stack,
     prefetch,
     repeated,
     signed,
+    splat,
     store,
+    store_rounded,
+    total,
 )
 
 Floats = NDArray[np.float32]
@@ -55,36 +62,93 @@ def paired(weight: Floats) -> Floats:
 
 
 class Linear:
-    """Weights as panels [out / WIDE, in, WIDE], each of which is read from first to last."""
+    """Weights as panels [out / WIDE, in, WIDE], each of which is read from first to last.
 
-    def __init__(self, weight: Floats, bias: Floats | None) -> None:
-        self.outputs, inputs = weight.shape
+    With int16 products, each element of a panel holds the weights of two inputs.
+    """
+
+    def __init__(self, weight: Floats, bias: Floats | None, is_int16: bool = False) -> None:
+        self.outputs, self._steps, words = len(weight), None, weight
+        if is_int16 and weight.shape[1] % LANES == 0:
+            words, steps = to_int16(np.ascontiguousarray(weight), weight.shape[1])
+            self._steps = np.pad(steps, (0, padded(self.outputs) - self.outputs))
         whole, rest = divmod(self.outputs, WIDE)
-        self._panels = aligned(whole + bool(rest), inputs, WIDE)
-        self._panels[:whole] = weight[: whole * WIDE].reshape(whole, WIDE, inputs).swapaxes(1, 2)
+        inputs = words.shape[1]
+        self._panels = aligned(whole + bool(rest), inputs, WIDE).view(words.dtype)
+        self._panels[:whole] = words[: whole * WIDE].reshape(whole, WIDE, inputs).swapaxes(1, 2)
         self._panels[whole:] = 0
-        self._panels[whole:, :, :rest] = weight[whole * WIDE :].T
+        self._panels[whole:, :, :rest] = words[whole * WIDE :].T
         self._bias = np.zeros(padded(self.outputs), np.float32)
         if bias is not None:
             self._bias[: self.outputs] = bias
 
     def __call__(self, x: Floats, out: Floats, finish: int = SET) -> None:
         """x is [rows, >= in] and out is [rows, padded(out)], or half as wide for SWIGLU."""
-        _multiply(x, self._panels, self._bias, out, finish)
+        steps = None
+        if self._steps is not None:
+            x, steps = to_int16(x, 2 * self._panels.shape[1])
+        _multiply(x, steps, self._panels, self._steps, self._bias, out, finish)
 
 
 @kernel
-def _multiply(x: Floats, panels: Floats, bias: Floats, out: Floats, finish: int) -> None:
+def to_int16(x: Floats, width: int) -> tuple[Any, Floats]:
+    """The first `width` numbers of each row as pairs of int16, and the value of 1 in each row.
+
+    No rounded row has a Euclidean norm over 46,340, the square root of 2**31. By the
+    Cauchy-Schwarz inequality, no sum of products of two such rows can overflow an int32.
+    A row that holds NaN or infinity gets the step NaN, which passes into all its products.
+    """
+    pairs, steps = np.empty((len(x), width // 2), np.int32), np.empty(len(x), np.float32)
+    for row in numba.prange(len(x)):
+        steps[row] = _round_row(x, signed(row), width, pairs)
+    return pairs, steps
+
+
+@inlined
+def _round_row(x: Floats, row: int, width: int, pairs: Any) -> float:
+    at, tops, squares = row * x.shape[1], splat(0.0, LANES), splat(0.0, LANES)
+    for i in range(at, at + width, LANES):
+        numbers = load(x, i, LANES)
+        sizes = if_less(numbers, 0.0, 0.0 - numbers, numbers)
+        tops = if_less(tops, sizes, sizes, tops)
+    top = max(largest(tops), 1e-30)
+    unit = min(top, 1e30)  # in which the squares neither overflow nor vanish
+    for i in range(at, at + width, LANES):
+        numbers = load(x, i, LANES) * (1 / unit)
+        squares = fma(numbers, numbers, squares)
+    # Rounding lengthens a row by sqrt(width) / 2 at most. The rest is for the error of the sum.
+    step = unit * np.sqrt(total(squares)) / (46_300 - np.sqrt(width) / 2)
+    step = np.float32(top / 32_767 if step < top / 32_767 else step)
+    for i in range(0, width, LANES):
+        store_rounded(pairs, (row * width + i) // 2, load(x, at + i, LANES) * (1.0 / step))
+    return float(step) if step < np.inf else np.nan
+
+
+@kernel
+def _multiply(
+    x: Any, x_steps: Any, panels: Any, steps: Any, bias: Floats, out: Floats, finish: int
+) -> None:
+    """The steps, of x's rows and of the weights' rows, are None for float32."""
     rows, count = len(x), len(panels)
     bands = -(-rows // _BAND_ROWS)
     for task in numba.prange(bands * count):
         band, panel = divmod(signed(task), count)
-        _band(x, rows * band // bands, rows * (band + 1) // bands, panels, panel, bias, out, finish)
+        first, last = rows * band // bands, rows * (band + 1) // bands
+        _band(x, x_steps, first, last, panels, steps, panel, bias, out, finish)
 
 
 @inlined
 def _band(
-    x: Floats, first: int, last: int, panels: Floats, panel: int, bias: Any, out: Any, finish: int
+    x: Any,
+    x_steps: Any,
+    first: int,
+    last: int,
+    panels: Any,
+    steps: Any,
+    panel: int,
+    bias: Floats,
+    out: Floats,
+    finish: int,
 ) -> None:
     size = panels.shape[1] * WIDE
     tiles = -(-(last - first) // _TILE_ROWS)
@@ -93,7 +157,7 @@ def _band(
         row = first + (last - first) * tile // tiles
         height = first + (last - first) * (tile + 1) // tiles - row
         ahead = (panel + 1) * size + size * tile // tiles
-        start = load(bias, panel * WIDE, WIDE)
+        start = load(bias, panel * WIDE, WIDE) if steps is None else splat(0.0, WIDE)
         # Constant heights let the compiler drop the rows that a tile lacks.
         if height == _TILE_ROWS:
             sums = on_stack(_tile(x, row, _TILE_ROWS, panels, panel * size, start, ahead, pace))
@@ -104,7 +168,11 @@ def _band(
         else:
             sums = on_stack(_tile(x, row, height, panels, panel * size, start, ahead, pace))
         for i in range(height):
-            _finish(sums[i], out, (row + i) * out.shape[1], panel * WIDE, finish)
+            y = sums[i]
+            if steps is not None:
+                y = from_int32(y) * load(steps, panel * WIDE, WIDE)
+                y = fma(y, item(x_steps, row + i), load(bias, panel * WIDE, WIDE))
+            _finish(y, out, (row + i) * out.shape[1], panel * WIDE, finish)
 
 
 @inlined

@@ -6,15 +6,16 @@ from torch import Tensor, nn
 
 from rewardcli.models.decoders.compiled.linear import Linear, aligned, padded
 from rewardcli.models.decoders.compiled.operations import share_threads
+from rewardcli.models.decoders.compiled.simd import HAS_INT16, LANES
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, original: "nn.Linear | PackedLinear") -> None:
+    def __init__(self, original: "nn.Linear | PackedLinear", is_int16: bool) -> None:
         super().__init__()
         self.weight: Tensor = original.weight  # some models read these directly
         self.bias: Tensor | None = original.bias
         bias = None if original.bias is None else original.bias.detach().numpy()
-        self._linear = Linear(original.weight.detach().numpy(), bias)
+        self._linear = Linear(original.weight.detach().numpy(), bias, is_int16)
 
     def forward(self, x: Tensor) -> Tensor:
         rows, outputs = x.reshape(-1, x.shape[-1]).contiguous(), self._linear.outputs
@@ -23,13 +24,16 @@ class PackedLinear(nn.Module):
         return out[:, :outputs].contiguous().view(*x.shape[:-1], outputs)
 
 
-def pack_linears(model: nn.Module) -> None:
-    """Pack every linear layer. Call it again after the weights have changed."""
+def pack_linears(model: nn.Module, products: str | None) -> str | None:
+    """Pack every linear layer, and again after new weights. Returns the products that they use."""
     share_threads()
-    one = np.ones((1, 1), np.float32)
-    Linear(one, None)(one, aligned(1, padded(1)))  # if it cannot compile, nothing is replaced
+    products = products if HAS_INT16 else None
+    one = np.ones((1, LANES), np.float32)
+    # If this cannot compile, nothing is replaced.
+    Linear(one, None, bool(products))(one, aligned(1, padded(1)))
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             # A subclass of nn.Linear may compute something else.
             if type(child) is nn.Linear or isinstance(child, PackedLinear):
-                setattr(parent, name, PackedLinear(child))
+                setattr(parent, name, PackedLinear(child, bool(products)))
+    return products

@@ -35,14 +35,14 @@ def share_threads() -> int:
 class CompiledOperations:
     """Activations are [tokens, padded width]. Each is valid until the same operation runs again."""
 
-    def __init__(self, gpt: Transformer) -> None:
+    def __init__(self, gpt: Transformer, is_int16: bool) -> None:
         self._spec = spec = gpt.spec
         self._threads = share_threads()
         self._rotation = Rotation(spec) if spec.rotary_base else None
         self._buffers: dict[str, Floats] = {}
-        self.pack(gpt)
+        self.pack(gpt, is_int16)
 
-    def pack(self, gpt: Transformer) -> None:
+    def pack(self, gpt: Transformer, is_int16: bool) -> None:
         self._tables: dict[str, Floats] = {}
         self._norms: dict[str, tuple[Floats, Floats]] = {}
         self._linears: dict[str, Linear] = {}
@@ -55,10 +55,10 @@ class CompiledOperations:
                 self._tables[name] = weight
             elif part.kind == "norm":
                 self._norms[name] = weight, np.zeros_like(weight) if bias is None else bias
-            elif spec.swiglu and name.endswith("mlp.c_fc"):
-                self._linears[name] = Linear(paired(weight), bias if bias is None else paired(bias))
             else:
-                self._linears[name] = Linear(weight, bias)
+                if spec.swiglu and name.endswith("mlp.c_fc"):
+                    weight, bias = paired(weight), bias if bias is None else paired(bias)
+                self._linears[name] = Linear(weight, bias, is_int16)
         self._head_norms = [
             np.stack(
                 [weights[f"h.{i}.attn.q_norm.weight"]] * spec.heads

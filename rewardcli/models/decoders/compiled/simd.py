@@ -5,12 +5,12 @@ A vector may have any width: LLVM spreads it over the machine's registers.
 
 import math
 import operator
+import platform
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
-import llvmlite.binding
 import numba
 import numpy as np
 from llvmlite import ir
@@ -21,13 +21,15 @@ from numba.extending import intrinsic, models, overload, register_model
 F = TypeVar("F", bound=Callable[..., Any])
 Vec = Any  # exists only inside compiled code
 
-LANES = 8
-# Two registers' worth.
-WIDE = 32 if llvmlite.binding.get_host_cpu_features().get("avx512f") else 16
-# Without F16C, LLVM converts float16 by calling a library that numba does not link.
-HAS_FLOAT16 = "+f16c" in (
+_FEATURES = (
     get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
-)
+).split(",")
+LANES = 8
+WIDE = 32 if "+avx512bw" in _FEATURES else 16  # two registers' worth on x86, and four on Arm
+# Without F16C, LLVM converts float16 on x86 by calling a library that numba does not link.
+HAS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("aarch64", "arm64")
+# Arm multiplies no more 16-bit integers at once than float32 numbers, so it would gain nothing.
+HAS_INT16 = "+avx2" in _FEATURES
 
 signed = cast(Callable[[int], int], np.int64)  # for the index of a `prange`, which is unsigned
 
@@ -35,7 +37,7 @@ signed = cast(Callable[[int], int], np.int64)  # for the index of a `prange`, wh
 if sys.platform == "darwin" and numba.config.THREADING_LAYER == "default":
     numba.config.THREADING_LAYER = "workqueue"
 
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_FLOAT, _INT, _SHORT = ir.FloatType(), ir.IntType(32), ir.IntType(16)
 
 
 def kernel(function: F) -> F:
@@ -226,7 +228,11 @@ def on_stack(_: Any, vectors: Any) -> Any:
 
 @_primitive
 def fma_rows(_: Any, array: Any, index: Any, stride: Any, vector: Any, sums: Any, rows: Any) -> Any:
-    """The tuple `sums`, with array[index + i * stride] * vector added to each i below `rows`."""
+    """The tuple `sums`, with array[index + i * stride] * vector added to each i below `rows`.
+
+    An int32 array holds pairs of int16. So do the bits of `vector` then, and the sums are int32.
+    """
+    add_product = _add_pairs if array.dtype == types.int32 else _fused
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address, result = _address(context, builder, signature, args), args[4]
@@ -235,8 +241,9 @@ def fma_rows(_: Any, array: Any, index: Any, stride: Any, vector: Any, sums: Any
             slot = cgutils.alloca_once_value(builder, old)
             with builder.if_then(builder.icmp_signed("<", args[5].type(i), args[5])):
                 number = builder.load(builder.gep(address, [builder.mul(args[2], args[2].type(i))]))
-                factor = _as_vector(context, builder, number, types.float32, vector.width)
-                builder.store(_fused(builder, factor, args[3], old), slot)
+                bits = builder.bitcast(number, _FLOAT)
+                factor = _as_vector(context, builder, bits, types.float32, vector.width)
+                builder.store(add_product(builder, factor, args[3], old), slot)
             result = builder.insert_value(result, builder.load(slot), i)
         return result
 
@@ -245,6 +252,56 @@ def fma_rows(_: Any, array: Any, index: Any, stride: Any, vector: Any, sums: Any
 
 def _fused(builder: Any, *args: Any) -> Any:
     return _call(builder, f"llvm.fmuladd.v{args[0].type.count}f32", args[0].type, list(args))
+
+
+def _add_pairs(builder: Any, a: Any, b: Any, sums: Any) -> Any:
+    """sums + a0 * b0 + a1 * b1 in each lane. With VNNI, LLVM makes one instruction of it."""
+    name = "llvm.x86.avx512.pmaddw.d.512" if WIDE == 32 else "llvm.x86.avx2.pmadd.wd"
+    half, totals = WIDE // 2, []
+    for at in (0, half):
+        pairs = [
+            builder.bitcast(_part(builder, vector, at, half), ir.VectorType(_SHORT, WIDE))
+            for vector in (a, b)
+        ]
+        products = _call(builder, name, ir.VectorType(_INT, half), pairs)
+        totals.append(
+            builder.add(builder.bitcast(_part(builder, sums, at, half), products.type), products)
+        )
+    joined = builder.shuffle_vector(*totals, ir.VectorType(_INT, WIDE)(list(range(WIDE))))
+    return builder.bitcast(joined, sums.type)
+
+
+@_primitive
+def from_int32(_: Any, vector: Any) -> Any:
+    """The values of the integers whose bits it holds."""
+
+    def operation(builder: Any, bits: Any) -> Any:
+        return builder.sitofp(builder.bitcast(bits, ir.VectorType(_INT, vector.width)), bits.type)
+
+    return _lanewise(operation, vector)
+
+
+@_primitive
+def store_rounded(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Store the nearest int16 values, two in each element of an int32 array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        # The addition rounds into the low bits. Unlike a conversion, it is defined for NaN.
+        shifted = builder.fadd(args[2], args[2].type([1.5 * 2**23] * vector.width))
+        bits = builder.bitcast(shifted, ir.VectorType(_INT, vector.width))
+        shorts = builder.trunc(bits, ir.VectorType(_SHORT, vector.width))
+        address = _address(context, builder, signature, args)
+        builder.store(shorts, builder.bitcast(address, shorts.type.as_pointer()), align=4)
+
+    return types.void(array, index, vector), emit
+
+
+@_primitive
+def largest(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, f"llvm.vector.reduce.fmax.v{vector.width}f32", _FLOAT, list(args))
+
+    return types.float32(vector), emit
 
 
 def _lanewise(operation: Callable[..., Any], *kinds: Any) -> Any:
