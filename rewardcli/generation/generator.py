@@ -15,9 +15,9 @@ from rewardcli.generation.draw import Sampling, logit_copies
 from rewardcli.generation.reading import passages_of, read_in_batches
 from rewardcli.generation.request import Integers, Request, TokenIds
 from rewardcli.models.decoders.base import ATTENTION, Decoder
-from rewardcli.models.decoders.trial import fastest_decoder
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.runtime import BatchSize, free_memory, pick_runtime
+from rewardcli.models.trial import fastest_decoder
 
 _DEFAULT_MEMORY = 4 * 10**9
 _CUDA_SHARE = 0.7  # of the free memory; the rest is for activations and fragmentation

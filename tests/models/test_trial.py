@@ -13,7 +13,7 @@ from rewardcli.dataset.work import Work
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import Generator
 from rewardcli.generation.request import Request
-from rewardcli.models.decoders import trial
+from rewardcli.models import trial
 from rewardcli.models.decoders.base import Passage
 from rewardcli.models.decoders.compiled.simd import HAS_FLOAT16, HAS_INT16
 from rewardcli.models.loading import open_model

@@ -14,8 +14,8 @@ from rewardcli.generation.generator import Generator
 from rewardcli.generation.plan import RowPlan, requests_for, samples_of
 from rewardcli.generation.request import Integers, Request
 from rewardcli.models import runtime as runtimes
-from rewardcli.models.decoders.trial import LONGEST_TRIAL_ROW, TRIAL_TOKENS, fastest_decoder
 from rewardcli.models.runtime import Runtime
+from rewardcli.models.trial import LONGEST_TRIAL_ROW, TRIAL_TOKENS, fastest_decoder
 from rewardcli.services.prepare.job import Job
 from rewardcli.tokenization.base import Ids
 from rewardcli.torchrun import is_one_of_several
