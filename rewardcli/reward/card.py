@@ -18,6 +18,8 @@ BASE_MODEL = "base_model"
 JUDGE = "judge"
 JUDGE_TOKENIZER = "judge_tokenizer"
 
+HALF_PRECISIONS = ("bfloat16", "float16")
+
 
 class StoredModel(StoredRecord):
     """A language model that the reward runs. A local one is copied, and a hub model is named."""
@@ -63,6 +65,8 @@ class Card(VersionedRecord):
     base_tokens: Annotated[int, Field(ge=1)] | None = None
     check: str | None = None
     """These four chose the validation samples, and choose them again for `score`."""
+    precision: dict[str, Annotated[str, Field(pattern="^b?float16$")]] = Field(default_factory=dict)
+    """Any half precision that it was trained in, by type of device. There, it is the default."""
 
     def to_bytes(self) -> bytes:
         """A dataset may record absolute paths, which the reward does not need and must not show."""

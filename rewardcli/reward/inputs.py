@@ -81,6 +81,7 @@ def read_inputs(
     choice: TokenizerChoice,
     open_model: Callable[..., LanguageModel],
     device: torch.device,
+    precision: str,
     progress: Progress,
 ) -> Inputs:
     datasets = [open_dataset(folder) for folder in data_dirs]
@@ -140,7 +141,9 @@ def read_inputs(
     if base and not model:
         size = min(found.info.vocab_size if found.info else base.vocab_size, base.vocab_size)
         # A hub model was not trained on this split, and a judge corrects what one has memorised.
-        if not (judge or base.revision) and (gap := memorised(base, size, train, val, device)):
+        if not (judge or base.revision) and (
+            gap := memorised(base, size, train, val, device, precision)
+        ):
             notes.append(
                 f"{base.name} wrote the samples, but its loss is {gap:.0%} lower on the training "
                 "text than on new text, which would mislead the reward. So it is left out, and the "

@@ -8,11 +8,18 @@ import numpy as np
 import torch
 
 from rewardcli.errors import InputError, ModelError
-from rewardcli.generation.generator import open_generator
+from rewardcli.generation.generator import Generator, open_generator
 from rewardcli.metrics import rate
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import open_base_model
-from rewardcli.reward.card import BASE_MODEL, JUDGE, JUDGE_TOKENIZER, Card, StoredModel
+from rewardcli.reward.card import (
+    BASE_MODEL,
+    HALF_PRECISIONS,
+    JUDGE,
+    JUDGE_TOKENIZER,
+    Card,
+    StoredModel,
+)
 from rewardcli.reward.examples import Examples, spread
 from rewardcli.reward.judge import Judge, Translation, judges_tokenizer, other_tokenizer
 from rewardcli.reward.statistics import LOG_P, TokenStatistics, statistics_of
@@ -59,12 +66,13 @@ class KeptModels:
         tokenizer: BaseTokenizer | None,
         device: torch.device,
         tokens: float,
+        precision: str,
     ) -> LanguageModels:
         """`tokens` is about how many they will read, which decides whether to compile kernels."""
 
         def measure(record: StoredModel, part: str, size: int | None, task: str) -> TokenStatistics:
             model = _reopen(record, folder / part)
-            generator = open_generator(model, tokens, device=str(device), precision="float32")
+            generator = _generator(model, tokens, device, precision)
             return statistics_of(generator, min(size or model.vocab_size, model.vocab_size), task)
 
         size, base, judge = info.vocab_size if info else None, None, None
@@ -80,8 +88,26 @@ class KeptModels:
         return LanguageModels(base, judge)
 
 
+def _generator(
+    model: LanguageModel, tokens: float, device: torch.device, precision: str
+) -> Generator:
+    """Half precision moves scores by far more than 1e-3, so a reward's "auto" never means it."""
+    precision = "float32" if precision == "auto" else precision
+    return open_generator(model, tokens, device=str(device), precision=precision)
+
+
+def idle_precision(precision: str, models: LanguageModels) -> tuple[str, ...]:
+    is_idle = precision in HALF_PRECISIONS and not (models.base or models.judge)
+    return ("--precision has no effect on a reward that runs no base model or judge.",) * is_idle
+
+
 def memorised(
-    model: LanguageModel, vocab_size: int, train: Examples, val: Examples, device: torch.device
+    model: LanguageModel,
+    vocab_size: int,
+    train: Examples,
+    val: Examples,
+    device: torch.device,
+    precision: str,
 ) -> float:
     """The share by which its loss is lower on train's natural text than on validation's.
 
@@ -89,7 +115,7 @@ def memorised(
     text, and held-out blocks of train could not show the mistake.
     """
     count = int(np.clip(_TRIAL_FLOPS / (4 * model.parameters() * train.block_size), *_TRIAL_ROWS))
-    generator = open_generator(model, 0, device=str(device), precision="float32")
+    generator = _generator(model, 0, device, precision)
     read, losses = statistics_of(generator, vocab_size, "Running the base model"), []
     for examples in (train, val):
         rows = examples.natural.select(spread(examples.blocks, count))

@@ -23,7 +23,7 @@ from rewardcli.models.runtime import pick_device
 from rewardcli.reward.advice import how_to_learn
 from rewardcli.reward.card import CALIBRATION, CARD, TOKENIZER, Card
 from rewardcli.reward.classic.model import ClassicModel
-from rewardcli.reward.language_models import KeptModels, LanguageModels
+from rewardcli.reward.language_models import KeptModels, LanguageModels, idle_precision
 from rewardcli.reward.percentile import Calibration
 from rewardcli.reward.recipes import BOUNDARY, CLASSIC, RECIPES, Recipe
 from rewardcli.reward.scorer import Scorer
@@ -63,7 +63,7 @@ class RewardFiles:
             choice = _saved_tokenizer(self.source)
         return _find_tokenizer(self.source, self.tokenization, choice, self.checkpoint)
 
-    def opened(self, device: torch.device, tokens: float) -> "Reward":
+    def opened(self, device: torch.device, tokens: float, precision: str = "auto") -> "Reward":
         """`tokens` is about how many it will score, which decides whether to compile kernels."""
         path, card, info = self.source, self.card, self.tokenization
         if card is None:
@@ -73,7 +73,9 @@ class RewardFiles:
         kept, tokenizer = KeptModels.of(card), None
         if kept.judge and kept.judge.has_tokenizer:
             tokenizer = _find_tokenizer(path, info, _saved_tokenizer(path), None)
-        models = kept.open(path, info, tokenizer, device, tokens)
+        if precision == "auto":
+            precision = card.precision.get(device.type, precision)
+        models = kept.open(path, info, tokenizer, device, tokens, precision)
         return Reward(
             **vars(self),
             scorer=_recipe(path, card).load(path, card, models, device),
@@ -147,10 +149,16 @@ def _finish_version_1_move(folder: Path) -> None:
 
 
 def open_reward(
-    source: StrPath, device: str = "auto", tokens: float = 0, *, to: str | None = None
+    source: StrPath,
+    device: str = "auto",
+    tokens: float = 0,
+    precision: str = "auto",
+    *,
+    to: str | None = None,
 ) -> Reward:
     where = pick_device(device)
-    return find_reward(source, to=to).opened(where, tokens)
+    reward = find_reward(source, to=to).opened(where, tokens, precision)
+    return replace(reward, warnings=reward.warnings + idle_precision(precision, reward.models))
 
 
 def find_reward(source: StrPath, *, to: str | None = None) -> RewardFiles:

@@ -304,6 +304,12 @@ class TrainOptions(Call, TokenizerOptions, DeviceOptions):
     )
     seed: int = like(SamplingOptions, "seed", panel=_TRAINING)
     tensorboard: StrPath | None = _tensorboard()
+    precision: str = like(
+        MachineOptions,
+        "precision",
+        help="Run the base model and the judge in this precision. auto keeps the scores of "
+        "float32. On a GPU, bfloat16 needs about half the memory.",
+    )
 
     def problems(self) -> Iterator[Problem]:
         yield from super().problems()
@@ -343,6 +349,12 @@ class ScoringOptions(Call, RecordOptions, TokenizerOptions, DeviceOptions):
         RecordOptions,
         "chat_template",
         help="Format chat with this Jinja template in place of the reward's.",
+    )
+    precision: str = like(
+        MachineOptions,
+        "precision",
+        help="Run the reward's language models in this precision. auto keeps the scores that the "
+        "reward gave in training.",
     )
 
 

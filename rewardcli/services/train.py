@@ -14,7 +14,7 @@ from rewardcli.metrics import METRICS, Log, check_tensorboard, logging_to
 from rewardcli.models.runtime import pick_device, using_threads
 from rewardcli.reward import advice, language_models, store
 from rewardcli.reward.budget import LEAST_READ_BLOCKS, Budget, read_share, sample_tokens, timed
-from rewardcli.reward.card import CALIBRATION, TOKENIZER, Card
+from rewardcli.reward.card import CALIBRATION, HALF_PRECISIONS, TOKENIZER, Card
 from rewardcli.reward.evaluation import (
     Evaluation,
     Metrics,
@@ -108,6 +108,7 @@ def run(options: TrainOptions) -> TrainResult:
         choice=choice,
         open_model=open_model,
         device=device,
+        precision=options.precision,
         progress=progress,
     )
     with store.drafting(output_dir, overwrite) as draft, using_threads(options.threads):
@@ -122,7 +123,7 @@ def run(options: TrainOptions) -> TrainResult:
 
         progress("Loading", 0, 0)
         tokens = 2 * inputs.train.samples.ids.size
-        models = kept.open(stage, inputs.info, inputs.tokenizer, device, tokens)
+        models = kept.open(stage, inputs.info, inputs.tokenizer, device, tokens, options.precision)
         misreadings = advice.misreadings(models.judge, inputs.train.natural)
         budget = Budget(inputs.base_tokens, options.judge_tokens)
         if options.minutes:
@@ -140,6 +141,7 @@ def run(options: TrainOptions) -> TrainResult:
         record = {"datasets": list(map(str, data_dirs)), "samples": len(inputs.train.samples)}
         record |= {name: getattr(options, name) for name in _RECORDED}
         record |= {"model": model, "judge": judge} | asdict(metrics)
+        is_half = options.precision in HALF_PRECISIONS
         draft.publish(
             Card(
                 recipe=recipe.name,
@@ -155,6 +157,7 @@ def run(options: TrainOptions) -> TrainResult:
                 judge_tokens=budget.judge_tokens,
                 base_tokens=budget.base_tokens,
                 check="function" if callable(options.check) else options.check,
+                precision={device.type: options.precision} if is_half else {},
                 learned=metrics.learned,
                 weights_sha256=sha256(stage / recipe.weights),
                 calibration_sha256=sha256(stage / CALIBRATION) if calibration else None,
@@ -182,6 +185,7 @@ def run(options: TrainOptions) -> TrainResult:
             *idle,
             *inputs.warnings,
             *kept.warnings,
+            *language_models.idle_precision(options.precision, models),
             *misreadings,
             *advice.weaknesses(metrics, robustness),
         ),

@@ -14,7 +14,7 @@ from helpers import checkpoint_of, random_gpt, write_bins, write_meta
 from reward import world
 from tokenizers import Tokenizer, decoders, models
 
-from rewardcli import RewardDataConfig, build_tokenizer, prepare
+from rewardcli import RewardDataConfig, build_tokenizer, load_reward, prepare, train_reward
 from rewardcli.dataset.reader import open_dataset
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import open_generator
@@ -103,6 +103,27 @@ def test_the_folder_holds_all_that_scoring_needs(home, judged, cli, tmp_path):
         assert again[key] == pytest.approx(judged[key], rel=1e-3)
     shutil.copyfile(home / "base.pt", moved / "judge/ckpt.pt")
     assert "checksum differs" in cli("score", "--reward", moved, input="Ā", status=1).stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*learned nothing")
+def test_half_precision_is_used_only_when_asked_for_or_trained_in(home, judged, tmp_path):
+    def scores(folder, **settings):
+        return np.array(load_reward(folder, **settings).score(texts))
+
+    texts = open_dataset(home / "data").split("val").x.map()[:40].tolist()
+    exact = scores(home / "reward", precision="float32")
+    assert scores(home / "reward") == pytest.approx(exact, abs=1e-3)
+    assert 1e-4 < np.abs(scores(home / "reward", precision="bfloat16") - exact).mean() < 0.03
+
+    few = make(home, "few", max_blocks=100)
+    train_reward(few, tmp_path, judge=home / "judge.pt", epochs=2, precision="bfloat16")
+    assert (scores(tmp_path) == scores(tmp_path, precision="bfloat16")).all()
+    assert (scores(tmp_path) != scores(tmp_path, precision="float32")).any()
+
+
+def test_a_precision_with_no_model_to_run_is_a_warning(trained, cli):
+    flags = ["--reward", trained.output_dir, "--precision", "bfloat16"]
+    assert "--precision has no effect" in cli("score", *flags, input="the king").stderr
 
 
 def test_the_judge_reads_only_its_budget(home, cli, tmp_path):

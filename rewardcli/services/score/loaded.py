@@ -211,7 +211,7 @@ def _load(options: LoadOptions) -> LoadedReward:
     """Open a folder from `train`, to score texts as `rewardcli score` does."""
     check(options)
     with using_threads(options.threads):
-        reward = open_reward(options.reward_dir, options.device, math.inf)
+        reward = open_reward(options.reward_dir, options.device, math.inf, options.precision)
         # The flags that name fields are for the calibration file, since texts come as values.
         by_value = replace(options, text_field="text", prompt_field=None, answer_field=None)
         scorer, for_file = TextScorer(reward, by_value), TextScorer(reward, options)

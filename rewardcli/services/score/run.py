@@ -80,7 +80,8 @@ def _score_dataset(options: ScoreOptions, data_dir: Path) -> DatasetScores:
     dataset = open_dataset(data_dir)
     split = dataset.split("val")
     with using_threads(options.threads):
-        reward = open_reward(options.reward, options.device, split.samples * split.block_size)
+        tokens = split.samples * split.block_size
+        reward = open_reward(options.reward, options.device, tokens, options.precision)
         card = reward.card
         most = card.max_tokens if card else TrainOptions.max_tokens
         if "train" in dataset.splits and dataset.split("train").samples:

@@ -91,7 +91,8 @@ def score_texts(
         # A pipe's length is not known, and is taken to be large.
         tokens = sum(size or 1e4 for size in files.sizes + natural.sizes) / 4
         use = "filter texts" if options.filters else None
-        scorer = TextScorer(open_reward(source, options.device, tokens, to=use), options)
+        reward = open_reward(source, options.device, tokens, options.precision, to=use)
+        scorer = TextScorer(reward, options)
         if options.calibrate:
             scorer.calibrate_on(natural, options.label_field, options.false_positive_rate)
         elif options.false_positive_rate:
