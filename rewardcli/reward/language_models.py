@@ -1,6 +1,7 @@
 """The base model and the judge of a reward: keeping them with it, and opening them again."""
 
 import shutil
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from rewardcli.reward.card import (
 )
 from rewardcli.reward.examples import Examples, spread
 from rewardcli.reward.judge import Judge, Translation, judges_tokenizer, other_tokenizer
+from rewardcli.reward.scorer import Array
 from rewardcli.reward.statistics import LOG_P, TokenStatistics, statistics_of
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.info import TokenizationInfo
@@ -67,33 +69,45 @@ class KeptModels:
         device: torch.device,
         tokens: float,
         precision: str,
+        trial: Sequence[Array] = (),
     ) -> LanguageModels:
-        """`tokens` is about how many they will read, which decides whether to compile kernels."""
+        """`tokens` is about how many they will read, which decides whether to compile kernels.
 
-        def measure(record: StoredModel, part: str, size: int | None, task: str) -> TokenStatistics:
+        With `trial` texts, they may read in int16 on the CPU. Only training gives any: int16 can
+        move a judge's score by 5e-3, and a stored reward must keep its scores to 1e-3.
+        """
+
+        def measure(
+            record: StoredModel, part: str, size: int | None, task: str, texts: Iterable[Array]
+        ) -> TokenStatistics:
             model = _reopen(record, folder / part)
-            generator = _generator(model, tokens, device, precision)
+            generator = _generator(model, tokens, device, precision, texts)
             return statistics_of(generator, min(size or model.vocab_size, model.vocab_size), task)
 
         size, base, judge = info.vocab_size if info else None, None, None
         if self.base:
-            base = measure(self.base, BASE_MODEL, size, "Running the base model")
+            base = measure(self.base, BASE_MODEL, size, "Running the base model", trial)
         if self.judge:
             translation = None
             if self.judge.has_tokenizer:
                 assert tokenizer is not None
                 theirs = restore(read_meta(folder / JUDGE_TOKENIZER / "meta.json").info())
                 size, translation = theirs.vocab_size, Translation(tokenizer, theirs)
-            judge = Judge(measure(self.judge, JUDGE, size, "Running the judge"), translation)
+            texts = (translation(ids)[0] if translation else ids for ids in trial)
+            judge = Judge(measure(self.judge, JUDGE, size, "Running the judge", texts), translation)
         return LanguageModels(base, judge)
 
 
 def _generator(
-    model: LanguageModel, tokens: float, device: torch.device, precision: str
+    model: LanguageModel,
+    tokens: float,
+    device: torch.device,
+    precision: str,
+    trial: Iterable[Array] = (),
 ) -> Generator:
     """Half precision moves scores by far more than 1e-3, so a reward's "auto" never means it."""
-    precision = "float32" if precision == "auto" else precision
-    return open_generator(model, tokens, device=str(device), precision=precision)
+    precision = "float32" if precision == "auto" and device.type != "cpu" else precision
+    return open_generator(model, tokens, device=str(device), precision=precision, trial=trial)
 
 
 def idle_precision(precision: str, models: LanguageModels) -> tuple[str, ...]:

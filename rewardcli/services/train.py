@@ -12,6 +12,7 @@ from rewardcli.errors import ConfigurationError, command
 from rewardcli.files import sha256
 from rewardcli.metrics import METRICS, Log, check_tensorboard, logging_to
 from rewardcli.models.runtime import pick_device, using_threads
+from rewardcli.models.trial import TRIAL_TOKENS
 from rewardcli.reward import advice, language_models, store
 from rewardcli.reward.budget import LEAST_READ_BLOCKS, Budget, read_share, sample_tokens, timed
 from rewardcli.reward.card import CALIBRATION, HALF_PRECISIONS, TOKENIZER, Card
@@ -123,7 +124,11 @@ def run(options: TrainOptions) -> TrainResult:
 
         progress("Loading", 0, 0)
         tokens = 2 * inputs.train.samples.ids.size
-        models = kept.open(stage, inputs.info, inputs.tokenizer, device, tokens, options.precision)
+        first = inputs.train.natural.select(np.arange(min(inputs.train.blocks, TRIAL_TOKENS)))
+        trial = [ids[:length] for ids, length in zip(first.ids, first.length, strict=True)]
+        models = kept.open(
+            stage, inputs.info, inputs.tokenizer, device, tokens, options.precision, trial
+        )
         misreadings = advice.misreadings(models.judge, inputs.train.natural)
         budget = Budget(inputs.base_tokens, options.judge_tokens)
         if options.minutes:

@@ -70,7 +70,8 @@ class BaseTokenizer(ABC):
         The offsets never decrease, and the last is the length of the text. A token that holds
         only part of a character ends inside that character.
         """
-        tokens, text = self.checked(ids), self.decode(ids)  # rewardcli: ignore[retokenization]
+        tokens = self.checked(ids)
+        text = self.decode(ids)  # rewardcli: ignore[retokenization, cross-tokenizer]
         data, pieces = utf8(text), self._decoded_bytes(tokens)
         ends = None if pieces is None else ends_of_pieces(pieces, data)
         return text, ends_by_decoding(tokens, self.decode, len(data)) if ends is None else ends
