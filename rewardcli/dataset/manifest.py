@@ -69,6 +69,13 @@ class CorpusRecord(StoredRecord):
     """The flags that turned the sources into ids."""
 
 
+class Budget(StoredRecord):
+    """What `--minutes` was, and how many blocks of each split it chose."""
+
+    minutes: float
+    blocks: dict[Split, Annotated[int, Field(ge=1)]]
+
+
 class Settings(StoredRecord):
     """Everything else that shapes the samples."""
 
@@ -79,6 +86,16 @@ class Settings(StoredRecord):
     top_p: float | None
     seed: int
     max_blocks: int | None
+    budget: Budget | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_absent(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if k != "budget" or v is not None}
+
+    def flags(self) -> dict[str, Any]:
+        """By the names of `prepare`'s options."""
+        minutes = self.budget.minutes if self.budget else None
+        return self.model_dump(exclude={"budget"}) | {"minutes": minutes}
 
 
 class InputsRecord(StoredRecord):

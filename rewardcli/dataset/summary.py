@@ -51,6 +51,7 @@ def provenance(dataset: Dataset, info: TokenizationInfo | None) -> dict[str, str
             "top-p": settings.top_p,
             "seed": settings.seed,
             "max blocks": settings.max_blocks,
+            "minutes": settings.budget and f"{settings.budget.minutes:g}",
         }
         named = (f"{name} {value}" for name, value in chosen.items() if value is not None)
         each = f"{settings.samples_per_chunk} a {'row' if dataset.rows else 'block'}"

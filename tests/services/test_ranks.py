@@ -72,6 +72,7 @@ def test_two_ranks(alone):
 def test_two_ranks_write_the_same_documents(cli, workspace):
     save_checkpoint("tiny.pt")
     flags = "--per-document --tokenization ids --tokenizer-option end_of_text=0"  # a line each
+    flags += " --minutes 600"  # so that rank 1 must take the job's size from rank 0
     cli("prepare", *FLAGS.split(), *flags.split(), "--output-dir", "alone")
     [(output, status)] = finish(torchrun("--nproc-per-node 2 -m rewardcli", free_port(), flags))
     assert (status, json.loads(output)["ranks"]) == (0, 2)

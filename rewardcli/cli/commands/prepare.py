@@ -10,7 +10,7 @@ from rewardcli.cli.render.bar import Bar
 from rewardcli.cli.render.output import Output, facts, plain
 from rewardcli.errors import command
 from rewardcli.flags import SAVED
-from rewardcli.services.prepare.config import RewardDataConfig
+from rewardcli.services.prepare.config import LONG_JOB, LONG_JOB_HINT, RewardDataConfig
 from rewardcli.torchrun import is_one_of_several
 from rewardcli.units import duration, size
 
@@ -88,7 +88,7 @@ def run_and_show(
         # An up-to-date dataset shows no plan, and loading the model may add a note.
         warnings = [text for text in report.warnings if text not in shown]
         out.remarks(warnings, [text for text in report.notes if text not in shown])
-        out.show(_outcome(report))
+        out.show(_outcome(report, bool(config.minutes)))
     return report
 
 
@@ -115,8 +115,8 @@ def _show_plan(out: Output, config: RewardDataConfig, plan: "Report") -> None:
     total = sum(plan.samples.values())
     if plan.expected_tokens >= _HUGE_TOKENS or plan.bytes >= 10**10:
         out.warn(
-            f"This is a huge job: {total:,} samples, {size(plan.bytes)}. --max-blocks makes it "
-            "smaller, and --dry-run times it."
+            f"This is a huge job: {total:,} samples, {size(plan.bytes)}. --minutes or "
+            "--max-blocks makes it smaller, and --dry-run times it."
         )
     if plan.resumed_samples:
         out.note(f"Resuming: {plan.resumed_samples:,} of {total:,} samples are already done.")
@@ -146,7 +146,7 @@ def _rows(plan: "Report") -> dict[str, str]:
     return {**template, "Rows": f"{counts}, each {_ROW_KINDS[plan.rows]}", "Length": length}
 
 
-def _outcome(report: "Report") -> Text:
+def _outcome(report: "Report", has_budget: bool) -> Text:
     total = sum(report.samples.values())
     if report.estimated_seconds is not None:
         rate = report.expected_tokens / report.estimated_seconds
@@ -156,6 +156,7 @@ def _outcome(report: "Report") -> Text:
         if report.most_tokens > report.expected_tokens:
             longest = duration(report.most_tokens / rate)
             detail += f" If the model never ends a sample early, it would take about {longest}."
+        detail += f" {LONG_JOB_HINT}" * (report.estimated_seconds > LONG_JOB and not has_budget)
     elif report.up_to_date:
         headline, detail = f"{report.output_dir} is up to date:", f"{total:,} samples."
     else:

@@ -7,10 +7,13 @@ from pathlib import Path
 
 from rewardcli.errors import as_argument
 from rewardcli.files import StrPath
-from rewardcli.flags import MACHINE, SAMPLES, Check, Problem, flag, switch, whole
+from rewardcli.flags import MACHINE, POSITIVE, SAMPLES, Check, Problem, flag, switch, whole
 from rewardcli.options import CorpusOptions, MachineOptions, SamplingOptions, ServerOptions
 from rewardcli.services.arguments import data_flag, model_flag, output_dir_flag, overwrite_flag
 from rewardcli.units import parse_size
+
+LONG_JOB = 600  # seconds
+LONG_JOB_HINT = "For a smaller dataset in the time that you have, add --minutes N."
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,14 @@ class RewardDataConfig(SamplingOptions, CorpusOptions, MachineOptions, ServerOpt
         "Use at most this many blocks or rows of each split, spread evenly over it.",
         SAMPLES,
         check=whole(),
+    )
+    minutes: float | None = flag(
+        None,
+        "N",
+        "Make the dataset that fits in about this time. More blocks come before more samples of "
+        "each, unless you change --samples-per-chunk.",
+        SAMPLES,
+        check=POSITIVE,
     )
     memory: str | None = flag(
         None,

@@ -30,6 +30,8 @@ _GPU = {"usual": 1e14, "most": 2e15, "fewest": 1024, "plenty": 32768}
 # never cut so far that an average step has under `_BUSY_ROWS`, which would leave the cores idle.
 _BATCH_SECONDS, _BUSY_ROWS = 45, 32
 _THREAD_FLOPS = {"compiled": 8e10, "torch": 4e10}  # a second
+_GPU_FLOPS = 3e13
+_OVERHEAD_FLOPS = 3e6  # for each token, whatever the size of the model
 _SAVE_SECONDS = 5.0  # between saves of the finished samples of a unit
 _NO_16_BITS = (
     "This machine lacks the 16-bit arithmetic on record, so float32 is used. The samples follow "
@@ -52,6 +54,15 @@ def pick_runtime(job: Job, local_rank: int, recorded: RunRecord | None = None) -
             runtime, kernel=recorded.kernel, products=products, kv_cache=recorded.kv_cache
         )
     return runtime
+
+
+def likely_rate(job: Job, runtime: Runtime) -> float:
+    """Roughly how many tokens a second one rank will write, before anything has been timed."""
+    plan, threads = job.plans["train"], torch.get_num_threads()
+    flops = 2 * job.model.parameters() * (1 + plan.prefill_tokens / max(1, plan.expected_tokens(1)))
+    if runtime.device.type != "cpu":
+        return _GPU_FLOPS / (flops + _OVERHEAD_FLOPS)
+    return _THREAD_FLOPS[runtime.kernel] * threads / (flops + _OVERHEAD_FLOPS)
 
 
 def _trial_texts(job: Job) -> list[Ids]:
@@ -104,7 +115,7 @@ class _Keeper:
 
 class Engine:
     def __init__(self, job: Job, runtime: Runtime) -> None:
-        self._job, self._runtime = job, runtime
+        self._runtime, self.likely_rate = runtime, likely_rate(job, runtime)
         if runtime.device.type == "cuda":  # or else every rank would also open a context on GPU 0
             torch.cuda.set_device(runtime.device)
         memory = parse_size(job.config.memory) if job.config.memory else None
@@ -120,15 +131,20 @@ class Engine:
             self.kv_cache,
         ):
             self.notes = (*self.notes, _NO_16_BITS)
-        self._row_flops = job.model.parameters() * job.plans["train"].expected_tokens(2)
-        # This sizes the units, which the torch kernel's bytes depend on, so no clock decides it.
-        flops = self._row_flops + 2 * job.model.parameters() * job.plans["train"].prefill_tokens
-        speed = _THREAD_FLOPS[self.kernel] * torch.get_num_threads()
-        steps = max(1, job.plans["train"].expected_tokens(1))  # of the N that a batch takes
-        self._fewest_rows = _BUSY_ROWS * job.block_size // steps
-        self._timely_rows = self._rows_in_time(flops / speed)
+        self.resize(job)
         # Compiles the kernels or wakes the GPU now, so that it is not counted as sampling.
         self._trial(1, min(4, job.block_size), rows_per_batch=1, per_block=1)
+
+    def resize(self, job: Job) -> None:
+        """Take the job, which may have other numbers of blocks and samples than before."""
+        self._job, plan = job, job.plans["train"]
+        self._row_flops = job.model.parameters() * plan.expected_tokens(2)
+        # This sizes the units, which the torch kernel's bytes depend on, so no clock decides it.
+        flops = self._row_flops + 2 * job.model.parameters() * plan.prefill_tokens
+        speed = _THREAD_FLOPS[self.kernel] * torch.get_num_threads()
+        steps = max(1, plan.expected_tokens(1))  # of the N that a batch takes
+        self._fewest_rows = _BUSY_ROWS * job.block_size // steps
+        self._timely_rows = self._rows_in_time(flops / speed)
 
     def _rows_in_time(self, row_seconds: float) -> int:
         return max(self._fewest_rows, int(_BATCH_SECONDS / max(row_seconds, 1e-9)))

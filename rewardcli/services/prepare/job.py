@@ -14,6 +14,7 @@ from rewardcli.corpus.rows.load import LoadedRows, unleak_hint
 from rewardcli.corpus.shard import TokenSequence
 from rewardcli.dataset.manifest import (
     SPLITS,
+    Budget,
     ModelRecord,
     RowsRecord,
     ServerRecord,
@@ -55,6 +56,7 @@ class Job:
     notes: tuple[str, ...]
     repeats: Repetition | None = None
     """How it compares with the dataset of --from."""
+    budget: Budget | None = None
 
     @property
     def block_size(self) -> int:
@@ -120,6 +122,7 @@ class Job:
                 **config.drawing(),
                 seed=config.seed,
                 max_blocks=config.max_blocks,
+                budget=self.budget,
             ),
             rows=self._rows_record(),
         )

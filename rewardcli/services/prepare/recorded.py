@@ -19,7 +19,7 @@ from rewardcli.services.prepare.config import RewardDataConfig
 from rewardcli.tokenization.chat import common_length
 
 # A manifest may come from anyone, so only these of its keys ever become flags.
-_SETTINGS = {*Settings.model_fields, *DrawOptions().drawing()}
+_SETTINGS = {*Settings.model_fields, "minutes", *DrawOptions().drawing()}
 _READING: dict[str, tuple[type, ...]] = {
     "encoding": (str,),
     "text_field": (str,),
@@ -57,7 +57,7 @@ class Making:
         identity, corpus, rows = self.identity, self.corpus, self.identity.rows
         inputs = self.manifest.inputs or self._inferred_inputs()
         flags = {name: getattr(inputs, name) for name in InputsRecord.model_fields}
-        flags |= identity.settings.model_dump(include=_SETTINGS)
+        flags |= {k: v for k, v in identity.settings.flags().items() if k in _SETTINGS}
         flags |= self._reading()
         if rows and rows.kind != "documents":
             # Long answers are cut as they are encoded, so a given N and a found one can differ.

@@ -180,6 +180,8 @@ def open_original(path: Path, given: RewardDataConfig, flags: Collection[str]) -
     values: dict[str, Any] = {name: getattr(given, name) for name in chosen}
     if options := given.tokenizer_options:
         values["tokenizer_options"] = {**(recorded.tokenizer_options or {}), **options}
+    if "minutes" in chosen and recorded.minutes:  # the old budget chose this, and not the user
+        values.setdefault("samples_per_chunk", given.samples_per_chunk)
     saved, typed = ({flag_of(k): v for k, v in d.items()} for d in (recorded.changed(), values))
     values |= {names[flag]: getattr(given, names[flag]) for flag in excluded(saved, typed)}
 

@@ -38,7 +38,7 @@ class Report:
     blocks: dict[str, int]
     """The natural rows that are used, of any kind."""
     available_blocks: dict[str, int]
-    """How many there are without `max_blocks`."""
+    """How many there are without `max_blocks` and `minutes`."""
     samples: dict[str, int]
     expected_tokens: int
     """About how many tokens the model writes for the whole dataset."""

@@ -1,6 +1,7 @@
 """What an output folder already holds, and what that means for this run."""
 
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,6 +74,16 @@ def examine(config: RewardDataConfig, identity: Identity) -> Found:
     return Found(work=None if changes else work)
 
 
+def earlier_identity(folder: Path) -> Identity | None:
+    """That of the folder's unfinished run, or else of its dataset. `examine` names any damage."""
+    with suppress(RewardDataPrepError, OSError):
+        if work := Work.found_in(folder):
+            return work.record.identity
+        if made := Making.of(read_manifest(folder)):
+            return made.identity
+    return None
+
+
 def needs_no_writing(config: RewardDataConfig, identity: Identity) -> bool:
     """Whether the folder holds this dataset, with nothing to tidy up or add to its record."""
     folder = Path(config.output_dir)
@@ -111,11 +122,13 @@ def differences(old: Identity, new: Identity, run: RunRecord, precision: str) ->
         changes.append(f"rows ended at ids {old.rows.end_ids}, and now at {new.rows.end_ids}")
     elif old.ids_sha256 != new.ids_sha256:
         changes.append(_NEW_CORPUS)
-    before, after = (DrawOptions().drawing() | one.settings.model_dump() for one in (old, new))
+    before, after = (DrawOptions().drawing() | one.settings.flags() for one in (old, new))
     for name, value in after.items():
         if before[name] != value:
             was, now = ("not set" if v is None else v for v in (before[name], value))
             changes.append(f"{RewardDataConfig.flag_of(name)} was {was} and is now {now}")
+    if not changes and old.settings.budget != new.settings.budget:
+        changes.append("--minutes chose other blocks")
     old_precision = f"auto (with {run.rounding})" if run.rounding else run.precision
     if precision not in ("auto", old_precision) and not old.model.server:
         changes.append(f"--precision was {old_precision} and is now {precision}")

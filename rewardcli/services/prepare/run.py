@@ -18,25 +18,28 @@ from rewardcli.generation.server.model import ServedModel
 from rewardcli.models.runtime import Runtime
 from rewardcli.progress import Progress, silent
 from rewardcli.services.api import naming_keywords
-from rewardcli.services.prepare import ranks
+from rewardcli.services.prepare import budget, ranks
 from rewardcli.services.prepare.assembly import Assembly
-from rewardcli.services.prepare.config import RewardDataConfig, command_of
-from rewardcli.services.prepare.engine import Engine, pick_runtime
+from rewardcli.services.prepare.config import LONG_JOB, LONG_JOB_HINT, RewardDataConfig, command_of
+from rewardcli.services.prepare.engine import Engine, likely_rate, pick_runtime
 from rewardcli.services.prepare.job import Job, plan_job
 from rewardcli.services.prepare.repeat import Original
 from rewardcli.services.prepare.report import Report, report_of
 from rewardcli.services.prepare.resume import (
     check_space,
     differences,
+    earlier_identity,
     examine,
     needs_no_writing,
     refresh,
 )
 from rewardcli.services.prepare.server_engine import ServerEngine
+from rewardcli.units import duration
 
 OnPlan = Callable[[Report], None]
 AnyEngine = Engine | ServerEngine
 
+_TRIAL_SECONDS = 4
 _SHARED_FOLDER_SECONDS = 60  # by default, NFS remembers this long that a folder was missing
 _WORK_IS_KEPT = (
     "Finished work is kept. Free some space or fix the cause, then run the same command."
@@ -80,13 +83,14 @@ def repeat(
 def run(
     config: RewardDataConfig, original: Original | None, progress: Progress, on_plan: OnPlan
 ) -> Report:
-    revision = original.revision if original else None
+    revision, started = original.revision if original else None, time.monotonic()
     with ranks.join(config.threads) as team:
         if team.rank:
             return _follow(plan_job(config, silent, revision), team)
         outcome = "failed"
         try:
-            report = _lead(plan_job(config, progress, revision), original, team, progress, on_plan)
+            job = plan_job(config, progress, revision)
+            report = _lead(job, original, team, started, progress, on_plan)
             outcome = "done"
             return report
         finally:
@@ -95,14 +99,23 @@ def run(
 
 
 def _lead(
-    job: Job, original: Original | None, team: ranks.Team, progress: Progress, on_plan: OnPlan
+    job: Job,
+    original: Original | None,
+    team: ranks.Team,
+    started: float,
+    progress: Progress,
+    on_plan: OnPlan,
 ) -> Report:
     """Rank 0's part: keep a dataset that is up to date, or sample what is missing and publish."""
     runtime = pick_runtime(job, team.local_rank)  # A bad --device is refused before the hashing.
+    engine = None
+    if job.config.minutes:
+        job, engine = _in_minutes(job, runtime, original, team.size, started, progress)
     identity = job.identity(progress)
     if original:
         repeats, warnings = original.compare(identity, job.corpus.files)
         config, warnings = original.config_for(repeats), [*job.warnings, *warnings]
+        config = replace(config, samples_per_chunk=job.config.samples_per_chunk)  # of --minutes
         made, bos = original.making.identity, original.making.run.bos_id
         is_same = made.model.sha256 == identity.model.sha256
         is_same &= made.ids_sha256 == identity.ids_sha256
@@ -110,10 +123,11 @@ def _lead(
             # The tokenizer's files, or our reading of them, have changed since.
             job.model.bos, config = bos, replace(config, bos=bos is not None)
         job = replace(job, config=config, repeats=repeats, warnings=tuple(warnings))
-        runtime = pick_runtime(job, team.local_rank, original.rounded_run(identity))
+        if engine is None:
+            runtime = pick_runtime(job, team.local_rank, original.rounded_run(identity))
     config, folder, plan = job.config, Path(job.config.output_dir), report_of(job, runtime, team)
     if config.dry_run:
-        return _dryrun(job, identity, plan, team, progress, on_plan)
+        return _dryrun(job, identity, plan, engine, team, progress, on_plan)
     if needs_no_writing(config, identity):  # asked before locking, as the folder may be read-only
         return _up_to_date(plan, read_manifest(folder))
 
@@ -124,15 +138,14 @@ def _lead(
 
         resumed = Assembly(job, found.work) if found.work else None
         if found.work:
-            runtime = pick_runtime(job, team.local_rank, found.work.record.run)
+            runtime, engine = pick_runtime(job, team.local_rank, found.work.record.run), None
         plan = _with_earlier_work(report_of(job, runtime, team), resumed)
+        plan = replace(plan, notes=(*plan.notes, *_if_long(job, runtime, plan)))
         on_plan(plan)
         total = sum(job.samples.values())
         check_space(folder, job.dataset_bytes * (total - plan.resumed_samples) // total)
 
-        compiling = ", and compiling if this is the first time" * (runtime.kernel == "compiled")
-        progress(f"Loading the model{compiling}", 0, 0)
-        engine = _open_engine(job, runtime)
+        engine = engine or _open_engine(job, runtime, progress)
         plan = _as_loaded(plan, engine)
         assembly = resumed or Assembly(job, _begin(job, identity, engine, original))
         return _sample_and_publish(job, engine, assembly, plan, team, progress)
@@ -142,6 +155,7 @@ def _dryrun(
     job: Job,
     identity: Identity,
     plan: Report,
+    engine: AnyEngine | None,
     team: ranks.Team,
     progress: Progress,
     on_plan: OnPlan,
@@ -153,13 +167,49 @@ def _dryrun(
         refusal = " ".join(["The real run would be refused:", error.message, *error.hints])
         plan = replace(plan, warnings=(*plan.warnings, refusal))
     on_plan(plan)
+    engine = engine or _open_engine(job, pick_runtime(job, team.local_rank), progress)
     progress("Timing a trial", 0, 0)
-    engine = _open_engine(job, pick_runtime(job, team.local_rank))
     rate = engine.measure(engine.plan_units()) * team.size
     return replace(_as_loaded(plan, engine), estimated_seconds=job.expected_tokens / rate)
 
 
-def _open_engine(job: Job, runtime: Runtime) -> AnyEngine:
+def _in_minutes(
+    job: Job,
+    runtime: Runtime,
+    original: Original | None,
+    size: int,
+    started: float,
+    progress: Progress,
+) -> tuple[Job, AnyEngine | None]:
+    """A resumed or repeated run takes its size from the record. A new one times a trial."""
+    config = job.config
+    assert config.minutes
+    if original and original.recorded.minutes == config.minutes:
+        return budget.as_recorded(job, original.making.identity.settings), None
+    if earlier := earlier_identity(Path(config.output_dir)):
+        same = budget.as_recorded(job, earlier.settings)
+        # Without --overwrite, a run that differs is refused next, and needs no trial.
+        if not config.overwrite or same.identity(progress) == earlier:
+            return same, None
+    engine = _open_engine(job, runtime, progress)
+    progress("Timing a trial", 0, 0)
+    # A first use compiles, which must not leave a short run with nothing.
+    seconds = max(
+        60 * config.minutes - (time.monotonic() - started) - _TRIAL_SECONDS, 30 * config.minutes
+    )
+    return budget.fitted(job, engine, size, seconds), engine
+
+
+def _if_long(job: Job, runtime: Runtime, plan: Report) -> list[str]:
+    if job.budget or job.server or plan.resumed_samples:
+        return []
+    seconds = job.expected_tokens / (likely_rate(job, runtime) * plan.ranks)
+    return [f"This will take roughly {duration(seconds)}. {LONG_JOB_HINT}"] * (seconds > LONG_JOB)
+
+
+def _open_engine(job: Job, runtime: Runtime, progress: Progress) -> AnyEngine:
+    compiling = ", and compiling if this is the first time" * (runtime.kernel == "compiled")
+    progress(f"Loading the model{compiling}", 0, 0)
     if isinstance(job.model, ServedModel):
         return ServerEngine(job, job.model)
     return Engine(job, runtime)
@@ -230,10 +280,13 @@ def _sample_and_publish(
 
 
 def _follow(job: Job, team: ranks.Team) -> Report:
-    config, identity = job.config, job.identity(silent)
+    config, identity = job.config, None if job.config.minutes else job.identity(silent)
     if orders := json.loads(team.wait("orders")):
         work = Work(Path(config.output_dir), WorkRecord.model_validate(orders["work"]))
         record = work.record
+        if identity is None:  # only rank 0 knew the size of the job
+            job = budget.as_recorded(job, record.identity.settings)
+            identity = job.identity(silent)
         changes = differences(record.identity, identity, record.run, "auto")
         units = [Unit(*unit) for unit in orders["units"]]
         if changes or not _finds_folder(work, len(units), team):

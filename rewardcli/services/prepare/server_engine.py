@@ -26,6 +26,10 @@ class ServerEngine:
         self._concurrency = model.pool.concurrency
         self.kernel, self.notes = self._generator.kernel, self._generator.notes
         self.products = self.kv_cache = None
+        self.likely_rate = 1000.0
+
+    def resize(self, job: Job) -> None:
+        self._job = job
 
     def plan_units(self) -> RunRecord:
         samples = min(max(_WAVES * self._concurrency, _FEWEST_SAMPLES), _MOST_SAMPLES)
