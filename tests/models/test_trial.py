@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import bins, checkpoint_of, random_gpt, save_checkpoint
-from models.tiny import save_tiny
 
 from rewardcli.dataset.work import Work
 from rewardcli.generation.draw import Sampling
@@ -99,6 +98,8 @@ def test_an_overflow_that_the_trial_does_not_meet_is_still_ruled_out(chosen):
 @needs_int16
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox"])  # our transformer, and transformers'
 def test_int16_reads_almost_as_float32_does_until_new_weights_come(tmp_path, kind):
+    from models.tiny import save_tiny  # `make check-arm` installs no transformers
+
     save_tiny(tmp_path, kind)
     model, passages = open_model(tmp_path), [Passage(TEXTS[0])]
     rounded, exact = trial.fastest_decoder(model, AUTO, TEXTS, 10**6), model.decoder(AUTO)

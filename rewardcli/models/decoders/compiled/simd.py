@@ -30,6 +30,7 @@ WIDE = 32 if "+avx512bw" in _FEATURES else 16  # two registers' worth on x86, an
 HAS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() in ("aarch64", "arm64")
 # Arm multiplies no more 16-bit integers at once than float32 numbers, so it would gain nothing.
 HAS_INT16 = "+avx2" in _FEATURES
+_HAS_VNNI = ("+avx512vnni" if WIDE == 32 else "+avxvnni") in _FEATURES
 
 signed = cast(Callable[[int], int], np.int64)  # for the index of a `prange`, which is unsigned
 
@@ -255,18 +256,18 @@ def _fused(builder: Any, *args: Any) -> Any:
 
 
 def _add_pairs(builder: Any, a: Any, b: Any, sums: Any) -> Any:
-    """sums + a0 * b0 + a1 * b1 in each lane. With VNNI, LLVM makes one instruction of it."""
-    name = "llvm.x86.avx512.pmaddw.d.512" if WIDE == 32 else "llvm.x86.avx2.pmadd.wd"
+    """sums + a0 * b0 + a1 * b1 in each lane, one register at a time."""
     half, totals = WIDE // 2, []
+    integers, shorts = ir.VectorType(_INT, half), ir.VectorType(_SHORT, WIDE)
     for at in (0, half):
-        pairs = [
-            builder.bitcast(_part(builder, vector, at, half), ir.VectorType(_SHORT, WIDE))
-            for vector in (a, b)
-        ]
-        products = _call(builder, name, ir.VectorType(_INT, half), pairs)
-        totals.append(
-            builder.add(builder.bitcast(_part(builder, sums, at, half), products.type), products)
-        )
+        parts = [builder.bitcast(_part(builder, v, at, half), integers) for v in (sums, a, b)]
+        if _HAS_VNNI:
+            # No sum saturates. LLVM would split the plain form in two, at half the speed.
+            totals.append(_call(builder, f"llvm.x86.avx512.vpdpwssds.{32 * half}", integers, parts))
+        else:
+            name = "llvm.x86.avx512.pmaddw.d.512" if WIDE == 32 else "llvm.x86.avx2.pmadd.wd"
+            pairs = [builder.bitcast(part, shorts) for part in parts[1:]]
+            totals.append(builder.add(parts[0], _call(builder, name, integers, pairs)))
     joined = builder.shuffle_vector(*totals, ir.VectorType(_INT, WIDE)(list(range(WIDE))))
     return builder.bitcast(joined, sums.type)
 
