@@ -163,3 +163,10 @@ def test_a_spreadsheet_runs_no_cell_or_header(tmp_path, suffix):
         cells = [cell for [cell] in csv.reader(file, delimiter="\t" if suffix == ".tsv" else ",")]
     assert cells == [*(f"'{text}" for text in ["=name", *live]), *map(str, harmless)]
     assert "6 cells" in note and "JSONL, JSON and Parquet" in note
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".json"])
+def test_a_record_with_no_fields_gets_its_score_as_valid_json(tmp_path, suffix):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{}\n{ }\n')
+    write(path := tmp_path / f"b{suffix}", fields_in(tmp_path / "a.jsonl"), score=0.5)
+    assert fields_in(path) == [{"text": "a", "score": 0.5}, {"score": 0.5}, {"score": 0.5}]

@@ -167,7 +167,8 @@ class _Json(RecordWriter):
         for texts, scores in self._stored():
             for text, score in zip(texts, scores, strict=True):
                 if score_name:
-                    text = f'{text[:-1]}, "{score_name}": {self._json(score)}}}'
+                    start = f"{text[:-1]}, " if text[1:-1].strip() else "{"
+                    text = f'{start}"{score_name}": {self._json(score)}}}'
                 line = f"{',' * (file.tell() > 1)}\n{text}" if is_array else f"{text}\n"
                 file.write(_encoded(line))
         file.write(b"\n]\n" * is_array)
