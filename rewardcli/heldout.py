@@ -258,10 +258,10 @@ class PromptSplit:
 
     def add(self, opening: str, prompt: str) -> None:
         """`opening` is the first question, and `prompt` is all that precedes the last answer."""
-        for text in (opening, prompt) if self._by_prompt else [str(self._count)] * 2:
+        alone = f"\0{self._count}"  # the key of a record that is a group by itself
+        for text in (opening, prompt, alone) if self._by_prompt else [alone] * 3:
             data = text.strip().encode(errors="surrogatepass")
             self._file.write(hashlib.blake2b(data, digest_size=8).digest())
-        self._file.write(self._count.to_bytes(8, "little"))
         self._count += 1
 
     def in_validation(self, train_split: float) -> Iterator[bool]:

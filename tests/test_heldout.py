@@ -16,6 +16,7 @@ import rewardcli
 from rewardcli import heldout
 from rewardcli.dataset.reader import open_dataset
 from rewardcli.heldout import PromptSplit, Rows, Text, find_leaks
+from rewardcli.ngrams import GramSet
 from rewardcli.reward.examples import load_splits, with_held_out
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz \n"
@@ -112,6 +113,14 @@ def test_the_turns_of_a_conversation_stay_together_unless_all_open_alike():
     turns = [(c, (c, turn)) for turn in range(3) for c in range(20)]
     assert in_validation(turns) == [c >= 18 for c, _ in turns]
     assert in_validation([("Hi", i) for i in range(40)]) == [i >= 36 for i in range(40)]
+
+
+def test_records_that_all_share_a_prompt_are_looked_up_by_well_spread_keys(monkeypatch):
+    """A GramSet steps through all keys that share their top bits, which takes quadratic time."""
+    sets = []
+    monkeypatch.setattr(heldout, "GramSet", lambda keys: sets.append(keys) or GramSet(keys))
+    assert in_validation([("Hi", "Hi")] * 2000) == [i >= 1800 for i in range(2000)]
+    assert len(np.unique(sets[-1] >> 48)) > 190
 
 
 @pytest.fixture
