@@ -48,7 +48,7 @@ class Trainer:
         given = manifest and manifest.inputs and manifest.inputs.chat_template
         roots = [Path(), *starting_points(dataset.folder, manifest)]
         files = [root / given for root in roots if (root / given).is_file()] if given else []
-        for file in [None, *files]:
+        for file in [*files, None]:
             for model in [*model_sources(dataset), None]:
                 with hub.if_at_hand():
                     if not (template := template_for(self._tokenizer.info(), model, file)):

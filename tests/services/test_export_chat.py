@@ -174,6 +174,19 @@ def test_a_sample_in_other_tokens_than_the_tokenizers_is_counted(tmp_path):
     chat.assert_renders(same)
 
 
+def test_the_template_that_prepare_was_given_comes_before_the_models(tmp_path):
+    chat = Chat(tmp_path, "qwen2_5", [[says("Four."), says("Five.")]] * 2)
+    own = tmp_path / "model/chat_template.jinja"
+    given = own.rename(tmp_path / "mine.jinja")
+    # The model's own template writes only the first row in the same way.
+    own.write_text("{% if '1' in messages[0].content %}Other{% endif %}" + given.read_text())
+    path = tmp_path / "data/manifest.json"
+    inputs = {"inputs": {"chat_template": "mine.jinja"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | inputs))
+    result, pairs = chat.export("pairs")
+    assert len(pairs) == 2 and "mine.jinja" in result.notes[-1]
+
+
 def test_a_marker_in_a_users_text_never_becomes_a_special_token(fixtures, tmp_path):
     for layout in ("rows", "pairs", "prompts"):
         result = export(fixtures / "dataset_v3", tmp_path / layout, layout=layout)
