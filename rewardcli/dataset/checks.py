@@ -1,20 +1,10 @@
 """Whether an answer is right: its final answer is compared with that of its natural row.
 
-math-verify runs in a process of its own. One expression, such as `9^{9^{9^9}}`, can take hours and
-all of the memory, and the library's own time limit works only in the main thread, on Unix.
+math-verify runs in a `Worker`, because its own time limit works only in the main thread, on Unix.
 """
 
-import atexit
-import faulthandler
-import json
-import os
 import re
-import signal
-import subprocess
-import sys
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from importlib.util import find_spec
@@ -23,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rewardcli import worker
 from rewardcli.dataset.samples import Samples
 from rewardcli.errors import ConfigurationError, require
 from rewardcli.tokenization.base import BaseTokenizer, Ids
@@ -34,11 +25,11 @@ CHECKS = ("math", "exact")
 RIGHT, WRONG, UNCHECKED = 1, 0, -1
 
 _SECONDS = 3
-_MEMORY = 2 << 30
 _TAIL = 2000  # characters at the end of an answer in which math-verify looks for an unmarked result
 _MARKED = re.compile(
     r"<answer>(?P<tagged>[^<]*(?:<(?!/?answer>)[^<]*)*)</answer>"
-    r"|(?:(?<!#)####(?=[^\n]*\s*\Z)|^A:|(?i:\banswer(?:\*\*)?(?: is\b:?|:)))"
+    # Before the last line, #### is a heading, and A: opens a reply or a list of choices.
+    r"|(?:(?:(?<!#)####|^A:)(?=\s*+[^\n]*+\s*+\Z)|(?i:\banswer(?:\*\*)?(?: is\b:?|:)))"
     r"(?:\*\*)?\s*(?=(?P<line>[^\n]{1,500}))",
     re.MULTILINE,
 )
@@ -80,7 +71,7 @@ def verdicts(
 
 
 def final_answer(text: str) -> str:
-    """What an answer marks as its result, or else all of it that follows its reasoning."""
+    """The result that an answer marks or, if it marks none, all the text after its reasoning."""
     return _marked(text) or _conclusion(text)
 
 
@@ -102,7 +93,7 @@ def _marked(text: str) -> str | None:
 
 
 def exact(answer: str, truth: str) -> bool | None:
-    """Whether the final answers are equal, but for case, spacing, a full stop and 1,000's comma."""
+    """Whether the final answers are equal, ignoring case, spacing, a last "." and digit commas."""
 
     def words(text: str) -> list[str]:
         final = final_answer(text).casefold().removesuffix(".")
@@ -117,72 +108,37 @@ def math(answer: str, truth: str) -> bool | None:
     numbers = [Decimal(m.replace(",", "")) for m in marked if m and _PLAIN_NUMBER.fullmatch(m)]
     if len(numbers) == 2:
         return numbers[0] == numbers[1]
-    return _verifier.ask(_readings(answer), _readings(truth))
+    if not _has_value(wanted := _readings(truth)):
+        return None
+    return _ask_worker(wanted, _readings(answer))
 
 
 def _readings(text: str) -> tuple[str, ...]:
-    """What to give math-verify, best first. It reads LaTeX only between delimiters."""
+    """Texts for math-verify to parse, best first. It reads LaTeX only between delimiters."""
     marked, tail = _marked(text), _conclusion(text)[-_TAIL:]
     result = (marked or tail)[:_TAIL]
     is_bare = "\\boxed{" in tail or not (_PROSE.search(result) or "\n" in result)
     return f"\\boxed{{{result}}}" if is_bare else result, tail
 
 
-class _Verifier:
-    """The one process that runs math-verify for all threads. It starts when it is first needed."""
+@lru_cache(maxsize=4096)
+def _has_value(truth: tuple[str, ...]) -> bool:
+    """The truth is parsed alone first, so that a slow one does not time out for every sample."""
+    return _ask_worker(truth) is not None
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._slow: set[tuple[str, ...]] = set()
 
-    def ask(self, answer: tuple[str, ...], truth: tuple[str, ...]) -> bool | None:
-        with self._lock:
-            try:
-                # The truth goes alone first, so that a slow one costs its time only once.
-                if truth in self._slow or self._exchange([truth]) is None:
-                    return None
-                return self._exchange([truth, answer])
-            except BaseException:  # After Ctrl-C, the next request would get this one's reply.
-                self.stop()
-                raise
-
-    def _exchange(self, request: list[tuple[str, ...]]) -> bool | None:
-        process = self._process = self._process or self._start()
-        assert process.stdin and process.stdout
-        process.stdin.write(json.dumps(request).encode() + b"\n")
-        process.stdin.flush()
-        if reply := process.stdout.readline():
-            verdict: bool | None = json.loads(reply)
-            return verdict
-        self.stop()
-        self._slow.update(request if len(request) == 1 else ())
+def _ask_worker(*readings: tuple[str, ...]) -> bool | None:
+    try:
+        verdict: bool | None = _worker.call(_SECONDS, *readings)
+    except worker.Stopped:
         return None
-
-    def _start(self) -> "subprocess.Popen[bytes]":
-        paths = os.pathsep.join(str(path) for path in sys.path if path)
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
-        )
-        if not (process.stdout and process.stdout.readline()):
-            process.communicate()
-            require("math_verify", "math", "The math check")
-            raise OSError(f"{sys.executable} did not start the process that runs math-verify")
-        return process
-
-    def stop(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            with suppress(OSError), process:
-                process.kill()
+    except OSError:
+        require("math_verify", "math", "The math check")
+        raise
+    return verdict
 
 
-_verifier = _Verifier()
-atexit.register(_verifier.stop)
+# What follows runs in the worker.
 
 
 def allow_only_arithmetic() -> None:
@@ -199,8 +155,7 @@ def allow_only_arithmetic() -> None:
     sympy_parser.stringify_expr = guarded
 
 
-def serve() -> None:
-    """The program of that process. A request is a truth's readings, and perhaps an answer's."""
+def load_verifier() -> Callable[..., bool | None]:
     import math_verify
 
     @lru_cache(maxsize=64)
@@ -208,30 +163,15 @@ def serve() -> None:
         found = (math_verify.parse(text, parsing_timeout=None) for text in readings)
         return next(filter(None, found), [])
 
-    replies, sys.stdout = sys.stdout, sys.stderr
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
-    allow_only_arithmetic()
-    # The first use loads much, which must not count against an answer's time.
-    assert math_verify.verify(parse("$(x+1)^2$"), parse("$x^2+2x+1$"), timeout_seconds=None)
-    if sys.platform == "linux":
-        import resource
-
-        with suppress(ValueError):  # a lower limit is already set
-            resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
-    print(file=replies, flush=True)
-    for line in sys.stdin:
-        _end_process_in(_SECONDS)
-        truth, *answer = (parse(*readings) for readings in json.loads(line))
+    def verify(*texts: tuple[str, ...]) -> bool | None:
+        truth, *answer = (parse(*readings) for readings in texts)
         is_right = all(math_verify.verify(truth, a, timeout_seconds=None) for a in answer)
-        _end_process_in(0)
-        print(json.dumps(is_right if truth else None), file=replies, flush=True)
+        return is_right if truth else None
+
+    allow_only_arithmetic()
+    # The first use imports much, which must not count against an answer's time.
+    assert verify(("$(x+1)^2$",), ("$x^2+2x+1$",))
+    return verify
 
 
-def _end_process_in(seconds: int) -> None:
-    """0 means never. Where it can, it counts CPU time, so that a busy machine changes nothing."""
-    if sys.platform != "win32":
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-    elif seconds:
-        faulthandler.dump_traceback_later(seconds, exit=True)
-    else:
-        faulthandler.cancel_dump_traceback_later()
+_worker = worker.Worker(f"import {__name__} as m; m.worker.serve(m.load_verifier)")

@@ -1,14 +1,19 @@
-"""A model's chat templates: where transformers finds them, and how one is called."""
+"""Finds a model's chat templates where transformers does, and has transformers render them.
 
-from collections.abc import Mapping, Sequence
+Jinja's sandbox keeps a template from running code, but not from running away, so templates are
+rendered in a `Worker`.
+"""
+
+import pickle
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from rewardcli import hub
+from rewardcli import hub, worker
 from rewardcli.errors import TokenizationError, first_line, require
 from rewardcli.files import read_json_object, read_small
-from rewardcli.tokenization import renderer
 from rewardcli.tokenization.info import TokenizationInfo
 
 Messages = Sequence[Mapping[str, Any]]
@@ -16,10 +21,17 @@ Messages = Sequence[Mapping[str, Any]]
 DEFAULT_FILE, NAMED_FOLDER = "chat_template.jinja", "additional_chat_templates"
 OTHER_TEMPLATE = "Give another template with --chat-template FILE."
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_SECONDS = 2
+_MESSAGES_A_SECOND = 50  # long conversations get more time, since some templates are quadratic
+_OWN_TEXT, _GROWTH = 250_000, 16  # a template may write this much, plus this multiple of its input
 
 
 class TemplateRefusalError(TokenizationError):
     """The template raised an error on a conversation."""
+
+
+class _InvalidJinja(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -40,17 +52,28 @@ class ChatTemplate:
             for messages, add in conversations
         ]
         try:
-            return renderer.render((tools is not None and self.tool_use) or self.source, calls)
-        except OSError:  # the process did not start
+            return render((tools is not None and self.tool_use) or self.source, calls)
+        except OSError:  # the worker did not start
             require("transformers", "hf", "A chat template")
             raise
-        except renderer.Raised as error:
-            raise TemplateRefusalError(first_line(error)) from error
-        except (renderer.Invalid, renderer.Runaway) as error:
-            fault = "is not valid Jinja" if isinstance(error, renderer.Invalid) else "was stopped"
-            raise TokenizationError(
-                f"The chat template in {self.origin} {fault}: {first_line(error)}", OTHER_TEMPLATE
-            ) from error
+        except worker.Stopped as error:
+            fault = f"was stopped: {error}"
+        except _InvalidJinja as error:
+            fault = f"is not valid Jinja: {error}"
+        raise TokenizationError(f"The chat template in {self.origin} {fault}", OTHER_TEMPLATE)
+
+
+def render(source: str, calls: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The template's text for each set of variables. The limits apply to the calls together."""
+    try:
+        data = pickle.dumps(calls)
+    except Exception as error:  # each kind of value that cannot be pickled has its own error
+        raise TemplateRefusalError(first_line(error)) from error
+    seconds = _SECONDS + max(len(call.get("messages", ())) for call in calls) // _MESSAGES_A_SECOND
+    reply: list[str] | Exception = _worker.call(seconds, source, data)
+    if isinstance(reply, Exception):
+        raise reply
+    return reply
 
 
 def reasoning_key(message: Mapping[str, Any]) -> str | None:
@@ -106,3 +129,47 @@ def _read(path: Path) -> str:
         return read_small(path).decode("utf-8-sig")
     except UnicodeError as error:
         raise TokenizationError(f"{path} is not UTF-8 text: {first_line(error)}") from error
+
+
+# What follows runs in the worker.
+
+
+class _FixedDay(datetime):
+    """Some templates write today's date. A fixed one lets a run continue on another day."""
+
+    @classmethod
+    def now(cls, tz: object = None) -> "_FixedDay":
+        return cls(2024, 7, 26)  # Llama 3's templates write this one when they are given none.
+
+
+def load_renderer() -> Callable[[str, bytes], list[str] | Exception]:
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils import chat_template_utils
+
+    vars(chat_template_utils)["datetime"] = _FixedDay
+    apply = chat_template_utils.render_jinja_template
+
+    def texts_or_error(source: str, calls: bytes) -> list[str] | Exception:
+        try:
+            texts = [
+                apply([call.pop("messages", [])], chat_template=source, **call)[0][0]
+                for call in pickle.loads(calls)
+            ]
+        except MemoryError:
+            return worker.Stopped(f"it needed over {worker.MEMORY >> 30} GB of memory")
+        except RecursionError:
+            return worker.Stopped("it recursed too deeply")
+        except TemplateSyntaxError as error:
+            return _InvalidJinja(first_line(error))
+        except Exception as error:  # a template's expressions can raise anything
+            return TemplateRefusalError(first_line(error))
+        if any(len(text) > _OWN_TEXT + _GROWTH * len(calls) for text in texts):
+            return worker.Stopped(
+                f"it wrote over {_OWN_TEXT:,} characters plus {_GROWTH} times its input"
+            )
+        return texts
+
+    return texts_or_error
+
+
+_worker = worker.Worker(f"import {__name__} as m; m.worker.serve(m.load_renderer)")

@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +27,8 @@ from rewardcli.tokenization.char import CharTokenizer
         ("**Final answer:**\n12", "12"),
         ("<think>The answer is 3.</think>\n<answer> 1 < 2 </answer>", "1 < 2"),
         ("<think>#### 3</think>\n\nParis", "Paris"),
+        ("A: Let us think step by step.\nSo 7.", "A: Let us think step by step.\nSo 7."),
+        ("A: 4\nB: 5\nSo B", "A: 4\nB: 5\nSo B"),
         ("#### Step 1\nAdd them.", "#### Step 1\nAdd them."),
         ("```\nprint(1)\n```", "```\nprint(1)\n```"),
     ],
@@ -68,6 +72,21 @@ def test_an_answer_that_runs_away_is_unchecked_and_the_next_is_checked_in_any_th
     with ThreadPoolExecutor(1) as pool:
         answers = ["\\boxed{9^{9^{9^9}}}", "\\boxed{2^2}"]
         assert list(pool.map(checks.math, answers, ["#### 4"] * 2)) == [None, True]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_process_that_is_killed_leaves_no_verdict_for_its_parent():
+    assert checks.math("\\boxed{2^2}", "#### 4")
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            checks.math("\\boxed{9^{9^{9^9}}}", "#### 4")
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert checks.math("\\boxed{2^2}", "#### 4")
 
 
 def test_no_answer_runs_code(tmp_path):

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rewardcli import TokenizationError, build_tokenizer
+from rewardcli import TokenizationError, build_tokenizer, worker
 from rewardcli.errors import MissingExtraError
-from rewardcli.tokenization import renderer
+from rewardcli.tokenization import chat_template
 from rewardcli.tokenization.chat import ChatEncoder, ChatTemplate, template_for
 
 transformers = pytest.importorskip("transformers")
@@ -136,34 +136,30 @@ def test_a_template_that_runs_away_is_stopped_and_named(smol, encoder, source, w
 
 @pytest.mark.slow
 def test_the_limit_holds_for_each_record_off_the_main_thread_and_without_timers(smol, monkeypatch):
-    as_on_windows = (
-        "import runpy, signal; del signal.setitimer; runpy.run_path({!r}, {{}}, '__main__')"
-    )
-    monkeypatch.setattr(
-        renderer, "_COMMAND", [sys.executable, "-c", as_on_windows.format(renderer.__file__)]
-    )
-    monkeypatch.setattr(renderer, "_worker", worker := renderer._Worker())
+    as_on_windows = f"import signal; del signal.setitimer; {chat_template._worker._program}"
+    monkeypatch.setattr(chat_template, "_worker", timerless := worker.Worker(as_on_windows))
     source = "{% if messages[0].content == 'now' %}" + LOOPS + "{% endif %}" + PLAIN
     encoder = ChatEncoder(ChatTemplate(source, "mine.jinja"), smol)
     with ThreadPoolExecutor() as threads, pytest.raises(TokenizationError, match="was stopped"):
         threads.submit(encoder.prompt, talk("now")).result()
-    worker.stop()
+    timerless.stop()
 
 
 def test_a_long_message_is_not_taken_for_a_runaway():
-    assert renderer.render("{{ text }}{{ text }}", [{"text": "a" * 10**7}]) == ["a" * 2 * 10**7]
+    text = "a" * 10**7
+    assert chat_template.render("{{ text }}{{ text }}", [{"text": text}]) == [text * 2]
 
 
 @pytest.mark.slow
 def test_a_long_conversation_is_given_more_time(monkeypatch):
-    monkeypatch.setattr(renderer, "_SECONDS", 0)
-    with pytest.raises(renderer.Runaway, match="over 1 seconds"):
-        renderer.render(LOOPS, [{"messages": talk(*"ab" * 25)}])
+    monkeypatch.setattr(chat_template, "_SECONDS", 0)
+    with pytest.raises(worker.Stopped, match="over 1 seconds"):
+        chat_template.render(LOOPS, [{"messages": talk(*"ab" * 25)}])
 
 
 def test_threads_each_get_their_own_text():
     def render(n):
-        return renderer.render(f"{n % 3}:{{{{ n }}}}", [{"n": n}])
+        return chat_template.render(f"{n % 3}:{{{{ n }}}}", [{"n": n}])
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(render, range(200))) == [[f"{n % 3}:{n}"] for n in range(200)]
@@ -174,21 +170,21 @@ def test_an_interrupt_does_not_leave_its_text_for_the_next_call(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(renderer.pickle, "load", interrupt)
-        renderer.render("{{ n }}", [{"n": 1}])
-    assert renderer.render("{{ n }}", [{"n": 2}]) == ["2"]
+        patch.setattr(worker.pickle, "load", interrupt)
+        chat_template.render("{{ n }}", [{"n": 1}])
+    assert chat_template.render("{{ n }}", [{"n": 2}]) == ["2"]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_process_does_not_use_its_parents_worker():
-    renderer.render("parent", [{}])
+    chat_template.render("parent", [{}])
     if (child := os.fork()) == 0:
         try:
-            os._exit(renderer.render("child", [{}]) != ["child"])
+            os._exit(chat_template.render("child", [{}]) != ["child"])
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
-    assert renderer.render("parent", [{}]) == ["parent"]
+    assert chat_template.render("parent", [{}]) == ["parent"]
 
 
 def test_where_a_template_is_found(tmp_path):
@@ -206,7 +202,6 @@ def test_where_a_template_is_found(tmp_path):
 
 def test_a_template_names_the_extra_that_it_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.setattr(renderer, "_COMMAND", [sys.executable, "-c", "import not_installed"])
-    monkeypatch.setattr(renderer, "_worker", renderer._Worker())
+    monkeypatch.setattr(chat_template, "_worker", worker.Worker("import not_installed"))
     with pytest.raises(MissingExtraError, match="A chat template needs the 'hf' extra"):
         ChatTemplate("{{ messages }}", "mine.jinja").render(None, (talk("a"), True))
