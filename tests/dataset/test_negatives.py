@@ -157,12 +157,12 @@ def test_a_planted_shortcut_is_found(tokenizer, planted):
     natural, end_ids = natural_of("answers", tokenizer)
     maker = NegativeMaker(natural, tokenizer, end_ids)
     if planted == "broken word":  # without a tokenizer, any token may start the other text
-        made = NegativeMaker(natural, None, end_ids).displaced(whole=False)
+        made = only("_spliced", NegativeMaker(natural, None, end_ids)).displaced()
     elif planted == "punctuation":  # any gap between words may meet any other
-        maker._seams[...] = maker._seams > 0
-        made = maker.displaced(whole=False)
+        maker._displacer._seams[...] = maker._displacer._seams > 0
+        made = only("_spliced", maker).displaced()
     elif planted == "odd number":
-        maker._replacements = lambda row, old, final, random: [old.value[:-1] + "7"]
+        maker._editor._replacements = lambda row, old, final, random: [old.value[:-1] + "7"]
         made = maker.edited(final=False)
     else:
         made = maker.displaced()
@@ -198,8 +198,8 @@ def test_a_negative_depends_on_the_seed_and_its_row_but_not_on_order_or_batch(to
 
 def test_an_answer_is_replaced_whole_or_from_the_middle_of_a_sentence(tokenizer):
     natural = rows_of(tokenizer, problems(), cut_share=0)
-    maker = NegativeMaker(natural, tokenizer, [0])
-    whole, part, mixed = (maker.displaced(whole=way) for way in (True, False, None))
+    ways = "_swapped", "_spliced", None
+    whole, part, mixed = (only(w, NegativeMaker(natural, tokenizer, [0])).displaced() for w in ways)
     answers = {answer for _, answer in problems()}
     for _, false, _ in pairs_of(natural, whole):
         assert tokenizer.decode(false[:-1]).partition("?\n")[2] in answers
@@ -208,12 +208,25 @@ def test_an_answer_is_replaced_whole_or_from_the_middle_of_a_sentence(tokenizer)
     assert 0.3 < (mixed.spans[:, 0] == mixed.spans[:, 1]).mean() < 0.7
 
 
+def only(way, maker):
+    """Leaves `maker` one way to displace text."""
+    displacer = maker._displacer
+
+    def displace(row, random):
+        lenders = displacer._lenders(row, random)
+        return next(filter(None, (getattr(displacer, way)(row, i, random) for i in lenders)), None)
+
+    if way:
+        displacer.displace = displace
+    return maker
+
+
 def letters(*pairs):
     tokenizer = CharTokenizer(["\3", *sorted(set("0123456789" + "".join(map("".join, pairs))))])
     natural = rows_of(tokenizer, pairs, cut_share=0)
 
-    def texts(kind, **how):
-        maker = NegativeMaker(natural, tokenizer, [0])
+    def texts(kind, way=None, **how):
+        maker = only(way, NegativeMaker(natural, tokenizer, [0]))
         made = (getattr(maker, kind)([0], draw, **how) for draw in range(60))
         return {tokenizer.decode(ids[:-1]) for one in made for _, ids, _ in pairs_of(natural, one)}
 
@@ -229,7 +242,7 @@ def test_no_row_borrows_an_equal_answer_or_one_to_its_own_prompt():
 
 def test_displaced_reasoning_is_closed_once():
     texts = letters(("a?", "a b</think> c d e f g h i j"), ("b?", "m n o p q r s t</think> u v"))
-    assert texts("displaced", whole=False) == {
+    assert texts("displaced", "_spliced") == {
         "a?a n o p q r s t</think> u v",
         "a?a b</think> c d e f g h i v",
     }
@@ -247,11 +260,9 @@ def test_a_passage_comes_from_the_same_document_where_it_has_another():
 
 def test_the_final_number_changes_alone_or_throughout():
     texts = letters(("2?", "Twice 600 is <<1200>>1,200, not 12000.\n#### 1200"), ("1?", "3450 h"))
-    assert "2?Twice 600 is <<1200>>1,200, not 12000.\n#### 3450" in texts(
-        "edited", final=True, throughout=False
-    )
-    assert texts("edited", final=True, throughout=True) == {
-        "2?Twice 600 is <<3450>>3,450, not 12000.\n#### 3450"
+    assert texts("edited", final=True) == {
+        "2?Twice 600 is <<1200>>1,200, not 12000.\n#### 3450",
+        "2?Twice 600 is <<3450>>3,450, not 12000.\n#### 3450",
     }
 
 
@@ -262,14 +273,13 @@ def test_a_name_changes_once_or_from_there_on_and_no_other_word_does():
         f"Who is Clara? Then {a}'s 2nd son saw {b}."
         for a, b in (("Boris", "Clara"), ("Clara", "Boris"), ("Boris", "Boris"))
     )
-    assert texts("edited", throughout=False) == {first, second}
-    assert texts("edited", throughout=True) == {both, second}
+    assert texts("edited") == {first, second, both}
 
 
 def test_text_without_spaces_is_cut_between_characters_and_its_digits_keep_their_script():
     texts = letters(("?", "我有٣个苹果 a"), ("!", "他买了٧本书 b"))
     assert "?我有٧个苹果 a" in texts("edited")
-    assert "?我买了٧本书 b" in texts("displaced", whole=False)
+    assert "?我买了٧本书 b" in texts("displaced", "_spliced")
 
 
 def test_ids_that_are_not_text_are_displaced_in_whole_frames_and_never_edited():
