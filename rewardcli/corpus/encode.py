@@ -12,8 +12,9 @@ import numpy as np
 
 from rewardcli.corpus import text as reader
 from rewardcli.corpus.layout import TextCorpus
+from rewardcli.corpus.records.record import TextOptions
 from rewardcli.corpus.shard import Offsets, usable_cores
-from rewardcli.corpus.text import Piece, TextOptions, find_characters, find_word, read_pieces
+from rewardcli.corpus.text import Piece, find_characters, find_word, read_pieces
 from rewardcli.errors import InputError, TokenizationError
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.base import BaseTokenizer, Ids, id_dtype

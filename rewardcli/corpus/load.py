@@ -12,6 +12,7 @@ import numpy as np
 from rewardcli.corpus.encode import encode_corpus
 from rewardcli.corpus.formats import open_shard
 from rewardcli.corpus.layout import Corpus, TextCorpus
+from rewardcli.corpus.records.record import TextOptions
 from rewardcli.corpus.records.source import refuse_pipe
 from rewardcli.corpus.scan import (
     range_fault,
@@ -24,7 +25,6 @@ from rewardcli.corpus.scan import (
     width_fault,
 )
 from rewardcli.corpus.shard import DocumentIndex, Offsets, Shard, TokenSequence
-from rewardcli.corpus.text import TextOptions
 from rewardcli.errors import BinaryFileError, TokenizationError, command
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.base import BaseTokenizer, id_dtype

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rewardcli.corpus.records.reader import Container, Records, read_records
-from rewardcli.corpus.records.record import BadRecord, without_end
-from rewardcli.corpus.records.record import TextOptions as TextOptions
+from rewardcli.corpus.records.record import BadRecord, TextOptions, without_end
 from rewardcli.tokenization.words import entry_pattern
 
 PIECE_CHARACTERS = 1 << 18

@@ -22,8 +22,8 @@ from rewardcli.dataset.reader import Dataset
 from rewardcli.dataset.samples import Exchange, Message
 from rewardcli.errors import require
 from rewardcli.tokenization.base import BaseTokenizer
-from rewardcli.tokenization.chat import ChatEncoder, TemplateRefusalError, template_for
-from rewardcli.tokenization.chat_template import reasoning_key
+from rewardcli.tokenization.chat import ChatEncoder
+from rewardcli.tokenization.chat_template import TemplateRefusalError, reasoning_key, template_for
 
 _THOUGHT, _SAID = "zqthoughtqz", "zqsaidqz"  # plain letters, which no template's filter changes
 _ROWS_TRIED = 8

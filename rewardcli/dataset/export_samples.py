@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, pairwise, repeat
-from os.path import commonprefix
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from rewardcli.dataset.negatives import NegativeMaker, Negatives
 from rewardcli.dataset.reader import SplitData
 from rewardcli.dataset.samples import Exchange
 from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.offsets import common_length
 
 _TOKENS_AT_ONCE = 1 << 19  # also the size of a Parquet row group
 _LENDING_TOKENS = 1 << 20  # a negative borrows text from a stretch of its split of at most this
@@ -43,10 +43,7 @@ class DecodedIds:
     def head(self, k: int, *others: "DecodedIds") -> str:
         """The text of the first `k` ids, without any character that `k` cuts through."""
         prefix = DecodedIds(self.ids[:k], self.tokenizer).text
-        wholes = [row.text for row in (self, *others)]
-        if all(whole.startswith(prefix) for whole in wholes):
-            return prefix
-        return commonprefix([prefix, *wholes])  # noqa: RUF071 - these are texts, not paths
+        return prefix[: min(common_length(prefix, row.text) for row in (self, *others))]
 
     def answer(self, prompt_length: int) -> str:
         """The text between the prompt and the end id."""

@@ -60,8 +60,8 @@ def preview(split: SplitData, tokenizer: BaseTokenizer, index: int) -> Preview:
     if ids.max(initial=0) >= tokenizer.vocab_size:  # still show a damaged row, as numbers
         tokenizer = IdsTokenizer(1 << 32)
     place = split.name, index, crossover, split.block_size, prompt_length, length
-    if whole := debug.traces(tokenizer, ids):
-        head = debug.traces(tokenizer, ids[:crossover]) or {}
+    if whole := tokenizer.traces(ids):
+        head = tokenizer.traces(ids[:crossover]) or {}
         parts = (Trace(label, head[label], whole[label][len(head[label]) :]) for label in whole)
         return Preview(*place, traces=tuple(parts))
     prompt, natural, sampled = debug.decode_parts(tokenizer, ids, [prompt_length, crossover])

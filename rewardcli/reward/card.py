@@ -8,7 +8,7 @@ from pydantic import Field
 
 from rewardcli.dataset.manifest import RowsRecord
 from rewardcli.dataset.record import StoredRecord, VersionedRecord
-from rewardcli.tokenization.chat import ChatTemplate
+from rewardcli.tokenization.chat_template import ChatTemplate
 from rewardcli.tokenization.info import TokenizationInfo
 
 CARD = "reward.json"

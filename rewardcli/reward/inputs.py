@@ -31,11 +31,8 @@ from rewardcli.reward.recipes import NO_MODEL, Recipe
 from rewardcli.reward.samplers import Sampler
 from rewardcli.reward.scorer import Array
 from rewardcli.tokenization.base import BaseTokenizer
-from rewardcli.tokenization.chat import (
-    ChatEncoder,
-    ChatTemplate,
-    template_for,
-)
+from rewardcli.tokenization.chat import ChatEncoder
+from rewardcli.tokenization.chat_template import ChatTemplate, template_for
 from rewardcli.tokenization.detection import HIGH_IDS, IdSpread, TokenizerChoice
 from rewardcli.tokenization.ids import IdsTokenizer
 from rewardcli.tokenization.info import TokenizationInfo

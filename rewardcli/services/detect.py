@@ -10,10 +10,10 @@ from rewardcli.corpus.formats import open_shard, read_head
 from rewardcli.corpus.layout import Corpus, TextCorpus, corpus_at, is_reward_dataset
 from rewardcli.corpus.load import claims_beside, claims_of, recorded_dtype
 from rewardcli.corpus.records.outline import Outline, outline_of
+from rewardcli.corpus.records.record import TextOptions
 from rewardcli.corpus.records.source import refuse_pipe
 from rewardcli.corpus.scan import spread_of_first_ids, start_warning, width_fault
 from rewardcli.corpus.shard import Shard
-from rewardcli.corpus.text import TextOptions
 from rewardcli.errors import (
     InputError,
     ModelError,

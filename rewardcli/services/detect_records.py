@@ -10,7 +10,8 @@ from rewardcli.corpus.records.outline import Outline
 from rewardcli.corpus.records.record import TextOptions
 from rewardcli.errors import InputError, RewardDataPrepError, TokenizationError
 from rewardcli.models.language_model import LanguageModel
-from rewardcli.tokenization.chat import ChatEncoder, TemplateRefusalError, template_for
+from rewardcli.tokenization.chat import ChatEncoder
+from rewardcli.tokenization.chat_template import TemplateRefusalError, template_for
 from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.registry import restore
 

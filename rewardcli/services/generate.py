@@ -13,7 +13,7 @@ from time import monotonic
 import numpy as np
 
 from rewardcli.corpus.load import claims_beside
-from rewardcli.corpus.records.chat import Message
+from rewardcli.corpus.records.messages import Message
 from rewardcli.corpus.records.record import Record, TextOptions, check_prompt_length, folded
 from rewardcli.corpus.records.writer import Extended, Fields, writing_records
 from rewardcli.errors import (

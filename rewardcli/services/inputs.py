@@ -1,6 +1,7 @@
 """Checks a command's options, and opens its models, its corpus and their tokenizer, each once."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -121,11 +122,11 @@ def named_files(options: Options) -> list[StrPath]:
 
 
 def choice_of(options: TokenizerOptions) -> TokenizerChoice:
-    return TokenizerChoice.of(
-        options.tokenization,
-        options.meta_path,
-        options.tokenizer_path or None,
-        options.tokenizer_options,
+    return TokenizerChoice(
+        name=options.tokenization,
+        meta_path=Path(options.meta_path) if options.meta_path else None,
+        path=os.fspath(options.tokenizer_path) if options.tokenizer_path else None,
+        options=options.tokenizer_options or {},
     )
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from rewardcli.corpus.records.chat import Message, question_in
+from rewardcli.corpus.records.chat import question_in
 from rewardcli.corpus.records.conversation import Conversation
+from rewardcli.corpus.records.messages import Message
 from rewardcli.corpus.records.reader import Container, read_records
 from rewardcli.corpus.records.record import BadRecord, Record, TextOptions, check_prompt_length
 from rewardcli.errors import ConfigurationError, InputError, TokenizationError
@@ -20,11 +21,8 @@ from rewardcli.models.language_model import LanguageModel
 from rewardcli.options import MODEL_TEMPLATE, NO_TEMPLATE
 from rewardcli.services.arguments import Given
 from rewardcli.tokenization.base import BaseTokenizer
-from rewardcli.tokenization.chat import (
-    ChatEncoder,
-    TemplateRefusalError,
-    template_for,
-)
+from rewardcli.tokenization.chat import ChatEncoder
+from rewardcli.tokenization.chat_template import TemplateRefusalError, template_for
 from rewardcli.tokenization.ids import parse_ids
 
 _ID_FIELDS = ("prompt_ids", "input_ids", "ids", "prompt", "text")

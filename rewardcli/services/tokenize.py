@@ -15,7 +15,8 @@ from rewardcli.corpus.load import claims_beside
 from rewardcli.corpus.recordings.options import SUFFIXES, RecordingOptions
 from rewardcli.corpus.records.outline import outline_of
 from rewardcli.corpus.records.reader import Container
-from rewardcli.corpus.text import TextOptions, read_pieces
+from rewardcli.corpus.records.record import TextOptions
+from rewardcli.corpus.text import read_pieces
 from rewardcli.errors import InputError, OutputError
 from rewardcli.files import StrPath, kind_of, read_json_object
 from rewardcli.publish import check_names, files_in, staged, swap

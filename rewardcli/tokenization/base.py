@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from rewardcli.errors import TokenizationError
 from rewardcli.files import StrPath
 from rewardcli.tokenization.coverage import LosslessEncoder, probe_unknown_id
-from rewardcli.tokenization.coverage import UnknownCharacterError as UnknownCharacterError
 from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.offsets import Offsets, ends_by_decoding, ends_of_pieces, utf8
 
@@ -86,7 +85,11 @@ class BaseTokenizer(ABC):
         return [] if tokens is None else list(tokens)
 
     def traces(self, ids: IdsLike, /) -> dict[str, NDArray[np.floating[Any]]] | None:
-        """The samples that `ids` stand for, by channel, if `display_kind` is "signal"."""
+        """A signal's decoded samples, by "channel" or "stream/channel". None for other ids.
+
+        `ids` start on a block boundary. Every channel is present, and the traces of `ids[:k]` are
+        prefixes of those of `ids`, so their lengths say where id `k` falls in each.
+        """
         return None
 
     @property

@@ -10,13 +10,14 @@ import numpy as np
 
 from rewardcli.tokenization.base import BaseTokenizer, Ids
 from rewardcli.tokenization.chat_format import ChatFormat, any_of
-from rewardcli.tokenization.chat_format import common_length as common_length
 from rewardcli.tokenization.chat_losses import LossFinder
-from rewardcli.tokenization.chat_template import ChatTemplate as ChatTemplate
-from rewardcli.tokenization.chat_template import Messages as Messages
-from rewardcli.tokenization.chat_template import TemplateRefusalError as TemplateRefusalError
-from rewardcli.tokenization.chat_template import reasoning_key
-from rewardcli.tokenization.chat_template import template_for as template_for
+from rewardcli.tokenization.chat_template import (
+    ChatTemplate,
+    Messages,
+    TemplateRefusalError,
+    reasoning_key,
+)
+from rewardcli.tokenization.offsets import common_length
 
 _PROBE = "\ufdd1answer\ufdd1"
 _SHIELD = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's own use

@@ -1,7 +1,7 @@
 """What a template writes around messages, found by giving it trial conversations."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from rewardcli.tokenization.chat_template import (
     Messages,
     TemplateRefusalError,
 )
+from rewardcli.tokenization.offsets import common_length
 
 # Stand-ins for text. They are plain letters, which no filter or escape changes.
 _SYSTEM, _QUESTION, _ANSWER, _NEXT, _NAME, _VALUE = _STAND_INS = [f"zq{c}qz" for c in "squntv"]
@@ -31,13 +32,6 @@ _TOOLS = [
 def any_of(texts: Collection[str]) -> re.Pattern[str]:
     longest_first = sorted(filter(None, texts), key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-
-
-def common_length(a: Sequence[object], b: Sequence[object]) -> int:
-    shorter = min(len(a), len(b))
-    if a[:shorter] == b[:shorter]:
-        return shorter
-    return next(i for i in range(shorter) if a[i] != b[i])
 
 
 class _Frames(NamedTuple):

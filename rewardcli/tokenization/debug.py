@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from rewardcli.errors import RewardDataPrepError
 from rewardcli.hub import HubError
 from rewardcli.tokenization.base import BaseTokenizer, IdsLike
 from rewardcli.tokenization.ids import IdsTokenizer
 from rewardcli.tokenization.info import TokenizationInfo
+from rewardcli.tokenization.offsets import common_length
 from rewardcli.tokenization.registry import restore
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -54,21 +54,8 @@ def decode_parts(tokenizer: BaseTokenizer, ids: IdsLike, cuts: Sequence[int]) ->
     whole = tokenizer.decode(ids)
     edges = [0]
     for cut in cuts:
-        head = tokenizer.decode(ids[:cut])
-        shared = next(
-            (i for i, (a, b) in enumerate(zip(head, whole, strict=False)) if a != b), None
-        )
-        edges.append(max(edges[-1], len(head) if shared is None else shared))
+        edges.append(max(edges[-1], common_length(tokenizer.decode(ids[:cut]), whole)))
     return [whole[start:stop] for start, stop in zip(edges, [*edges[1:], None], strict=True)]
-
-
-def traces(tokenizer: BaseTokenizer, ids: IdsLike) -> dict[str, NDArray[np.floating[Any]]] | None:
-    """Decoded samples by label ("channel" or "stream/channel"); None if the ids are not a signal.
-
-    `ids` start on a block boundary. Every label is present, and the traces of `ids[:k]` are
-    prefixes of those of `ids`, so their lengths say where id `k` falls in each.
-    """
-    return tokenizer.traces(ids) if tokenizer.display_kind == "signal" else None
 
 
 def sparkline(values: ArrayLike, width: int) -> str:

@@ -1,6 +1,5 @@
 """Decides which tokenizer made some data, from the flags, its metadata, the model and its ids."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any, Literal
 
 from rewardcli import hub
 from rewardcli.errors import ConfigurationError, RewardDataPrepError, TokenizationError
-from rewardcli.files import StrPath, read_json_object
+from rewardcli.files import read_json_object
 from rewardcli.tokenization import gpt2, vocab_merges
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.info import IDS_ONLY, TokenizationInfo
@@ -37,22 +36,6 @@ class TokenizerChoice:
     meta_path: Path | None = None
     path: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def of(
-        cls,
-        name: str,
-        meta_path: StrPath | None,
-        path: StrPath | None,
-        options: Mapping[str, Any] | None,
-    ) -> "TokenizerChoice":
-        """From the arguments that the Python API takes."""
-        return cls(
-            name=name,
-            meta_path=Path(meta_path) if meta_path else None,
-            path=None if path is None else os.fspath(path),
-            options=options or {},
-        )
 
     @property
     def method(self) -> str | None:

@@ -15,6 +15,13 @@ def utf8(text: str) -> bytes:
     return text.encode(errors="surrogatepass")  # a char vocabulary can hold a lone surrogate
 
 
+def common_length(a: Sequence[object], b: Sequence[object]) -> int:
+    shorter = min(len(a), len(b))
+    if a[:shorter] == b[:shorter]:
+        return shorter
+    return next(i for i in range(shorter) if a[i] != b[i])
+
+
 def ends_of_pieces(pieces: Sequence[bytes], text: bytes) -> Offsets | None:
     """The ends if `text` is the tokens' own bytes joined together, or else None."""
     joined = b"".join(pieces)

@@ -19,7 +19,7 @@ from reward import world
 from rewardcli import build_tokenizer
 from rewardcli.cli.app import app
 from rewardcli.corpus.records.reader import read_records
-from rewardcli.corpus.text import TextOptions
+from rewardcli.corpus.records.record import TextOptions
 from rewardcli.dataset.manifest import RowsRecord
 from rewardcli.services.arguments import ScoreOptions
 from rewardcli.services.score import encoding, run

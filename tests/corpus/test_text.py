@@ -12,7 +12,8 @@ from rewardcli import InputError, RewardDataPrepError, TokenizationError, build_
 from rewardcli.corpus import text as reader
 from rewardcli.corpus.encode import cut_into_batches, encode_corpus
 from rewardcli.corpus.layout import TextCorpus, corpus_at
-from rewardcli.corpus.text import TextOptions, read_pieces
+from rewardcli.corpus.records.record import TextOptions
+from rewardcli.corpus.text import read_pieces
 
 AWKWARD = [" ", "  ", "\n", "\n\n", "\t", "\xa0", "\x1c", "'", "'s", "'ll", "a", "the", "It", "é"]
 AWKWARD += ["7", "123", ",", ".", "/", "_", "字", "。", "²", "🙂", "<|endoftext|>", "ab", "b"]

@@ -8,7 +8,8 @@ from conversations import CHATML, assistant, save_model, save_tokenizer, tool, u
 
 from rewardcli.models.loading import open_model
 from rewardcli.models.side_files import write_what_was_taught
-from rewardcli.tokenization.chat import ChatEncoder, template_for
+from rewardcli.tokenization.chat import ChatEncoder
+from rewardcli.tokenization.chat_template import template_for
 
 transformers = pytest.importorskip("transformers")
 

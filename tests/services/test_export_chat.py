@@ -18,7 +18,7 @@ from rewardcli.dataset.negatives import KINDS
 from rewardcli.dataset.samples import NaturalRows
 from rewardcli.dataset.writer import SplitWriter, publish_dataset
 from rewardcli.services.export import export
-from rewardcli.tokenization.chat import common_length
+from rewardcli.tokenization.offsets import common_length
 
 pytestmark = pytest.mark.slow
 

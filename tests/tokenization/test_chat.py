@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from rewardcli import TokenizationError, build_tokenizer, worker
 from rewardcli.errors import MissingExtraError
 from rewardcli.tokenization import chat_template
-from rewardcli.tokenization.chat import ChatEncoder, ChatTemplate, template_for
+from rewardcli.tokenization.chat import ChatEncoder
+from rewardcli.tokenization.chat_template import ChatTemplate, template_for
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")

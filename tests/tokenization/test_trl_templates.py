@@ -11,7 +11,8 @@ from conversations import assistant, byte_tokenizer, conversation, save_tokenize
 from rewardcli import TokenizationError
 from rewardcli.corpus.records.chat import conversation_of
 from rewardcli.corpus.records.record import Record
-from rewardcli.tokenization.chat import ChatEncoder, TemplateRefusalError, template_for
+from rewardcli.tokenization.chat import ChatEncoder
+from rewardcli.tokenization.chat_template import TemplateRefusalError, template_for
 
 transformers = pytest.importorskip("transformers")
 jinja2 = pytest.importorskip("jinja2")

@@ -8,8 +8,8 @@ from typing import Any
 
 from rewardcli.corpus.records.columnar import Row
 from rewardcli.corpus.records.conversation import Conversation, without_answer
-from rewardcli.corpus.records.messages import Message as Message
 from rewardcli.corpus.records.messages import (
+    Message,
     holds_messages,
     message,
     read_messages,
@@ -27,7 +27,7 @@ from rewardcli.corpus.records.record import (
     truth_of,
 )
 from rewardcli.errors import InputError
-from rewardcli.tokenization.chat_format import common_length
+from rewardcli.tokenization.offsets import common_length
 
 # For each part of a record, the names that it goes by, in the order in which they are tried.
 _MESSAGES = ("messages", "conversations", "conversation", "input.messages")

@@ -21,7 +21,9 @@ from rewardcli.errors import InputError, TokenizationError
 from rewardcli.heldout import PromptSplit
 from rewardcli.progress import Progress
 from rewardcli.tokenization.base import BaseTokenizer, Ids, id_dtype
-from rewardcli.tokenization.chat import ChatEncoder, TemplateRefusalError, common_length
+from rewardcli.tokenization.chat import ChatEncoder
+from rewardcli.tokenization.chat_template import TemplateRefusalError
+from rewardcli.tokenization.offsets import common_length
 
 LONG_PROMPT = "answers whose prompt fills the row"
 NO_ANSWER = "conversations with no answer"

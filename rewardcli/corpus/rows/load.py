@@ -28,7 +28,8 @@ from rewardcli.heldout import find_copies, find_leaks
 from rewardcli.options import MODEL_TEMPLATE, NO_TEMPLATE
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.base import BaseTokenizer
-from rewardcli.tokenization.chat import ChatEncoder, ChatTemplate, losses_sentence, template_for
+from rewardcli.tokenization.chat import ChatEncoder, losses_sentence
+from rewardcli.tokenization.chat_template import ChatTemplate, template_for
 from rewardcli.tokenization.detection import Detection
 from rewardcli.tokenization.registry import option_names
 

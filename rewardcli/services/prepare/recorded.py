@@ -16,7 +16,7 @@ from rewardcli.errors import RewardDataPrepError, command
 from rewardcli.options import NO_TEMPLATE, DrawOptions
 from rewardcli.services.inputs import as_text, given_corpus, tokenizer_flags
 from rewardcli.services.prepare.config import RewardDataConfig
-from rewardcli.tokenization.chat import common_length
+from rewardcli.tokenization.offsets import common_length
 
 # A manifest may come from anyone, so only these of its keys ever become flags.
 _SETTINGS = {*Settings.model_fields, "minutes", *DrawOptions().drawing()}

@@ -18,8 +18,10 @@ from rewardcli.errors import InputError, TokenizationError
 from rewardcli.reward.percentile import LONGEST
 from rewardcli.reward.scorer import Array, JudgedIds
 from rewardcli.reward.store import Reward
-from rewardcli.tokenization.base import BaseTokenizer, UnknownCharacterError
-from rewardcli.tokenization.chat import ChatEncoder, losses_sentence, template_for
+from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.chat import ChatEncoder, losses_sentence
+from rewardcli.tokenization.chat_template import template_for
+from rewardcli.tokenization.coverage import UnknownCharacterError
 from rewardcli.tokenization.detection import TokenizerChoice
 from rewardcli.tokenization.ids import IdsTokenizer, parse_ids
 

@@ -38,7 +38,7 @@ import sys, pathlib, rewardcli.cli.app
 assert not any("signal." in name for name in sys.modules)
 from rewardcli.tokenization import debug, meta, registry
 tokenizer = registry.restore(meta.read_meta(pathlib.Path(sys.argv[1], "meta.json")).info())
-tokenizer.decode([0, 1]), debug.traces(tokenizer, [0, 1]), debug.describe(tokenizer)
+tokenizer.decode([0, 1]), tokenizer.traces([0, 1]), debug.describe(tokenizer)
 assert any("signal." in name for name in sys.modules)
 print({"torch", "sklearn"} & set(sys.modules))"""
     assert subprocess.check_output([sys.executable, "-c", code, saved], text=True) == "set()\n"

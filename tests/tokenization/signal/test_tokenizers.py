@@ -74,13 +74,13 @@ def test_new_patches_decode_to_their_shape_in_their_channels_units(name):
     units = [1, 500]
     tokenizer = fitted(name, waves(120, 20, 2)[0] * units, codebook_size=24)
     new = waves(40, 20, 2, seed=3)[0]
-    traces = debug.traces(tokenizer, tokenizer.encode(new * units))
+    traces = tokenizer.traces(tokenizer.encode(new * units))
     assert np.abs(np.column_stack([traces["ch0"], traces["ch1"]]) / units - new).max() < 0.1
 
 
 def test_traces_and_text_of_a_partial_patch(two_streams):
     ids = two_streams.encode(streams())[:6]
-    traces = debug.traces(two_streams, ids)
+    traces = two_streams.traces(ids)
     lengths = {label: len(trace) for label, trace in traces.items()}
     assert lengths == {"imu/ch0": 40, "imu/ch1": 40, "imu/ch2": 20, "pulse/ch0": 8}
     label, numbers = two_streams.decode(ids).splitlines()[5].split(": ")
@@ -89,7 +89,7 @@ def test_traces_and_text_of_a_partial_patch(two_streams):
     assert two_streams.decode([]) == ""
     with pytest.raises(TokenizationError, match="outside the vocabulary"):
         two_streams.decode([32])
-    assert debug.traces(build_tokenizer("char", vocabulary=["a"]), [0]) is None
+    assert build_tokenizer("char", vocabulary=["a"]).traces([0]) is None
 
 
 def test_sparklines():
