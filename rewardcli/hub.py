@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from rewardcli.errors import InputError, RewardDataPrepError, first_line
+from rewardcli.errors import InputError, RewardDataPrepError, TokenizationError, first_line
+from rewardcli.files import read_json_object
 
 _CONNECT_SECONDS = 10
 _FILE_SUFFIXES = {".pt", ".pth", ".ckpt", ".bin", ".json", ".safetensors", ".gguf"}
@@ -114,6 +116,12 @@ def fetch(
             "Check the name and the network, then try again.",
             *hints,
         ) from error
+
+
+def settings_of(source: str, name: str) -> dict[str, Any]:
+    """The content of a JSON file such as tokenizer_config.json; empty if there is none."""
+    path = fetch(source, name, optional=True)
+    return read_json_object(path, TokenizationError) if path else {}
 
 
 def _is_cached(source: str, revision: str | None) -> bool:

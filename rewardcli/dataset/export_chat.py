@@ -20,10 +20,10 @@ from rewardcli.dataset.identify import model_sources
 from rewardcli.dataset.manifest import starting_points
 from rewardcli.dataset.reader import Dataset
 from rewardcli.dataset.samples import Exchange, Message
-from rewardcli.errors import require
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.chat import ChatEncoder
 from rewardcli.tokenization.chat_template import TemplateRefusalError, reasoning_key, template_for
+from rewardcli.tokenization.hf import HfTokenizer
 
 _THOUGHT, _SAID = "zqthoughtqz", "zqsaidqz"  # plain letters, which no template's filter changes
 _ROWS_TRIED = 8
@@ -68,20 +68,11 @@ class Trainer:
 
     def as_text(self, ids: list[int]) -> tuple[str, list[int]]:
         """A prompt as text, and the ids that a trainer gives that text: it may add BOS."""
-        added = self._added
+        added = (
+            self._tokenizer.added_by_default() if isinstance(self._tokenizer, HfTokenizer) else []
+        )
         text = self._tokenizer.decode(ids[len(added) :] if ids[: len(added)] == added else ids)
         return text, added + self._tokenizer.checked(self._tokenizer.encode_special(text))
-
-    @cached_property
-    def _added(self) -> list[int]:
-        source = self._tokenizer.options().get("path") if self._tokenizer.name == "hf" else None
-        is_file = source and Path(source).is_file()
-        if not (file := source if is_file else source and hub.fetch(source, "tokenizer.json")):
-            return []
-        library = require("tokenizers", "hf", "A tokenizer.json")
-        tokenizer = library.Tokenizer.from_str(Path(file).read_text("utf-8-sig"))
-        tokenizer.no_padding()
-        return list(tokenizer.encode("").ids)
 
 
 def _rendered(encoder: ChatEncoder, exchange: Exchange, answer: Message) -> list[int]:

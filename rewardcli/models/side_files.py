@@ -6,13 +6,13 @@ from typing import Any
 
 from rewardcli import hub
 from rewardcli.files import write_atomically
+from rewardcli.hub import settings_of
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.chat_template import (
     DEFAULT_FILE,
     NAMED_FOLDER,
     ChatTemplate,
     home_of,
-    settings_of,
     templates_in,
 )
 from rewardcli.tokenization.detection import claim_of_folder

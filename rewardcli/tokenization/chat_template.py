@@ -13,7 +13,7 @@ from typing import Any
 
 from rewardcli import hub, worker
 from rewardcli.errors import TokenizationError, first_line, require
-from rewardcli.files import read_json_object, read_small
+from rewardcli.files import read_small
 from rewardcli.tokenization.info import TokenizationInfo
 
 Messages = Sequence[Mapping[str, Any]]
@@ -86,8 +86,8 @@ def template_for(
     """The template in `file`, or else the one beside the tokenizer, or else the model's."""
     tokens: dict[str, str] = {}
     for source in filter(None, map(home_of, (info.options.get("path"), model_name))):
-        config = settings_of(source, "tokenizer_config.json")
-        named = settings_of(source, "special_tokens_map.json")
+        config = hub.settings_of(source, "tokenizer_config.json")
+        named = hub.settings_of(source, "special_tokens_map.json")
         tokens = _named_tokens(named | {k: v for k, v in config.items() if v}) | tokens
         if not file and (found := templates_in(source, ["tool_use"])).get("default"):
             is_file = hub.fetch(source, DEFAULT_FILE, optional=True)
@@ -107,16 +107,11 @@ def templates_in(source: str, names: Sequence[str]) -> dict[str, str]:
     if default := hub.fetch(source, DEFAULT_FILE, optional=True):
         paths = {n: hub.fetch(source, f"{NAMED_FOLDER}/{n}.jinja", optional=True) for n in names}
         return {"default": _read(default)} | {n: _read(path) for n, path in paths.items() if path}
-    found = settings_of(source, "tokenizer_config.json").get("chat_template")
+    found = hub.settings_of(source, "tokenizer_config.json").get("chat_template")
     if isinstance(found, list):
         found = {t.get("name"): t.get("template") for t in found if isinstance(t, dict)}
     found = found if isinstance(found, dict) else {"default": found}
     return {str(name): text for name, text in found.items() if isinstance(text, str)}
-
-
-def settings_of(source: str, name: str) -> dict[str, Any]:
-    path = hub.fetch(source, name, optional=True)
-    return read_json_object(path, TokenizationError) if path else {}
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from rewardcli import hub
 from rewardcli.errors import ConfigurationError, RewardDataPrepError, TokenizationError
-from rewardcli.files import read_json_object
 from rewardcli.tokenization import gpt2, vocab_merges
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.info import IDS_ONLY, TokenizationInfo
@@ -124,8 +123,7 @@ def claim_of_folder(source: str) -> Claim | None:
 
 def _unreadable(source: str, what: str) -> Claim | None:
     """A model whose vocabulary we cannot read must still not be taken for GPT-2."""
-    config = hub.fetch(source, "config.json", optional=True)
-    size = read_json_object(config, TokenizationError).get("vocab_size") if config else None
+    size = hub.settings_of(source, "config.json").get("vocab_size")
     if type(size) is not int:
         return None
     fault = f"{source} holds {what}"

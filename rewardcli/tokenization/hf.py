@@ -13,7 +13,7 @@ import numpy as np
 
 from rewardcli import hub
 from rewardcli.errors import ConfigurationError, TokenizationError, first_line, require
-from rewardcli.files import read_json_object, read_small
+from rewardcli.files import read_small
 from rewardcli.tokenization import spelling, vocab_merges
 from rewardcli.tokenization.base import BaseTokenizer, Ids, IdsLike
 from rewardcli.tokenization.coverage import Encode, LosslessEncoder
@@ -100,8 +100,7 @@ class HfTokenizer(BaseTokenizer):
 
     def _configured_end_of_text(self) -> str | None:
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
-            path = hub.fetch(self._source, name, optional=True)
-            if path and (token := read_json_object(path, TokenizationError).get("eos_token")):
+            if token := hub.settings_of(self._source, name).get("eos_token"):
                 return str(token["content"] if isinstance(token, dict) else token)
         return next((t for t in ("<|endoftext|>", "</s>") if t in self.special_tokens), None)
 
@@ -172,6 +171,10 @@ class HfTokenizer(BaseTokenizer):
         )
         id_of = tokenizer.token_to_id
         return tokenizer, aliases, {id_of(alias): id_of(name) for name, alias in aliases.items()}
+
+    def added_by_default(self) -> list[int]:
+        """The ids, such as BOS, that transformers adds to any text. `encode` adds none."""
+        return list(self._with_special.encode("").ids)
 
     def decode(self, ids: IdsLike, /) -> str:
         return str(self._ordinary.decode(self.checked(ids), skip_special_tokens=False))

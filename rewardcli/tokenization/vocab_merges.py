@@ -41,14 +41,14 @@ def files(source: str) -> tuple[Path, Path] | None:
 
 def objection(source: str) -> str | None:
     """Why the two files cannot be read in GPT-2's way, or None if they can."""
-    named = _settings(source, "tokenizer_config.json").get("tokenizer_class")
-    model_type = _settings(source, "config.json").get("model_type")
+    named = hub.settings_of(source, "tokenizer_config.json").get("tokenizer_class")
+    model_type = hub.settings_of(source, "config.json").get("model_type")
     if named and str(named).removesuffix("Fast").removesuffix("Tokenizer") not in _CLASSES:
         return f"they belong to {named!s:.60}, which splits text in its own way"
     # The class is not enough: SmolLM2 names GPT-2's, yet splits digits in its tokenizer.json.
     if model_type and str(model_type) not in _MODEL_TYPES:
         return f"they belong to a {model_type!s:.60} model, which may split text in its own way"
-    tokens = _settings(source, "vocab.json")
+    tokens = hub.settings_of(source, "vocab.json")
     has_suffixes = sum(token.endswith(("</w>", "@@")) for token in tokens) > len(tokens) / 10
     if has_suffixes or gpt2.spell(b" ") not in tokens:
         return "they are not a byte-level vocabulary"
@@ -64,8 +64,8 @@ def as_json(source: str) -> str | None:
             f"The vocab.json and merges.txt of {source} cannot be used alone: {reason}.", CONVERT
         )
     library = require("tokenizers", "hf", "A vocab.json with merges.txt")
-    config = _settings(source, "special_tokens_map.json")
-    config |= _settings(source, "tokenizer_config.json")
+    config = hub.settings_of(source, "special_tokens_map.json")
+    config |= hub.settings_of(source, "tokenizer_config.json")
     vocabulary, merges = read_json_object(found[0], TokenizationError), read_small(found[1])
     try:
         added = _added_tokens(source, config, vocabulary)
@@ -88,7 +88,7 @@ def _added_tokens(
     source: str, config: dict[str, Any], vocabulary: dict[str, int]
 ) -> dict[int, dict[str, Any]]:
     """The arguments of `AddedToken` for each id that is matched before merging."""
-    listed = _settings(source, "added_tokens.json")
+    listed = hub.settings_of(source, "added_tokens.json")
     named = [*map(config.get, _ROLES), *(config.get("additional_special_tokens") or ())]
     defaults = _ROBERTA_SPECIAL if "</s>" in vocabulary else ("<|endoftext|>",)
     special = {t["content"] if isinstance(t, dict) else t for t in (*named, *defaults)}
@@ -98,8 +98,3 @@ def _added_tokens(
         if token in special or token in listed
     }
     return added | {int(i): token for i, token in config.get("added_tokens_decoder", {}).items()}
-
-
-def _settings(source: str, name: str) -> dict[str, Any]:
-    path = hub.fetch(source, name, optional=True)
-    return read_json_object(path, TokenizationError) if path else {}
