@@ -6,15 +6,16 @@ import tokenize
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from rewardcli.corpus.chunk_formats import INDEXED_TYPES, read_chunk, read_packed
-from rewardcli.corpus.records.source import compression_of, refuse_pipe
+from rewardcli.corpus.records.source import compression_of, inner_suffix, refuse_pipe
 from rewardcli.corpus.shard import REMAKE, Offsets, Shard, counted_shard
 from rewardcli.errors import BinaryFileError, first_line
-from rewardcli.files import read_small, refuse_lfs_pointer, stamp
+from rewardcli.files import read_json_object, read_small, refuse_lfs_pointer, stamp
 from rewardcli.tokenization import gpt2
 from rewardcli.tokenization.info import IDS_ONLY
 from rewardcli.tokenization.meta import Claim, claim_of, claim_of_name
@@ -41,6 +42,14 @@ _OTHER_FILES = {
     rb"\x80[\x04\x05]\x95....\0\0\0\0|\x80\x02\x8a\x0a": "a pickle",
     rb".{257}ustar": "a tar archive",
 }
+_INDEXED_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # Megatron's codes
+_TORCH_TYPES = {11: "u1", 12: "i1", 13: "<i2", 14: "<i2", 15: "<i4", 16: "<i4", 17: "<i8"}
+_TORCH_TYPES |= {18: "<i8", 20: "<u2"}
+_NUMPY_TYPES = dict(enumerate(["i1", "<i2", "<i4", "<i8", "u1", "<u2", "<u4"]))
+_LITDATA_TYPES = {f"no_header_tensor:{code}": dtype for code, dtype in _TORCH_TYPES.items()}
+_LITDATA_TYPES |= {f"no_header_numpy:{code}": dtype for code, dtype in _NUMPY_TYPES.items()}
+_PADDING_RUN = 16
+_EXPORT = "Read it with that library, and save its ids as one .npy array or its text as JSONL."
 
 
 def open_shard(path: Path, dtype: str | None = None) -> Shard:
@@ -136,7 +145,7 @@ def _megatron(path: Path, head: bytes) -> Shard | None:
     if len(header) < 34 or not header.startswith(b"MMIDIDX\0\0"):
         raise BinaryFileError(f"{index} is not a whole Megatron index.", REMAKE)
     version, code, sequences, documents = struct.unpack_from("<QBQQ", header, 9)
-    if version != 1 or code not in INDEXED_TYPES:
+    if version != 1 or code not in _INDEXED_TYPES:
         raise BinaryFileError(f"{index} has version {version} and type code {code}: not tokens.")
     size, expected = index.stat().st_size, 34 + 12 * sequences + 8 * documents
     if size not in (expected, expected + sequences):  # multimodal ones add a byte for each
@@ -147,7 +156,7 @@ def _megatron(path: Path, head: bytes) -> Shard | None:
         )
     lengths = Shard(index, "index", np.dtype("<i4"), 34, sequences)
     count = sum(int(chunk.sum(dtype=np.int64)) for chunk in lengths.chunks())
-    shard = counted_shard(path, "megatron", INDEXED_TYPES[code], 0, count, index.name)
+    shard = counted_shard(path, "megatron", _INDEXED_TYPES[code], 0, count, index.name)
 
     def document_index() -> Iterator[Offsets]:
         starts = np.memmap(index, "<i8", "r", 34 + 4 * sequences, (sequences,))
@@ -195,6 +204,87 @@ def _datatrove(path: Path, head: bytes) -> Shard | None:
     return replace(shards[0], document_index=document_index)
 
 
+def _packed(path: Path, head: bytes) -> Shard | None:
+    """lit-llama, lit-gpt and TinyLlama: a 24-byte header, then a fixed number of ids."""
+    if not head.startswith(b"LITPKDS"):
+        return None
+    version, code, count = struct.unpack_from("<QBQ", head.ljust(24, b"\0"), 7)
+    if version != 1 or code not in _INDEXED_TYPES:
+        raise BinaryFileError(
+            f"{path} is a lit-gpt packed file of version {version} and type code {code}, which "
+            "do not describe tokens."
+        )
+    shard = counted_shard(path, "lit-gpt packed", _INDEXED_TYPES[code], 24, count, "its header")
+    # The last file of a set is filled up with the separator id. One of them is kept.
+    end = shard.end_before_run(int(shard.read(count - 1, count)[0])) + 1
+    return shard.part(0, end) if count - end >= _PADDING_RUN else shard
+
+
+def _chunk(path: Path, head: bytes) -> Shard | None:
+    """litdata and MDS: an item count, the byte at which each item starts, then the items."""
+    if inner_suffix(path) == ".mds":
+        raise _mds(path)
+    index = path.with_name("index.json")
+    config, chunks = _litdata_index(index, stamp(index)) if index.is_file() else ({}, {})
+    starts = _offset_table(path, head)
+    if path.name not in chunks:
+        if starts is None:
+            return None
+        if starts.read(0, 1)[0] > 4 + 4 * starts.count:  # MDS has its settings in between
+            raise _mds(path)
+        raise BinaryFileError(
+            f"{path} begins with the offset table of a litdata chunk, but no index.json beside "
+            "it lists the file and gives the type of its ids.",
+            "Copy the dataset's index.json into the same folder.",
+        )
+
+    data_format, count = config.get("data_format"), chunks[path.name].get("dim")
+    dtype = next((t for name, t in _LITDATA_TYPES.items() if data_format == [name]), None)
+    if config.get("compression") or config.get("encryption"):
+        raise BinaryFileError(f"{path} is a compressed or encrypted litdata chunk.", _EXPORT)
+    if dtype is None or type(count) is not int:
+        raise BinaryFileError(
+            f"{path} is a litdata chunk of {data_format!r:.80} items, and only those that "
+            "TokensLoader writes can be read as tokens.",
+            _EXPORT,
+        )
+    if starts is None:
+        raise BinaryFileError(f"{path} is a litdata chunk that is damaged or cut short.", REMAKE)
+    shard = counted_shard(path, "litdata", dtype, 4 + 4 * starts.count, count, index.name)
+
+    def document_index() -> Iterator[Offsets]:
+        return (chunk.astype(np.int64) for chunk in starts.chunks())
+
+    return replace(shard, document_index=document_index)
+
+
+def _mds(path: Path) -> BinaryFileError:
+    return BinaryFileError(
+        f"{path} is a shard of MosaicML's streaming library (MDS), not a flat run of tokens.",
+        _EXPORT,
+    )
+
+
+def _offset_table(path: Path, head: bytes) -> Shard | None:
+    """A table that starts past its own end and ends at the file's size is no accident."""
+    items, first = struct.unpack("<2I", head[:8].ljust(8, b"\0"))
+    size = path.stat().st_size
+    if not (items and 4 * (items + 2) <= first <= size):
+        return None
+    table = Shard(path, "index", np.dtype("<u4"), 4, items + 1)
+    return table if table.read(items, items + 1)[0] == size else None
+
+
+@lru_cache(maxsize=1)  # every chunk of a folder asks, and there may be thousands
+def _litdata_index(index: Path, _: object) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """The settings, and the chunks by file name. Another program's index.json lists none."""
+    try:
+        content = read_json_object(index, BinaryFileError)
+        return dict(content["config"]), {chunk["filename"]: chunk for chunk in content["chunks"]}
+    except (KeyError, TypeError, ValueError):
+        return {}, {}
+
+
 def _headerless(path: Path, head: bytes, given: str | None) -> Shard:
     """nanoGPT and its forks, dolma and OLMo: the width is recorded nowhere."""
     refuse_lfs_pointer(path, head, "data", BinaryFileError)
@@ -227,8 +317,8 @@ def _headerless(path: Path, head: bytes, given: str | None) -> Shard:
 _READERS: list[Callable[[Path, bytes], Shard | None]] = [
     _llmc,
     _numpy,
-    read_packed,
+    _packed,
     _megatron,
     _datatrove,
-    read_chunk,
+    _chunk,
 ]

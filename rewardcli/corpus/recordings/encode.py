@@ -1,9 +1,12 @@
 """Turns recordings into ids: checks them all, fits on the training split, then encodes."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
+
+import numpy as np
 
 from rewardcli.corpus.layout import Corpus
 from rewardcli.corpus.recordings.files import RecordingReader, find_recordings
@@ -13,11 +16,15 @@ from rewardcli.errors import InputError
 from rewardcli.files import StrPath
 from rewardcli.progress import Progress
 from rewardcli.tokenization.base import BaseTokenizer
+from rewardcli.tokenization.signal.features import Floats
+from rewardcli.tokenization.signal.layout import Layout
 from rewardcli.tokenization.signal.patch import reading_recordings
-from rewardcli.tokenization.signal.range_checks import check_rate, range_warnings
 from rewardcli.tokenization.signal.recording import Recording
+from rewardcli.tokenization.signal.store import Fitted
 
 _STEP = 1024  # patches between two reports of progress
+_PATCHES = 64  # looked at in each channel, spread over the recording
+_LEAST_ROWS = 200  # over fewer, a slow signal may well do nothing but rise
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ def encode_recordings(
         recording = read(path)
         patches[path] = len(layout.cut(recording)[0])
         if patches[path]:
-            check_rate(layout, recording)
+            _check_rate(layout, recording)
         if recording.time_span:
             spans[path] = recording.time_span
         progress("Checking", done, len(corpus.files))
@@ -71,7 +78,7 @@ def encode_recordings(
     doubted: dict[str, list[str]] = {}
     for path in filter(patches.get, corpus.files):
         recording = read(path)
-        for kind, warning in range_warnings(tokenizer.fitted, recording):
+        for kind, warning in _range_warnings(tokenizer.fitted, recording):
             doubted.setdefault(kind, []).append(warning)
         for start in range(0, patches[path], _STEP):
             ids = tokenizer.encode(layout.part(recording, start, min(start + _STEP, patches[path])))
@@ -103,3 +110,46 @@ def _train_patches(corpus: Corpus, patches: Mapping[Path, int], share: float) ->
         counts[path] = min(left, patches[path])
         left -= counts[path]
     return counts
+
+
+def _check_rate(layout: Layout, recording: Recording) -> None:
+    """At another sample rate, the same movement would get other ids."""
+    ours, theirs = layout.time_step, recording.time_step
+    # A factor of 1,000 is a change of unit.
+    if ours and theirs and abs(math.remainder(math.log(theirs / ours), math.log(1000))) > 0.1:
+        raise InputError(
+            f"{recording.name} has another sample rate: its time steps by {theirs:g}, and that of "
+            f"the tokenizer's first recording by {ours:g}.",
+            "Resample the recordings to one rate.",
+            "If only the clocks' units differ, add --ignore-time.",
+        )
+
+
+def _range_warnings(fitted: Fitted, recording: Recording) -> Iterator[tuple[str, str]]:
+    """Each a kind of doubt, and a warning. The recording holds one patch or more."""
+    rising, outside = [], []
+    channels = fitted.layout.channels, fitted.layout.cut(recording), fitted.prototypes
+    for channel, patches, prototypes in zip(*channels, strict=True):
+        samples = patches[:: -(-len(patches) // _PATCHES)].ravel()
+        if len(samples) >= _LEAST_ROWS and (samples[1:] > samples[:-1]).all():
+            rising.append(channel.label)
+        elif _share_outside(samples.astype(np.float32), prototypes) > 0.5:
+            outside.append(channel.label)
+    if rising:
+        yield (
+            "clock",
+            f"Read as a channel, but only ever rising in {recording.name}, as a clock does: "
+            f"{', '.join(rising)}. If it is one, leave it out.",
+        )
+    if outside:
+        yield (
+            "range",
+            f"Mostly far outside the range that the tokenizer knows, in {recording.name}: "
+            f"{', '.join(outside)}. Check the units and the order of the columns.",
+        )
+
+
+def _share_outside(samples: Floats, known: Floats) -> float:
+    low, high = known.min(), known.max()
+    margin = (high - low) / 2  # a few prototypes do not reach the extremes
+    return float(np.mean((samples < low - margin) | (samples > high + margin)))

@@ -13,7 +13,7 @@ from rewardcli.errors import InputError, TokenizationError, require
 from rewardcli.progress import Progress, silent
 from rewardcli.tokenization.base import BaseTokenizer, Ids, IdsLike, id_dtype
 from rewardcli.tokenization.signal import settings
-from rewardcli.tokenization.signal.codebook import Codebook, Projection, nearest
+from rewardcli.tokenization.signal.codebook import VECTORS_PER_CODE, Codebook, Projection, nearest
 from rewardcli.tokenization.signal.features import Floats
 from rewardcli.tokenization.signal.layout import Layout
 from rewardcli.tokenization.signal.recording import (
@@ -23,10 +23,11 @@ from rewardcli.tokenization.signal.recording import (
     as_recording,
     place,
 )
-from rewardcli.tokenization.signal.sample import sample_patches, sample_size
 from rewardcli.tokenization.signal.store import Fitted, Tensors
 
 _CHUNK_SAMPLES = 1 << 17
+FIT_VECTORS = 50_000
+FIT_SAMPLES = 1 << 24  # the tighter bound where patches are long
 
 
 class PatchTokenizer(BaseTokenizer):
@@ -106,8 +107,8 @@ class PatchTokenizer(BaseTokenizer):
         if (first := next(recordings, None)) is None:
             raise InputError("There is no recording to fit the tokenizer on.")
         layout = self.layout_for(first)
-        wanted = sample_size(layout, self.settings["codebook_size"])
-        patches = sample_patches(map(layout.cut, chain([first], recordings)), wanted)
+        wanted = _sample_size(layout, self.settings["codebook_size"])
+        patches = _sample_patches(map(layout.cut, chain([first], recordings)), wanted)
         if len(patches[0]) < 2:
             raise InputError(
                 f"Fitting takes at least 2 patches; the training data holds {len(patches[0])}.",
@@ -242,6 +243,33 @@ def reading_recordings(tokenizer: BaseTokenizer) -> PatchTokenizer:
             "Call its encode method from Python, and write the ids to train.bin and val.bin.",
         )
     return tokenizer
+
+
+def _sample_size(layout: Layout, codebook_size: int) -> int:
+    """How many patches to fit on."""
+    channels, samples = len(layout.channels), sum(c.patch_size for c in layout.channels)
+    ample = max(FIT_VECTORS, 16 * codebook_size) // channels
+    least = max(-(-VECTORS_PER_CODE * codebook_size // channels), 16)
+    return min(ample, max(least, FIT_SAMPLES // samples))
+
+
+def _sample_patches(recordings: Iterable[Sequence[Floats]], wanted: int) -> list[Floats]:
+    """At most `wanted` patches of each channel, drawn from all the recordings in one pass."""
+    random = np.random.default_rng(0)
+    held: list[Sequence[Floats]] = []  # each a lot number for every patch, then the channels
+    count = 0
+
+    def lowest_lots(parts: Sequence[Sequence[Floats]]) -> list[Floats]:
+        lots = np.concatenate([part[0] for part in parts])
+        kept = np.sort(np.argsort(lots)[:wanted])
+        return [np.concatenate(column)[kept] for column in zip(*parts, strict=True)]
+
+    for channels in recordings:
+        held.append(lowest_lots([[random.random(len(channels[0])), *channels]]))
+        count += len(held[-1][0])
+        if count > 2 * wanted:
+            held, count = [lowest_lots(held)], wanted
+    return [patches.astype(np.float64) for patches in lowest_lots(held)[1:]]
 
 
 def _chunks(patches: Floats) -> Iterable[Floats]:

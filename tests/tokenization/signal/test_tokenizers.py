@@ -14,7 +14,7 @@ from rewardcli import (
     build_tokenizer,
 )
 from rewardcli.tokenization import debug
-from rewardcli.tokenization.signal import sample
+from rewardcli.tokenization.signal import patch
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -174,13 +174,13 @@ def test_a_lone_stream_may_lack_its_name_but_not_have_another():
 
 @pytest.mark.parametrize(("codes", "vectors"), [(10, 100), (50, 200)])
 def test_fewer_long_patches_are_fitted_on_but_enough_for_the_codes(monkeypatch, codes, vectors):
-    monkeypatch.setattr(sample, "FIT_SAMPLES", 2000)
+    monkeypatch.setattr(patch, "FIT_SAMPLES", 2000)
     tokenizer = fitted("processor_based", waves(300, 20, 2)[0], codebook_size=codes)
     assert (tokenizer.vocab_size, tokenizer.fitted.codebook.counts.sum()) == (codes, vectors)
 
 
 def test_a_large_training_split_is_sampled_from_end_to_end(monkeypatch):
-    monkeypatch.setattr(sample, "FIT_VECTORS", 200)
+    monkeypatch.setattr(patch, "FIT_VECTORS", 200)
     tokenizer = fitted("processor_based", (np.full(2000, i) for i in range(10)), codebook_size=10)
     assert tokenizer.fitted.codebook.counts.sum() == 200
     assert sorted(tokenizer.traces(range(10))["ch0"][::20]) == list(range(10))
