@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rewardcli.audit.review import ACTIONS, ROLES, Finding, Flow, Place, Review
 from rewardcli.errors import OutputError
-from rewardcli.publish import check_file, publish_file
+from rewardcli.publish.one_file import check_file, publish_file
 
 _TITLE = "# Tokenization review"
 

@@ -180,19 +180,6 @@ def settle(folder: Path) -> None:
             _recover(folder)
 
 
-def check_file(path: Path) -> None:
-    """Refuse an output file that is a folder, a link, a pipe or a device."""
-    check_folder(path.parent)
-    if (kind := kind_of(path)) not in (None, "file"):
-        raise OutputError(f"{path} is a {kind}.", "Give the name of a regular file, new or old.")
-
-
-def publish_file(draft: Path, data: bytes) -> None:
-    """Fill the draft of an `output_file` in one go."""
-    with write_errors(draft.parent), naming(draft):
-        draft.write_bytes(data)
-
-
 @dataclass(frozen=True)
 class _Moves:
     """Where each file is shows how far the swap got, so both directions can start from any step."""

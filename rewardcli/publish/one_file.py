@@ -20,6 +20,7 @@ from typing import IO, BinaryIO
 from rewardcli.errors import OutputError
 from rewardcli.files import (
     StrPath,
+    check_folder,
     close_durably,
     copy_access,
     kind_of,
@@ -30,7 +31,6 @@ from rewardcli.files import (
     sync_folder,
     write_errors,
 )
-from rewardcli.publish import check_file
 
 Read = StrPath | IO[bytes] | None
 """A file, folder or stream that a run reads. None, and a name on the hub, stand for nothing."""
@@ -113,6 +113,19 @@ def output_file(
             f"{path} {'changed' if found else 'appeared'} during the run, so it is kept. The "
             f"result is in {target}."
         )
+
+
+def check_file(path: Path) -> None:
+    """Refuse an output file that is a folder, a link, a pipe or a device."""
+    check_folder(path.parent)
+    if (kind := kind_of(path)) not in (None, "file"):
+        raise OutputError(f"{path} is a {kind}.", "Give the name of a regular file, new or old.")
+
+
+def publish_file(draft: Path, data: bytes) -> None:
+    """Fill the draft of an `output_file` in one go."""
+    with write_errors(draft.parent), naming(draft):
+        draft.write_bytes(data)
 
 
 def _head(path: Path, size: int) -> bytes:

@@ -7,8 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from rewardcli.cli.render.output import plain
-from rewardcli.publish import publish_file
-from rewardcli.publish.one_file import OutputFile, Read, output_file
+from rewardcli.publish.one_file import OutputFile, Read, output_file, publish_file
 
 _OPENING = """<!doctype html>
 <html lang="en">
