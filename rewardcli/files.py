@@ -58,7 +58,7 @@ def sha256(path: Path) -> str:
 
 
 def stamp(path: Path) -> tuple[int, int]:
-    """The file's size and time of change, which differ after it has been written to."""
+    """The file's size and mtime, which change when it is written to."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
@@ -107,7 +107,7 @@ def write_errors(folder: Path, *hints: str) -> Iterator[None]:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Put `path` in errors that name no file, as those of `write` and `fsync` do not."""
+    """Add `path` to errors that name no file, such as those of `write` and `fsync`."""
     try:
         yield
     except OSError as error:
@@ -136,7 +136,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def copy_access(old: Path, new: Path, most: int = 0o777, least: int = 0) -> None:
-    """Give `new` the owner, group, access list and mode of `old`, within those two modes."""
+    """Give `new` the owner, group, ACL and mode of `old`, as `mode & most | least`."""
     if os.name != "posix" or kind_of(old) != "file":
         return
     status = old.stat()
@@ -146,7 +146,7 @@ def copy_access(old: Path, new: Path, most: int = 0o777, least: int = 0) -> None
     if new.stat().st_gid != status.st_gid:
         most &= ~stat.S_IRWXG
     if sys.platform == "linux":
-        with suppress(OSError):  # one that the folder handed down
+        with suppress(OSError):  # drop any ACL that it inherited from the folder
             os.removexattr(new, _ACL)
         with suppress(OSError):
             os.setxattr(new, _ACL, os.getxattr(old, _ACL))

@@ -4,8 +4,8 @@
 - all of its text, at any offset, or
 - a tenth of its text, in passages that are longer than a common phrase.
 
-What training text repeats all the time is boilerplate, which new text would have too. So a prompt
-that most training rows share does not count, and nor does a stock passage toward the tenth.
+Text that training repeats all the time is boilerplate, which new text would have too. So a prompt
+that most training rows share is no leak, and a boilerplate passage does not count toward the tenth.
 """
 
 import hashlib
@@ -21,16 +21,17 @@ import numpy as np
 from rewardcli.ngrams import Array, GramSet, Hasher, unigram_bits
 from rewardcli.progress import Progress, counting, silent
 
-LOT_TOKENS = 1 << 16  # hashed at once, within the processor's cache
+LOT_TOKENS = 1 << 16  # a lot is a batch of rows that is hashed at once, and fits the CPU cache
 LEAKED = "text that the training split also has"
 TOLERATED_SHARE = 0.02  # of validation rows, before a leak is worth a warning
 
-_PASSAGE_BITS = 200  # of unigram entropy: about 42 characters, or 22 GPT-2 tokens
+_PASSAGE_BITS = 200  # a passage's unigram entropy: about 42 characters, or 22 GPT-2 tokens
 _SHORTEST_PASSAGE_BITS = 110
 _LEAKED_SHARE = 0.1
-_STOCK_SHARE, _STOCK_COUNT = 0.01, 8  # a stock passage is in more training rows than both
-_KEYS_HELD = 1 << 20  # more than these take another pass over the training text
-_PASSAGE, _PROMPT, _WHOLE, _SHORTENED = range(4)  # in a hash's top bits, to keep the kinds apart
+_STOCK_SHARE, _STOCK_COUNT = 0.01, 8  # boilerplate is in over 1% of training rows, and over 8
+_KEYS_HELD = 1 << 20  # validation hashes in memory; more take another pass over the training text
+# The kinds of hash, added to its top bits. _SHORTENED is of a prompt without its last token.
+_PASSAGE, _PROMPT, _WHOLE, _SHORTENED = range(4)
 
 
 class Rows(NamedTuple):
@@ -47,7 +48,7 @@ class Text:
 
     lots: Callable[[], Iterable[Rows]]
     tokens: int
-    """About how many, for the progress and to space the passages."""
+    """An estimate. It sizes the progress bar, and the stride between the passages looked for."""
     stands_alone: bool
     """Whether each row is a document or an answer, and not a cut from a stream."""
 
@@ -73,7 +74,7 @@ class Text:
 
 
 def lots_of(count: int, width: int) -> Iterator[Array]:
-    """The numbers of `count` rows of that width, a lot at a time."""
+    """The indices of `count` rows of that width, in batches of about `LOT_TOKENS` ids."""
     step = max(1, LOT_TOKENS // max(width, 1))
     return (np.arange(start, min(start + step, count)) for start in range(0, count, step))
 
@@ -95,14 +96,14 @@ class Leaks:
 
 
 def passage_tokens(ids: Array, longest: float = math.inf) -> int:
-    """The length of a passage for text like `ids`, in which no run is longer than `longest`."""
+    """The tokens in a passage of text like `ids`, whose longest unbroken run is `longest`."""
     bits = unigram_bits(ids)
     wanted = min(_PASSAGE_BITS / bits, longest * 3 / 4)
     return math.ceil(max(_SHORTEST_PASSAGE_BITS / bits, wanted))
 
 
 def find_leaks(val: Text, train: Text, progress: Progress = silent, width: int = 0) -> Leaks:
-    """Memory holds a byte for each row of `val`, and a bounded number of hashes."""
+    """Which rows of `val` have leaked. Memory holds a byte a row, and a bounded set of hashes."""
     lots = iter(val.lots())
     if (first := next(lots, None)) is None:
         return Leaks(np.zeros(0, bool), 0, 0)
@@ -125,7 +126,7 @@ def find_leaks(val: Text, train: Text, progress: Progress = silent, width: int =
 
 
 def find_copies(val: Text, train: Text) -> Leaks:
-    """Only the rows that `train` has whole."""
+    """Like `find_leaks`, but only a row that `train` has whole counts."""
 
     def lots() -> Iterator[Rows]:
         return (rows._replace(prompt_length=0 * rows.length) for rows in val.lots())
@@ -142,6 +143,7 @@ class _Sought(NamedTuple):
 
 
 def _sought(rows: Rows, stands_alone: bool, width: int, stride: int) -> _Sought:
+    """The hashes to look for in train: of each row's passages, its prompt, or all of it."""
     ids, start = _joined(rows)
     first, stop = start + rows.prompt_length, start + rows.length
     run_start, run_stop = _runs(rows, start)
@@ -268,8 +270,8 @@ class PromptSplit:
         """For each record that was added, whether it goes to the validation split."""
         total = self._count
         cut = max(1, min(int(total * train_split), total - 1))
-        # An opening such as "Hi" does not tell conversations apart, and their prompts do. A prompt
-        # that most records share does not either, and then each record is a group by itself.
+        # Records are grouped by their opening. Where that is too common, such as "Hi", they are
+        # grouped by their prompt. Where that is too common as well, each record is its own group.
         too_common: list[Array] = []
         with self._file:
             for most in (min(max(total - cut, _STOCK_COUNT), total // 2), total // 2, total):

@@ -135,8 +135,8 @@ def _is_cached(source: str, revision: str | None) -> bool:
     def holds(name: str) -> bool:
         return client.try_to_load_from_cache(source, name, revision=revision) is not None
 
-    is_told = client.constants.HF_HUB_OFFLINE
-    return holds("tokenizer_config.json") or (is_told and any(map(holds, _WEIGHTS)))
+    is_offline = client.constants.HF_HUB_OFFLINE
+    return holds("tokenizer_config.json") or (is_offline and any(map(holds, _WEIGHTS)))
 
 
 def has_weights(source: str, revision: str | None) -> bool:

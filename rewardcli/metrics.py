@@ -27,7 +27,7 @@ class Rate:
 
     @property
     def at_least(self) -> float:
-        """The value less two standard errors."""
+        """The value minus two standard errors."""
         return self.value - 2 * self.error
 
 
@@ -73,7 +73,7 @@ def check_tensorboard(folder: Path | None) -> None:
 
 @contextmanager
 def logging_to(path: Path, tensorboard: Path | None, last_step: int = 0) -> Iterator[Log]:
-    """A run that goes on after `last_step` drops what a killed one logged beyond it."""
+    """Opens the log. A run that resumes after `last_step` drops any later steps from it."""
     with ExitStack() as stack:
         board = None
         if tensorboard:

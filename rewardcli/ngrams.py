@@ -41,7 +41,7 @@ def short(keys: Array) -> Array:
 
 
 def recurs(keys: Array, reach: int | None = None) -> Array:
-    """[R, L]: whether each key occurs earlier in its row, and under `reach` places before."""
+    """[R, L]: whether each key occurs earlier in its row, less than `reach` positions back."""
     # Each key carries its position, because a plain sort is far quicker than a stable argsort.
     tagged = np.sort(short(keys).astype(np.int64) << 31 | np.arange(keys.shape[1]), axis=1)
     in_order, positions = tagged >> 31, tagged & (1 << 31) - 1
@@ -89,7 +89,7 @@ class Hasher:
 
 
 def unigram_bits(ids: Array) -> float:
-    """The entropy of the ids taken singly, and at least 1. Lengths in bits suit any tokenizer."""
+    """The unigram entropy in bits, and at least 1. Lengths in bits suit any tokenizer."""
     share = np.unique(ids, return_counts=True)[1] / max(len(ids), 1)
     return max(1.0, float(-(share * np.log2(share)).sum()))
 
@@ -148,7 +148,7 @@ class GramSet:
 
     @cached_property
     def _first(self) -> Array:
-        """The top bits of a hash say where to start: far quicker than a binary search."""
+        """By a hash's top bits, where its search starts. This needs evenly spread keys."""
         size = 2 << min(len(self.keys).bit_length(), 23)
         counts = np.bincount(_slots(self.keys, size), minlength=size)
         first: Array = np.minimum(np.cumsum(counts) - counts, len(self.keys) - 1)

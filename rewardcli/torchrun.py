@@ -24,7 +24,7 @@ def rank_threads(threads: int | None, cores: int) -> int | None:
     """The threads that were asked for, or else this rank's share of the machine's cores."""
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not threads and neighbours > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
-        return max(1, cores // neighbours)  # the 1 is torchrun's, not the user's
+        return max(1, cores // neighbours)  # torchrun sets OMP_NUM_THREADS=1 by default
     return threads
 
 

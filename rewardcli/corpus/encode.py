@@ -46,7 +46,7 @@ def encode_corpus(
     """Write each split's ids to its file in `outputs`.
 
     Each file in `indexes` gets, as int64, the byte of the output at which each document ends.
-    With `whole_documents`, train and val part between two documents.
+    With `whole_documents`, the cut between train and val falls between two documents.
     """
     if tokenizer.end_of_text is not None and tokenizer.markers_among([tokenizer.end_of_text]):
         options = replace(options, end_marker=tokenizer.decode([tokenizer.end_of_text]))
@@ -196,7 +196,7 @@ def _in_parallel(
         parts = [np.asarray(between if text is None else encode(text)) for text in batch]
         for i, text in enumerate(batch[1:] if allow_special else (), 1):
             if text is None and between and parts[i - 1][-1:].tolist() == between:
-                parts[i] = parts[i][:0]  # the file has ended itself
+                parts[i] = parts[i][:0]  # the text already ends with the end-of-text id
         ids = np.concatenate([part for part in parts if len(part)] or [np.empty(0, np.uint8)])
         if len(ids) and not 0 <= ids.min() <= ids.max() < size:  # the cast below would wrap it
             raise TokenizationError(

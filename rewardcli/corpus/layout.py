@@ -132,7 +132,7 @@ def _saved_shards(folder: Path) -> set[str]:
 
 
 def _lacks_text(path: Path, options: TextOptions) -> bool:
-    """Tables and JSON files often lie beside a corpus and are about something else."""
+    """Whether a table or JSON file lacks the field to read. Such files often lie beside data."""
     if path.suffix.lower() not in (".csv", ".tsv", ".json"):
         return False
     try:

@@ -71,7 +71,7 @@ def _stretch(shard: Shard, start: int) -> tuple[int, int, int, Ids]:
 
 
 def _but_strays(ids: Ids) -> int:
-    """The largest id, or the largest of GPT-2's if only a few lie beyond those."""
+    """The largest id, ignoring those beyond GPT-2's range if there are only a few."""
     is_beyond = ids >= gpt2.VOCAB_SIZE
     is_stray = np.count_nonzero(is_beyond) <= 3 + len(ids) // 100_000
     return int(ids[~is_beyond].max(initial=0) if is_stray else ids.max())
@@ -128,7 +128,7 @@ def _distance(p: NDArray[np.float64], q: NDArray[np.float64]) -> float:
 
 
 def start_warning(shard: Shard) -> str | None:
-    """Doubts a file of no known format whose first bytes look like a header and not like ids."""
+    """A warning for a file of no known format whose first bytes look like a header."""
     if shard.width_is_recorded or shard.count < 8 * _START:
         return None
     middle = shard.count // 16 * 8

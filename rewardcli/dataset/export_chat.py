@@ -1,4 +1,4 @@
-"""Turns rows of chat back into messages, from which a trainer's template writes the same rows.
+"""Turns chat rows back into messages that a trainer's chat template renders as the same rows.
 
 A template cannot be run backwards. So a few likely messages are tried, and each is rendered.
 """
@@ -31,14 +31,14 @@ _CALL_START = re.compile(r'\{\s*"name"')
 
 
 class Trainer:
-    """Renders messages as a trainer does, to which a marker in a message is a special token."""
+    """Renders messages as a trainer does: a special token's text in a message becomes its id."""
 
     def __init__(self, dataset: Dataset, tokenizer: BaseTokenizer) -> None:
         self._tokenizer, self._dataset = tokenizer, dataset
         self.template_file: Path | None = None
         """The file that `prepare` was given in place of the model's own template."""
         self.encoder = self._find_encoder()
-        """None if the template that wrote the rows is not at hand. Then nothing is tested."""
+        """None if the template that wrote the rows is not found. Messages then go unverified."""
 
     def _find_encoder(self) -> ChatEncoder | None:
         dataset, manifest = self._dataset, self._dataset.manifest
@@ -62,7 +62,7 @@ class Trainer:
         return None
 
     def without_bos(self, ids: list[int]) -> list[int]:
-        """For a trainer that puts the tokenizer's BOS token before every prompt."""
+        """Drops a leading BOS token, for a trainer that adds its own to every prompt."""
         bos = self.encoder and self.encoder.template.tokens.get("bos_token")
         return ids[1:] if bos and self._tokenizer.decode(ids[:1]) == bos else ids
 
@@ -96,14 +96,14 @@ class Conversation:
 
     @cached_property
     def is_faithful(self) -> bool:
-        """False if a message holds a marker that the dataset kept as text."""
+        """False if a message holds a special token's text, which the dataset kept as text."""
         if not self._encoder:
             return True
         ids = self._group.natural.ids
         return _rendered(self._encoder, self._exchange, self.answer)[: len(ids)] == ids
 
     def prompt_ids(self) -> list[int]:
-        """A policy's prompt may end in a space, or in <think>, that the row counts as answer."""
+        """The generation prompt. It may end in a space or <think> that the row puts after P."""
         if not self._encoder:
             return self._group.natural.ids[: self._group.prompt_length]
         return list(self._encoder.prompt(self.prompt, self._exchange.get("tools")).tolist())
@@ -123,7 +123,7 @@ class Conversation:
                 yield message, ids == row.ids
 
     def _candidates(self, row: DecodedIds) -> Iterator[Message]:
-        """Those most like the natural answer come first, so that no key gives the winner away."""
+        """Those with the natural answer's keys come first, or the keys would reveal the winner."""
         others = {k: v for k, v in self.answer.items() if k not in (self._key, "tool_calls")}
         for key in dict.fromkeys([self._key, None]):
             if parts := self._parts(row, key):
@@ -150,7 +150,7 @@ class Conversation:
 
     @cached_property
     def _frames(self) -> dict[str | None, tuple[str, str, str]]:
-        """The text before, between and after reasoning and content, with and without the first."""
+        """The template's text before, between and after reasoning and content, by reasoning key."""
         natural, frames = self._group.natural, {}
         for key in dict.fromkeys([self._key, None]) if self._encoder else [self._key]:
             if self._encoder:

@@ -42,7 +42,7 @@ class Tally:
     """The rows that have null in their text columns, by the reason."""
     checked: Counter[bool | None] = field(default_factory=Counter)
     respelt: int = 0
-    """The rows whose messages render as the same text in other ids."""
+    """The rows whose messages render as the same text, but are tokenized differently."""
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(**{name: value + vars(other)[name] for name, value in vars(self).items()})
@@ -69,7 +69,7 @@ class Layout(ABC):
         return {name: Column(kind, what) for name, kind, what, is_in in self._columns() if is_in}
 
     def rows(self, group: Group, tally: Tally) -> Iterator[Row]:
-        tally.left_out.update(f"the row allows no further {k} negative" for k in group.lacking)
+        tally.left_out.update(f"no further {k} negative could be made" for k in group.lacking)
         encoder = self.trainer.encoder if self.trainer else None
         chat = Conversation(group, encoder) if group.exchange else None
         shared = {"prompt_length": group.prompt_length, "tools": chat and chat.tools}
@@ -86,7 +86,7 @@ class Layout(ABC):
 
     @abstractmethod
     def _rows(self, group: Group, chat: Conversation | None, tally: Tally) -> Iterator[Row | str]:
-        """Rows, and in place of each that is left out, the reason."""
+        """Yields each row or, if it is left out, the reason."""
 
     def _marks(self) -> Iterator[tuple[str, Kind, str, object]]:
         has_spans = self.kind != "blocks"
@@ -106,7 +106,7 @@ class Layout(ABC):
         return group.samples
 
     def _fault(self, chat: Conversation | None, *rows: DecodedIds) -> str | None:
-        """Why these cannot be written as text. Trainers end every answer, even a cut-off one."""
+        """Why these cannot be exported as text. Trainers add EOS even to a cut-off answer."""
         if not (self.has_text and self.has_answers):
             return None
         if chat and not chat.is_faithful:
@@ -155,8 +155,8 @@ class Pairs(Layout):
         text: Kind = "messages" if self.kind == "chat" else "text"
         start = "the conversation before the answer" if text == "messages" else "the first K tokens"
         yield "prompt", text, start, self.has_text or text == "messages"
-        yield "chosen", text, "what follows it on the better side", self.has_text
-        yield "rejected", text, "what follows it on the worse side", self.has_text
+        yield "chosen", text, "the better continuation", self.has_text
+        yield "rejected", text, "the worse continuation", self.has_text
         for side in ("chosen", "rejected"):
             yield f"{side}_ids", "ids", f"the ids of prompt plus {side}", True
         yield from self._marks()
@@ -271,7 +271,8 @@ class Steps(Layout):
     def _columns(self) -> Iterator[tuple[str, Kind, str, object]]:
         yield "prompt", "text", "the prompt, decoded", True
         yield "completions", "texts", "the answer's lines", True
-        yield "labels", "booleans", "for each, whether a right answer starts in this way", True
+        meaning = "for each line, whether some right answer begins with the lines up to it"
+        yield "labels", "booleans", meaning, True
         yield "negative", "text", "sampled, displaced or edited; null for the corpus's own", True
         yield "correct", "boolean", "whether the answer is right", self.check
 

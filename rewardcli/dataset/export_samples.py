@@ -15,7 +15,7 @@ from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.offsets import common_length
 
 _TOKENS_AT_ONCE = 1 << 19  # also the size of a Parquet row group
-_LENDING_TOKENS = 1 << 20  # a negative borrows text from a stretch of its split of at most this
+_LENDING_TOKENS = 1 << 20  # a negative borrows text only from a stretch of this many tokens
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Source:
-    """Each kind of negative gives a natural row as many as it has samples, if it can."""
+    """Reads groups from a split. A row gets up to as many negatives of each kind as samples."""
 
     tokenizer: BaseTokenizer
     negatives: Sequence[str]
@@ -109,7 +109,7 @@ class Source:
     def _made(self, maker: NegativeMaker, kind: str, rows: range, draw: int) -> Negatives:
         if kind == "displaced":
             return maker.displaced(rows, draw)
-        # Any other edit would pass a check, which reads only the final answer.
+        # A check reads only the final answer, so an edit anywhere else would pass it.
         return maker.edited(rows, draw, final=True if self.check else None)
 
     def _decoded(self, ids: list[int], end_ids: list[int]) -> DecodedIds:

@@ -36,7 +36,7 @@ class Identified:
     missing: str | None = None
     """What is still not known, and which flag supplies it."""
     moved_to: Path | None = None
-    """Where the tokenizer's files are from here, if they are local."""
+    """The path from the working folder to the tokenizer's files, if they are local."""
 
     def for_display(self) -> tuple[BaseTokenizer, str | None]:
         """A tokenizer that can always decode and, if it only shows numbers, the reason."""

@@ -87,7 +87,7 @@ class SplitData:
         return self._samples(rows, self.x.take(rows))
 
     def windows(self) -> Iterator[tuple[int, Samples]]:
-        """All samples, a few megabytes at a time, each lot with the index of its first."""
+        """All samples, a few megabytes at a time, each batch with the index of its first."""
         return ((start, self.read(start, stop)) for start, stop in self.x.windows())
 
     def labels(self) -> Iterator[NDArray[np.float32]]:

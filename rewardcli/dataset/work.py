@@ -125,7 +125,7 @@ class Work:
             file.write(b"\n" + _checksum(line) + b" " + line)
 
     def replies(self, unit: Unit) -> dict[int, list[int]]:
-        """What `save_reply` has kept, by the sample's number in its unit, less any damaged line."""
+        """The undamaged lines that `save_reply` has kept, by the sample's number in its unit."""
         try:
             data = self._replies_path(unit).read_bytes()
         except FileNotFoundError:  # another rank may remove it at any time

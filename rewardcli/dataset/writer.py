@@ -5,7 +5,7 @@ written as format 3:
 
     rows = RowsRecord(kind="chat", end_ids=[2], pad_id=2, left_out={"long prompts": 3})
     writer = SplitWriter(work, "train", N, vocab_size, per_block, rows)
-    writer.write(start, *writer.arrays(ids, spans, natural))  # for each lot of samples
+    writer.write(start, *writer.arrays(ids, spans, natural))  # for each batch of samples
     writer.write_messages(exchanges)  # for chat only, once, at any time before `record`
     publish_dataset(folder, Manifest(..., splits={"train": writer.record()}, rows=rows))
 

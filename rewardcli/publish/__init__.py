@@ -24,7 +24,6 @@ from pathlib import Path, PurePath
 
 from rewardcli.errors import OutputError
 from rewardcli.files import (
-    check_folder,
     copy_access,
     kind_of,
     locked,
@@ -70,7 +69,7 @@ def new_stage(folder: Path) -> Iterator[Path]:
 
 
 def make_work_folder(path: Path) -> None:
-    """Make a folder for unfinished files. It shuts out anyone who cannot read all beside it."""
+    """Make a folder for unfinished files, as private as the most private file beside it."""
     mode = 0o777
     for other in path.parent.iterdir():
         if not other.name.startswith(".") and kind_of(other) in ("file", "folder"):
@@ -79,7 +78,7 @@ def make_work_folder(path: Path) -> None:
 
 
 def _open_to(path: Path, right: int) -> int:
-    """A mode that leaves out the group, or others, where they lack that right to `path`."""
+    """0o777, without the group's or the others' bits if they lack that right to `path`."""
     granted = path.stat().st_mode & right
     return 0o700 | (0o070 if granted & 0o070 else 0) | (0o007 if granted & 0o007 else 0)
 
@@ -149,7 +148,7 @@ def swap(
 
 
 def _keep_private(stage: Path, arriving: list[str], leaving: list[str]) -> None:
-    """A file gets the access of the one it replaces, and a new name no more than any old one."""
+    """A file gets the access of the one it replaces, and a new one at most the widest of those."""
     folder, widest = stage.parent, 0o700
     for name in leaving:
         most = 0o777  # subfolders are made anew, so their files take over their privacy
@@ -182,7 +181,7 @@ def settle(folder: Path) -> None:
 
 @dataclass(frozen=True)
 class _Moves:
-    """Where each file is shows how far the swap got, so both directions can start from any step."""
+    """The files' locations show how far the swap got, so it can go on or back from any step."""
 
     stage: Path
     leaving: list[str]

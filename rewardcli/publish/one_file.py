@@ -33,11 +33,11 @@ from rewardcli.files import (
 )
 
 Read = StrPath | IO[bytes] | None
-"""A file, folder or stream that a run reads. None, and a name on the hub, stand for nothing."""
+"""A file, folder or stream that a run reads. None and hub names are ignored."""
 
 # A model's tokenizer is looked for under these names, also in folders that no flag names.
 _TOKENIZER_FILE = re.compile(r"meta\.(pkl|json)|(tokenizer|vocab)\.json|merges\.txt")
-# In the folder of a model, dataset or reward, these are parts although they are named like results.
+# These belong to the model, dataset or reward in their folder, although a result may be JSON too.
 _PART = re.compile(
     r"(\w*(config|tokenizer)|.*index|meta|vocab|added_tokens|special_tokens_map|chat_template"
     r"|manifest|reward|tune)\.json|metrics\.jsonl"
@@ -64,7 +64,7 @@ class OutputFile:
     """The draft, open."""
 
     def writing(self) -> AbstractContextManager[None]:
-        """Blames the output for the system's errors. Those of the work itself stay outside."""
+        """Reports an `OSError` as a failed write of this file. Wrap only the writes in it."""
         return _writing(self.path)
 
 

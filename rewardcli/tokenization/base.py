@@ -109,7 +109,7 @@ class BaseTokenizer(ABC):
 
     @property
     def markers(self) -> Sequence[str]:
-        """The special tokens, and any others that were added whole without being flagged so."""
+        """The special tokens, and any added tokens that are not flagged as special."""
         return self.special_tokens
 
     def markers_among(self, ids: Iterable[int]) -> tuple[int, ...]:
@@ -146,7 +146,7 @@ class BaseTokenizer(ABC):
 
     @property
     def reads_whole_words(self) -> bool:
-        """Whether half of a word has no id, so that train and val must part between two words."""
+        """Whether half of a word has no id, so that the splits must be cut between two words."""
         return False
 
     @property

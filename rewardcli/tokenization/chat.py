@@ -42,7 +42,7 @@ class ChatEncoder:
         allow_special: bool = False,
         end_ids: Sequence[int] = (),
     ) -> None:
-        """`end_ids` are those at which the model's own settings stop it."""
+        """`end_ids` are the EOS ids in the model's generation config."""
         self.template, self._tokenizer = template, tokenizer
         end_of_text = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
         eos = {"eos_token": tokenizer.decode(end_of_text)} if end_of_text else {}
@@ -51,7 +51,7 @@ class ChatEncoder:
         self._marker = any_of(markers)
         self._to_shield = [_SHIELD, *([] if allow_special else markers)]
         self._in_prompts = any_of(self._to_shield)
-        # The markers around an answer's reasoning are the model's own, and templates look for them.
+        # In an answer, <think> stays special: the model writes it, and templates split at it.
         self._in_answers = any_of(set(self._to_shield) - {"<think>", "</think>"})
         self.marker_seen: str | None = None
         """The first special token whose text was found in a message, and kept as text."""
@@ -122,7 +122,7 @@ class ChatEncoder:
         return self._encode(*self._template.render(tools, (messages, True)))
 
     def question(self, messages: Messages, tools: Any = None) -> Turn:
-        """The same ids, with what the template does to the text."""
+        """The ids of `prompt`, with any text that the template drops or changes."""
         messages, tools = self._shielded_inputs(messages, tools)
         (text,) = self._template.render(tools, (messages, True))
         ids, losses = self._encode(text), self._losses.find(messages, tools, text, None)
@@ -165,7 +165,7 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def losses_sentence(losses: Mapping[str, int], thing: str) -> str:
-    """Says what a template did to the prompts. `losses` counts such a `thing` as a row."""
+    """Says what a template did to the prompts. `thing` is what `losses` counts, such as a row."""
     counts = "; ".join(
         f"{what} ({n:,} {thing}{'s' * (n > 1)})" for what, n in sorted(losses.items())
     )

@@ -46,7 +46,7 @@ class ChatFormat:
     def __init__(
         self, template: ChatTemplate, tokenizer: BaseTokenizer, model_ends: Collection[str]
     ) -> None:
-        """`model_ends` are the markers at which the model's own settings stop it."""
+        """`model_ends` are the EOS tokens in the model's generation config."""
         self._template, self._model_ends = template, model_ends
         self._special = set(tokenizer.special_tokens)
         self._marker = any_of([marker for marker in tokenizer.markers if marker.strip()])
@@ -90,7 +90,7 @@ class ChatFormat:
         return before.partition(last)[2] if found else ""
 
     def _end_in(self, after: str, between: str) -> str | None:
-        """The first special marker, unless the model's own end follows it at every turn."""
+        """The first special token in `after`, or the model's EOS if that directly follows it."""
         markers: list[str] = self._marker.findall(after)
         first = next((m for m in markers if m in self._special or m in self._model_ends), None)
         own = next((m for m in markers if m in self._model_ends), None)
@@ -105,7 +105,7 @@ class ChatFormat:
 
     @cached_property
     def takes_arguments_as_text(self) -> bool:
-        """Most templates write an object as JSON. A few paste in what must be JSON already."""
+        """Most templates serialize a tool call's arguments. A few need them as JSON text."""
         written = self._try(_TOOLS, self._called({"a": _VALUE}))
         if _VALUE in written and str({"a": _VALUE}) not in written:
             return False
@@ -170,7 +170,7 @@ class ChatFormat:
         if len(instructed) == 5 and instructed[1].strip():
             before, after = after_bos(instructed[0]), re.escape(instructed[1])
         heads.append(f"{before}(?P<system>.*?){after}")
-        # An answer may be opened otherwise when it is asked for than once it has been given.
+        # The generation prompt may differ from the text that precedes a finished answer.
         openings = {form for text in (to_answer, tail) for form in (text, text.rstrip())}
         return _Frames(
             re.compile(rf"\s*+(?:{re.escape(bos)})?+\s*+(?:{'|'.join(heads)})", re.DOTALL),

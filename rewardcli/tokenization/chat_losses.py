@@ -67,7 +67,7 @@ class LossFinder:
             )
             if not count:
                 losses.add(Loss(f"leaves out {piece.kind}", is_in_answer))
-            elif count > 1 and piece.kind not in (_CALLS, _TOOLS):  # results name their tools again
+            elif count > 1 and piece.kind not in (_CALLS, _TOOLS):  # tool results repeat the name
                 losses.add(Loss(f"repeats {piece.kind}", is_in_answer))
             elif not all(_is_in(part, within or "") for part in piece.texts):
                 losses.add(Loss(f"cuts or changes {piece.kind}", is_in_answer))
@@ -127,7 +127,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _is_in(piece: str, text: str) -> bool:
-    """White space and escapes are the template's own business."""
+    """Whether `text` holds `piece`, ignoring white space and JSON escapes."""
     return piece in text or _has_words(piece, text) or _has_words(json.dumps(piece), text)
 
 

@@ -103,7 +103,7 @@ def home_of(name: object) -> str | None:
 
 
 def templates_in(source: str, names: Sequence[str]) -> dict[str, str]:
-    """The templates by name. Files overrule the config, and of them only `names` are looked for."""
+    """The templates by name. Files overrule the config. Only the files in `names` are fetched."""
     if default := hub.fetch(source, DEFAULT_FILE, optional=True):
         paths = {n: hub.fetch(source, f"{NAMED_FOLDER}/{n}.jinja", optional=True) for n in names}
         return {"default": _read(default)} | {n: _read(path) for n, path in paths.items() if path}

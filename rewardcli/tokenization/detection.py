@@ -88,7 +88,7 @@ class Evidence:
     model_dataset: str | None = None
     """The name of the data folder that a nanoGPT checkpoint says it was trained on."""
     model_end_ids: tuple[int, ...] = ()
-    """The ids at which the model's own settings stop it."""
+    """The EOS ids in the model's generation config."""
 
 
 @dataclass(frozen=True)

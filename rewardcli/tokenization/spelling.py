@@ -1,4 +1,4 @@
-"""The ways in which vocabularies spell their tokens, where joining them is not decoding."""
+"""How vocabularies write spaces and bytes in their tokens, such as SentencePiece's U+2581."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence

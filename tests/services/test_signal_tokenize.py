@@ -108,7 +108,7 @@ def test_new_recordings_that_look_wrong_get_a_warning(cli):
     for name in ("milli.csv", "more.csv"):
         timed(name, 0.02, new * [1, 1000])
     assert "in milli.csv: y. Check the units" in warnings("milli.csv")
-    assert "So too in 1 more" in warnings("milli.csv", "in_ms.csv", "more.csv")
+    assert "The same is true of 1 more" in warnings("milli.csv", "in_ms.csv", "more.csv")
 
 
 def test_a_recording_at_another_sample_rate_is_refused(cli):

@@ -90,7 +90,7 @@ def encode_recordings(
             progress("Encoding", done, total, "patches")
 
     warnings = [
-        first + (f" So too in {len(rest):,} more of the files." if rest else "")
+        first + (f" The same is true of {len(rest):,} more of the files." if rest else "")
         for first, *rest in doubted.values()
     ]
     warnings += [*corpus.warnings, *overlap_warnings(spans)]
@@ -126,7 +126,7 @@ def _check_rate(layout: Layout, recording: Recording) -> None:
 
 
 def _range_warnings(fitted: Fitted, recording: Recording) -> Iterator[tuple[str, str]]:
-    """Each a kind of doubt, and a warning. The recording holds one patch or more."""
+    """Warnings that a channel may be misread, by kind. The recording holds a patch or more."""
     rising, outside = [], []
     channels = fitted.layout.channels, fitted.layout.cut(recording), fitted.prototypes
     for channel, patches, prototypes in zip(*channels, strict=True):

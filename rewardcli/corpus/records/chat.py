@@ -38,8 +38,8 @@ _SYSTEM = ("system", "system_prompt")
 _TOOLS = ("tools", "functions", "input.tools")
 _LABELS = ("label", "kto_tag")
 SIDE_FIELDS = (*_SYSTEM, *_TOOLS, *_LABELS, *_REJECTED, "context", "input", "history")
-"""Those that are read beside --prompt-field and --answer-field."""
-# What follows a prompt's text, where that is not its context alone. A `text` is continued as it is.
+"""The fields that are read in addition to --prompt-field and --answer-field."""
+# The fields that are appended to a prompt's text, by its field. The default is `context` alone.
 _BESIDE = {"instruction": ["input", "context"], "text": []}
 
 
@@ -109,7 +109,7 @@ class _Reader:
         self._names = set(map(folded, record.fields))
 
     def find(self, names: Iterable[str], *, may_be_empty: bool = False) -> str | None:
-        """The first of these fields that has a value. A table has every field in every row."""
+        """The first of these fields with a value. In a table, unused fields are there but empty."""
         for name in names:
             if folded(name.partition(".")[0]) in self._names:
                 value = self._record.value(name)
@@ -212,7 +212,7 @@ class _Reader:
         return Conversation(messages=messages, tools=tools or None, used=frozenset(self._used))
 
     def _judged(self, asked: list[Message], messages: list[Message]) -> Conversation:
-        """A label, or a rejected answer, is about the last answer alone."""
+        """Adds the record's label or rejected answer, which apply only to the last answer."""
         is_good, rejected = None, None
         if name := self._unused(_LABELS):
             # In a record of no known shape, a label of 0 or 1 is as likely to be a class.
@@ -305,7 +305,7 @@ class _Reader:
         return read_messages(self._use(name), self._record.place, name, self._is_padded(name))
 
     def _is_padded(self, name: str) -> bool:
-        """Whether the field is made of Arrow's structs, and not of JSON text."""
+        """Whether the field holds Arrow structs, which pad missing keys with nulls."""
         value = self._record.value(name)
         first = value[0] if isinstance(value, list) and value else value
         return isinstance(self._record.fields, Row) and not isinstance(first, str)
@@ -336,7 +336,7 @@ def _joined(asked: list[Message], reply: list[Message]) -> list[Message]:
     before, after = ([(m["role"], m["content"].strip()) for m in part] for part in (old, new))
     starts = (i for i, said in enumerate(before) if after[:1] == [said])
     cut = next((i for i in starts if after[: len(before) - i] == before[i:]), None)
-    if cut is None and len(before) == 1:  # the text of a later question, or one that was reworded
+    if cut is None and len(before) == 1:  # the prompt may be a later question, or a reworded one
         questions = [text for role, text in after if role == "user" and text]
         cut = 0 if any(q in before[0][1] or before[0][1] in q for q in questions) else None
     if cut is None:

@@ -25,17 +25,17 @@ class Conversation:
     tools: list[Any] | None = None
     """The descriptions of the tools that the assistant may call."""
     start: int = 0
-    """The messages before this one are the prompt of an answer that someone judged."""
+    """In a preference or labelled record, the index of the first message that was judged."""
     is_bad: bool = False
     """Whether the record's label marks its answer as bad. That can be scored, but never learnt."""
     rejected: list[Message] | None = None
-    """In a preference record, what stands in place of the messages from `start` on."""
+    """In a preference record, the rejected alternative to the messages from `start` on."""
     used: frozenset[str] = frozenset()
     """The record's fields that it was read from."""
 
     @property
     def answers(self) -> dict[int, str | None]:
-        """For each answer's index, why it gives no row, if so. It is context for later ones."""
+        """By each answer's index: None, or why it gives no row and serves only as context."""
         numbered = list(enumerate(self.messages))[self.start :]
         return {i: self._fault(i) for i, said in numbered if said["role"] == "assistant"}
 
@@ -60,7 +60,11 @@ class Conversation:
         return Conversation(messages=messages, tools=self.tools, used=self.used)
 
     def written_by(self, chat: ChatEncoder) -> "Conversation":
-        """As that template is to be given it: wrapped once, ended once, and in its own spelling."""
+        """The conversation as input for that template.
+
+        Text that the template has already rendered is parsed back into messages, answers lose any
+        end marker, and tool calls take the form that the template reads.
+        """
         messages, start = self.messages, self.start
         if [said["role"] for said in messages] in (["user"], ["user", "assistant"]):
             prompt, *answer = (said["content"] for said in messages)

@@ -27,7 +27,7 @@ _ROWS_SEARCHED = 10  # for the header
 _ROWS_COMPARED = 50
 _MOST_HEAD_BYTES = 4 << 20
 _LINES_AHEAD = 1000  # that are read to see where a quotation mark closes
-_MOST_HELD = 1 << 24  # characters that wait for a row to show whether a TSV file has quoting
+_MOST_HELD = 1 << 24  # characters buffered until a row shows whether a TSV file has quoting
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Dialect:
 def dialect_of(
     source: Source, options: TextOptions, is_named: bool, is_tsv: bool
 ) -> Dialect | None:
-    """Judged from the start of the file; None if that holds no row.
+    """The dialect, as the start of the file shows it; None if that holds no row.
 
     The header is the first row that names the text field, or else the first that is as wide as
     most of the rows below it.
@@ -118,12 +118,12 @@ def _headers(
 
 
 def _width(cells: list[str]) -> int:
-    """Without the empty cells that trailing separators leave."""
+    """The number of cells, without the empty ones that trailing separators leave."""
     return next((i for i in range(len(cells), 0, -1) if cells[i - 1].strip()), 0)
 
 
 class _Rows:
-    """The cells of each row below the header, or the error that the row gave, and its line."""
+    """Reads each row below the header as its line number, and its cells or its error."""
 
     def __init__(self, dialect: Dialect, name: str) -> None:
         self.dialect, self._name, self._width = dialect, name, _width(dialect.header)
@@ -156,7 +156,7 @@ class _Rows:
     def until_quoting_shows(
         self, lines: Iterator[str], is_cut: bool = False
     ) -> Iterator[tuple[int, list[str]]]:
-        """The rows before the first that depends on the answer. `_unread` gets the later ones."""
+        """Yields rows while they read alike with and without quoting, then buffers in `_unread`."""
         has_quoting, held = None, 0
         for line in lines:
             taken, cells = [line], self._split(line)
@@ -178,7 +178,7 @@ class _Rows:
     def _read_as_quoted(
         self, line: str, lines: Iterator[str]
     ) -> tuple[list[str], list[str] | None]:
-        """The lines that the row then takes, and its cells if it is well formed."""
+        """The lines that the row spans under CSV quoting, and its cells if it is well formed."""
         taken: list[str] = []
 
         def taking() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Reads messages and tools, however a program spelt them, into the form that templates take."""
+"""Converts messages and tools from each program's format to the one that chat templates take."""
 
 import json
 import re
@@ -58,7 +58,7 @@ def read_messages(value: Any, place: str, name: str, is_padded: bool) -> list[Me
     """`is_padded` says that structs gave each object the keys of all the others, as nulls."""
     if (items := _items(parsed(value))) is None:
         raise InputError(f"{place}: {name!r} is {shown(value)}, not a list of messages.")
-    # Files that were converted from Parquet keep its nulls, and show it in the users' messages.
+    # A file converted from Parquet keeps that padding, so even user messages have null tool_calls.
     is_padded = is_padded or any(
         isinstance(item, dict) and item.get("role") == "user" and item.get("tool_calls", 0) is None
         for item in items
@@ -130,7 +130,7 @@ def _plain(value: Any, is_padded: bool, depth: int = 0) -> Any:
 
 
 def _has_null_property(value: Any) -> bool:
-    """No real schema has one, so it shows that the file was converted from structs."""
+    """No real schema has a null property, so one shows that the file came from padded structs."""
     if isinstance(value, dict):
         properties = value.get("properties")
         if isinstance(properties, dict) and None in properties.values():
@@ -155,7 +155,7 @@ def _read_item(item: Any, place: str, is_padded: bool) -> Iterator[Message]:
         )
     fields = _plain(fields, is_padded)
     content = fields.pop("content" if "content" in fields else "value", None)
-    if _are_parts(content, "tool_result"):  # Anthropic's API has the user give these
+    if _are_parts(content, "tool_result"):  # Anthropic's API puts these in a user message
         for part in content:
             yield from _read_item({"role": "tool", "content": part.get("content")}, place, False)
         return

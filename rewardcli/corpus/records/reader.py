@@ -139,7 +139,7 @@ class Records:
         return "".join(parts)
 
     def _text_container(self, named: Container | None) -> Container:
-        """The name decides between plain text and records where it can, and else the content."""
+        """The container of a text file, by its name where that tells, or else by its content."""
         for magic, kind in _ARCHIVES.items():
             if re.match(magic, self._source.head):
                 raise InputError(
@@ -153,7 +153,7 @@ class Records:
             )
         head = self._source.head_text(self._options.encoding)
         if named is Container.TEXT or not _JSON_START.match(head):
-            # Among records, a NUL spoils only its own. UTF-16 has one in its first line too.
+            # A NUL spoils only its own record, but one in the first line suggests UTF-16.
             without_nul(head if named in (None, Container.TEXT) else head.partition("\n")[0])
         if _JSON_START.match(head) and named is Container.TEXT:
             self.warnings.append(
@@ -234,7 +234,7 @@ class Records:
                         yield Record(columnar.Row(batch, index), number, counted_in)
 
     def _columns(self, names: list[str]) -> list[str] | None:
-        """None stands for all of them, which an error about a missing field then lists."""
+        """The columns to read. None means all, so that a missing field's error can list them."""
         known = set(map(folded, names))
         wanted = {name if name in known else name.partition(".")[0] for name in self._wanted}
         if not (wanted and wanted <= known):

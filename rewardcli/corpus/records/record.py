@@ -79,7 +79,7 @@ def _as_python(match: re.Match[str]) -> str:
 
 
 def truth_of(value: Any, *, or_number: bool = True) -> bool | None:
-    """What a flag says, whether it is stored as one, as text or as a number."""
+    """A boolean that is stored as such, as text or as a number. None for any other value."""
     word = str(value).strip().lower().removesuffix(".0")
     return _FLAGS.get(word) if or_number or word.isalpha() else None
 
@@ -107,7 +107,7 @@ def without_end(text: str, *markers: str) -> str:
 
 
 def distinct_names(names: list[str]) -> list[str]:
-    """A column with no name, or with the name of another, is told apart by its position."""
+    """Adds its position to the name of each column that has none, or shares it with another."""
     counts = Counter(names)
     return [
         name if name and counts[name] == 1 else f"{name} column {i}".strip()

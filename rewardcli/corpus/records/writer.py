@@ -1,7 +1,7 @@
 """Writes records as JSONL, JSON, CSV, TSV or Parquet, by the file's name.
 
 The columns, their types and a free name for the score are known only after the last record. So the
-records wait in a hidden file beside the output, and no late field can cost the run.
+records wait in a hidden file beside the output, and a field that first appears late does no harm.
 """
 
 import base64
@@ -28,7 +28,7 @@ from rewardcli.publish.one_file import OutputFile, Read, output_file
 Fields = Mapping[str, Any]
 
 _ROW_GROUP_BYTES = 1 << 25
-_MOST_NESTED_KEYS, _MOST_LEVELS = 1000, 30  # an object with more keys is a table of its own
+_MOST_NESTED_KEYS, _MOST_LEVELS = 1000, 30  # larger or deeper objects are stored as JSON text
 # A negative number is no formula, and a CSV input gives its numbers as text.
 _FORMULA = re.compile(r"(?!-(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)\s*[=+@-]")
 
@@ -88,7 +88,7 @@ class RecordWriter(ABC):
         names = chain(["score", "reward_score"], (f"reward_score_{n}" for n in count(2)))
         name = next(name for name in names if folded(name) not in taken)
         if self._has_scores and name != "score":
-            self.notes.append(f"The records already have a score, so ours is in {name!r}.")
+            self.notes.append(f"The records already have a score, so the new one is in {name!r}.")
         with self._output.writing():
             self._write_all(name if self._has_scores else None)
         if self._non_finite:
@@ -148,7 +148,7 @@ def _encoded(text: str) -> bytes:
 
 class _Json(RecordWriter):
     def _meet(self, records: Sequence[Fields]) -> None:
-        """Only the names that the score might take matter, so the others may be any number."""
+        """JSON needs no list of columns, so only names that may clash with the score are kept."""
         names = set(chain.from_iterable(records))
         self._names |= dict.fromkeys(name for name in names if "score" in folded(name))
 
@@ -212,7 +212,7 @@ class _Table(RecordWriter):
 
 
 class _Parquet(RecordWriter):
-    """A piece has Arrow's own columns as a stream of bytes, and the others as JSON."""
+    """Columns that came from Arrow wait as an IPC stream, which keeps types; others as JSON."""
 
     def __init__(self, output: OutputFile, waiting: IO[bytes]) -> None:
         super().__init__(output, waiting)
@@ -344,7 +344,7 @@ class _Parquet(RecordWriter):
                 writer.write_table(arrow.concat_tables(held))
         if mixed := [name for name in self._names if name not in common]:
             self.notes.append(
-                f"No one Parquet type holds all the values of {', '.join(map(repr, mixed[:10]))}"
+                f"No single Parquet type holds all the values of {', '.join(map(repr, mixed[:10]))}"
                 f"{' and others' * (len(mixed) > 10)}, so {self._path} has them as JSON text."
             )
 

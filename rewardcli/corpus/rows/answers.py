@@ -117,7 +117,7 @@ class AnswerEncoder:
     def _learnt(
         self, paths: Sequence[Path], left_out: Counter[str] | None = None
     ) -> Iterator[tuple[Conversation, str]]:
-        """The conversations, each with its place, but for those that are marked as bad."""
+        """Each conversation that is not marked as bad, with its file and line."""
         for record in self._records(paths):
             if not (conversation := conversation_of(record, self._options)).is_bad:
                 yield conversation, record.place

@@ -50,9 +50,9 @@ class RowOptions:
     chat_template: str | None = None
     """A file, "model" or "none". None: the model's, if the records call for one."""
     splits_by_prompt: bool = True
-    """False cuts by position and leaves out only whole copies, as an unfinished run may have."""
+    """False resumes a run of release 0.2, which cut by position and left out only whole copies."""
     end_ids: tuple[int, ...] = ()
-    """Those that an unfinished run began with, in place of the model's."""
+    """The end ids that an unfinished run began with. They replace the model's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +115,9 @@ def load_rows(
 
 def unleak_hint(corpus: Corpus) -> str:
     if corpus.val:
-        return "Give validation files of new text, or only the training files, to have those cut."
+        return (
+            "Give validation files of new text, or give only training files, which are then split."
+        )
     return "Remove the repeated text. A folder may hold one file twice, as a.txt and a.txt.gz."
 
 
@@ -211,7 +213,7 @@ def _stops(
 def _for_plain_text(
     detection: Detection, options: Reading, rows: RowOptions, model: ModelToFit | None
 ) -> Detection:
-    """A chat model's tokenizer may name the end of a turn, where its plain text has another end."""
+    """Ends plain text with the end-of-text token, where a chat model's EOS is its end of turn."""
     tokenizer, info = text_tokenizer(detection), detection.info
     named = info.options.get("end_of_text")
     if not isinstance(named, str) or named in _TEXT_ENDS or "end_of_text" in options.choice.options:

@@ -256,20 +256,20 @@ def _sample_size(layout: Layout, codebook_size: int) -> int:
 def _sample_patches(recordings: Iterable[Sequence[Floats]], wanted: int) -> list[Floats]:
     """At most `wanted` patches of each channel, drawn from all the recordings in one pass."""
     random = np.random.default_rng(0)
-    held: list[Sequence[Floats]] = []  # each a lot number for every patch, then the channels
+    held: list[Sequence[Floats]] = []  # each: a random key for every patch, then the channels
     count = 0
 
-    def lowest_lots(parts: Sequence[Sequence[Floats]]) -> list[Floats]:
-        lots = np.concatenate([part[0] for part in parts])
-        kept = np.sort(np.argsort(lots)[:wanted])
+    def lowest_keys(parts: Sequence[Sequence[Floats]]) -> list[Floats]:
+        keys = np.concatenate([part[0] for part in parts])
+        kept = np.sort(np.argsort(keys)[:wanted])
         return [np.concatenate(column)[kept] for column in zip(*parts, strict=True)]
 
     for channels in recordings:
-        held.append(lowest_lots([[random.random(len(channels[0])), *channels]]))
+        held.append(lowest_keys([[random.random(len(channels[0])), *channels]]))
         count += len(held[-1][0])
         if count > 2 * wanted:
-            held, count = [lowest_lots(held)], wanted
-    return [patches.astype(np.float64) for patches in lowest_lots(held)[1:]]
+            held, count = [lowest_keys(held)], wanted
+    return [patches.astype(np.float64) for patches in lowest_keys(held)[1:]]
 
 
 def _chunks(patches: Floats) -> Iterable[Floats]:
