@@ -129,6 +129,12 @@ def signal(train: SplitData, val: SplitData, rng: np.random.Generator) -> Check:
     products = (guesses - guesses.mean()) * (truth - truth.mean())
     covariance = rate(products, np.ones(len(test)), test.block)
     if covariance.value > _SIGMAS * covariance.error:
+        if mse >= constant:
+            finding += (
+                " There is a signal all the same, since the baseline's guesses rise with the "
+                f"labels (correlation {np.corrcoef(guesses, truth)[0, 1]:.2f}). They are only "
+                "miscalibrated, as happens when the validation text differs from train's."
+            )
         advice = "The task is nearly trivial: look at the samples for noise, or a wrong model."
         return judged("signal", mse < _TRIVIAL_SHARE * constant, finding, advice, **figures)
     distinct_text = len(GramSet(text.grams(_ORDERS[-1])).keys)  # prefixes can repeat

@@ -190,6 +190,16 @@ def test_no_signal_when_the_labels_belong_to_other_rows(tmp_path):
     assert "finds nothing" in found.detail
 
 
+def test_a_signal_with_more_error_than_a_constant_is_explained(tmp_path, splits):
+    assert "miscalibrated" not in checks(write(tmp_path / "like", splits))["signal"].detail
+    val = splits["val"]
+    val.natural[:, ::16] = ALPHABET.index("z")  # all the natural validation text is less familiar
+    val.resample(val.x)
+    found = checks(write(tmp_path / "unlike", splits))["signal"]
+    assert found.figures["baseline_mse"] > found.figures["constant_mse"]
+    assert found.status == "pass" and "guesses rise with the labels" in found.detail
+
+
 def test_a_trivial_task_when_the_samples_are_noise(tmp_path, splits):
     for split in splits.values():
         split.resample(np.random.default_rng(0).integers(100, 200, split.x.shape))
