@@ -38,8 +38,7 @@ def hf_decoder(name: str, model: Any, runtime: Runtime, context: int | None) -> 
         try:
             uncached.vocab_size = forward.plain(torch.zeros(1, dtype=torch.long)).shape[-1]
             uncached.context = context
-            is_half = runtime.precision != "float32" or bool(forward.products)
-            check = _SelfCheck(forward.plain, uncached, is_half)
+            check = _SelfCheck(forward.plain, uncached, is_half=runtime.precision != "float32")
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -47,18 +46,19 @@ def hf_decoder(name: str, model: Any, runtime: Runtime, context: int | None) -> 
         fault: str | None = "is missing or fails"
         for decoder in [*_cached_decoders(forward, runtime.device), uncached]:
             decoder.vocab_size, decoder.context = uncached.vocab_size, context
-            decoder.kernel, decoder.notes = forward.kernel, forward.notes
-            decoder.products = forward.products
             if decoder is uncached:
-                decoder.notes += (
+                decoder.notes = (
                     f"In transformers, the cached step of {name} {fault}. It is run without a "
                     "cache, which is correct but much slower.",
                 )
             if (fault := check.fault(decoder)) is None:
+                if runtime.products:  # only now, since their rounding could hide a fault
+                    decoder.products = forward.pack(runtime.products)
+                decoder.kernel, decoder.notes = forward.kernel, forward.notes + decoder.notes
                 return decoder
     raise ModelError(
-        f"{name} cannot be sampled: in a batch, on the start of a text, it {fault}, and so it does "
-        "not agree with its own forward pass over the whole text.",
+        f"{name} cannot be sampled. Run in a batch on the start of a text, it must give the logits "
+        f"of its forward pass over the whole text, but it {fault}.",
         "It may not be a causal language model. In half precision, try --precision float32.",
     )
 
@@ -97,7 +97,7 @@ class _Forward:
         layers = getattr(config, "num_hidden_layers", 32)
         self.token_bytes: int = 8 * layers * getattr(config, "hidden_size", 4096)
         self.notes: tuple[str, ...] = ()
-        self._pack(runtime.products)
+        self.pack()
 
     def __call__(self, ids: Tensor, cache: Any, **inputs: Tensor) -> tuple[Tensor, Any]:
         """The logits of the last position, and the cache after it."""
@@ -130,18 +130,18 @@ class _Forward:
         check_shapes(weights, {name: tuple(w.shape) for name, w in own.items()}, "the update")
         for name, weight in own.items():  # replaced, as other copies of the model share the old
             weight.data = weights[name].detach().to(weight.device, weight.dtype, copy=True)
-        self._pack(None)  # only the old weights were shown to suit int16
+        self.pack()  # in float32, since only the old weights were shown to suit int16
 
-    def _pack(self, products: str | None) -> None:
-        self.products = None
-        if self.kernel != "compiled":
-            return
-        try:
-            from rewardcli.models.decoders.compiled.modules import pack_linears
+    def pack(self, products: str | None = None) -> str | None:
+        """Give the linear layers any compiled kernel. Returns the products that they then use."""
+        if self.kernel == "compiled":
+            try:
+                from rewardcli.models.decoders.compiled.modules import pack_linears
 
-            self.products = pack_linears(self._model, products)
-        except Exception as error:  # numba and LLVM fail in many ways, and torch can always do it
-            self.kernel, self.notes = "torch", (kernel_failure(error),)
+                return pack_linears(self._model, products)
+            except Exception as error:  # numba and LLVM fail in many ways, and torch always works
+                self.kernel, self.notes = "torch", (kernel_failure(error),)
+        return None
 
 
 class _Attending(DenseDecoder):
