@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import random_gpt, write_bins
+from helpers import write_bins
 from models.tiny import LLAMA_FAMILY, edit_json, save_tiny
 from safetensors.torch import load_file, save_file
 
@@ -17,7 +17,6 @@ from rewardcli import MissingExtraError, ModelError
 from rewardcli.generation.generator import open_generator
 from rewardcli.models.decoders.base import Rows
 from rewardcli.models.formats.huggingface import write_pretrained
-from rewardcli.models.formats.nanogpt import write_checkpoint
 from rewardcli.models.loading import open_model
 from rewardcli.models.runtime import Runtime
 from rewardcli.models.transformer import HEAD, Transformer
@@ -217,8 +216,6 @@ def test_a_format_refuses_a_model_that_it_does_not_describe(tmp_path):
     for config in (None, model.config | {"sliding_window": 5}):
         with pytest.raises(ModelError, match="a config that describes it"):
             write_pretrained(tmp_path, model.transformer(), config)
-    with pytest.raises(ModelError, match="Llama family"):
-        write_checkpoint(tmp_path / "ckpt.pt", random_gpt(swiglu=True))
     assert [path.name for path in tmp_path.iterdir()] == ["base"]
 
 

@@ -33,13 +33,8 @@ from rewardcli.tokenization.fit import may_be_trained_on
 from rewardcli.tokenization.meta import Claim, find_meta, read_meta
 
 _WEIGHTS_KEYS = (
-    "model",
-    "model_state_dict",
-    "state_dict",
-    "model_state",
-    "module",
-    "net",
-    "weights",
+    *("model", "model_state_dict", "state_dict"),
+    *("model_state", "module", "net", "weights"),
 )
 _SETTINGS_KEYS = (
     *("model_args", "model_config", "gpt_config"),
@@ -220,26 +215,16 @@ def _settings_in(content: dict[Any, Any]) -> tuple[str | None, dict[Any, Any]]:
 
 
 def write_checkpoint(
-    path: Path,
-    gpt: Transformer,
-    *,
-    dataset: str | None = None,
-    head: Mapping[str, Tensor] | None = None,
-    model_args: Mapping[str, Any] | None = None,
+    path: Path, gpt: Transformer, *, head: Mapping[str, Tensor], model_args: Mapping[str, Any]
 ) -> None:
-    """Write a `ckpt.pt` that nanoGPT's sample.py opens. `dataset` tells it where meta.pkl is.
+    """Write a reward checkpoint for the fork of nanoGPT that has `head` as its output layer.
 
-    The weights in `head` take the place of the output layer, and `model_args` are added to ours.
-    A rotary model, or an MLP of another width, needs the fork that has those settings.
+    `gpt` must have GPT-2's design, with exact GELU and nanoGPT's LayerNorm epsilon. `model_args`
+    adds the fork's own settings, such as rotary positions, to nanoGPT's.
     """
     spec, weights = gpt.spec, gpt.to("cpu").weights
-    if obstacle := nanogpt_obstacle(gpt, with_head=head is None):
-        raise ModelError(f"A nanoGPT checkpoint cannot hold this model: {obstacle}.")
     state = {f"transformer.{n}": weights[n].detach().clone() for n in spec.shapes() if n != HEAD}
-    if head is None:
-        state[HEAD] = state["transformer.wte.weight"]
-    else:
-        state |= {name: weight.detach().cpu().clone() for name, weight in head.items()}
+    state |= {name: weight.detach().cpu().clone() for name, weight in head.items()}
     arguments: dict[str, Any] = {
         "n_layer": spec.layers,
         "n_head": spec.heads,
@@ -249,26 +234,7 @@ def write_checkpoint(
         "bias": spec.bias,
         "dropout": 0.0,
     }
-    if spec.hidden != 4 * spec.width:
-        arguments["n_hidden"] = spec.hidden
     if spec.rotary_base:
-        arguments |= {"use_rotary_embeddings": True, "rotary_base": spec.rotary_base}
         for layer in range(spec.layers):  # a buffer, which the fork's strict loading asks for
             state[f"transformer.h.{layer}.attn.rotary_emb.inv_freq"] = rotary_speeds(spec)
-    content: dict[str, Any] = {"model": state, "model_args": arguments | dict(model_args or {})}
-    if dataset:
-        content["config"] = {"dataset": dataset}
-    save_torch_file(content, path)
-
-
-def nanogpt_obstacle(gpt: Transformer, with_head: bool = True) -> str | None:
-    """Why nanoGPT would compute something else from these weights, if it would."""
-    if not gpt.spec.is_gpt2_family:
-        return "its layers are those of the Llama family"
-    if gpt.spec.gelu != "none":
-        return "it uses GELU's tanh approximation"
-    if gpt.spec.eps != 1e-5:
-        return f"its LayerNorm epsilon is {gpt.spec.eps}"
-    if with_head and not gpt.is_tied:
-        return "its output layer is not tied to its embedding"
-    return None
+    save_torch_file({"model": state, "model_args": arguments | dict(model_args)}, path)
