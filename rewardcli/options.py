@@ -52,6 +52,10 @@ class DrawOptions(Options):
     def is_greedy(self) -> bool:
         return self.temperature == 0 or self.top_k == 1
 
+    @property
+    def effective_temperature(self) -> float:
+        return 0.0 if self.is_greedy else self.temperature
+
     def drawing(self) -> dict[str, Any]:
         return {one.name: getattr(self, one.name) for one in fields(DrawOptions)}
 
@@ -68,8 +72,8 @@ class SamplingOptions(DrawOptions):
     bos: bool | None = flag(
         None,
         "",
-        "Let the model see its BOS token before each sample. The token is not stored. By default, "
-        "it does if its tokenizer adds one, as Llama's and Gemma's do.",
+        "Give the model its BOS token before each sample, without storing it. This is the default "
+        "if its tokenizer adds one, as Llama's and Gemma's do.",
         SAMPLES,
     )
 
@@ -175,7 +179,7 @@ class CorpusOptions(RecordOptions, TokenizerOptions):
     input_mode: str | None = flag(
         None,
         "WORD",
-        "Read the corpus as text or as token files. By default, the inputs decide.",
+        "Read the corpus as text, or as token files (binary). By default, its files decide.",
         CORPUS,
         names=("--mode", "--input-mode"),
         among=("text", "binary"),
@@ -230,7 +234,7 @@ class DeviceOptions(Options):
     threads: int | None = flag(
         None,
         "N",
-        "Use this many CPU threads. By default, the ranks share all the cores.",
+        "Use this many CPU threads. The default is all cores, divided among any torchrun ranks.",
         MACHINE,
         check=whole(),
     )
@@ -247,16 +251,16 @@ class MachineOptions(DeviceOptions):
         "auto",
         "WORD",
         "Run the model in this precision. auto is bfloat16 on a CUDA device that supports it, and "
-        "float32 elsewhere. On the CPU, auto also uses 16-bit arithmetic where a "
-        "trial shows that it is harmless.",
+        "float32 elsewhere. On the CPU, auto may use int16 products and a float16 KV cache, if a "
+        "short test shows that they leave the distribution almost unchanged.",
         MACHINE,
         among=("auto", "float32", "bfloat16", "float16"),
     )
     kernel: str = flag(
         "auto",
         "WORD",
-        "Sample with our compiled CPU kernels or with torch. auto uses the compiled ones on the "
-        "CPU, except for small jobs.",
+        "Sample with rewardcli's compiled CPU kernels or with torch. auto uses the compiled ones "
+        "on the CPU, except for small jobs.",
         MACHINE,
         among=("auto", "compiled", "torch"),
     )

@@ -179,7 +179,7 @@ def run(options: CompareOptions) -> Comparison:
         )
 
         def entrant(i: int) -> Entrant:
-            generator = generator_of(models[i], passages[i].rows, sampling.temperature)
+            generator = generator_of(models[i], passages[i].rows, sampling.effective_temperature)
             return Entrant(models[i].name, generator, passages[i], i)
 
         def matched(other: Entrant) -> Measured:
@@ -220,7 +220,7 @@ P = ParamSpec("P")
 
 
 class _Compare(Protocol[P]):
-    """A type checker cannot put `*others` before the keywords of a class, so it gets forms."""
+    """A type checker cannot put `*others` before the keywords of a class, hence overloads."""
 
     @overload
     def __call__(self, base: StrPath, /, *_: P.args, **keywords: P.kwargs) -> Comparison: ...

@@ -18,7 +18,7 @@ from rewardcli.flags import Options
 from rewardcli.hub import HubError
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import evidence_of
-from rewardcli.options import CorpusOptions, ServerOptions
+from rewardcli.options import CorpusOptions, SamplingOptions, ServerOptions
 from rewardcli.progress import Progress, silent
 from rewardcli.services.inputs import given_corpus, open_model, reading_of, text_options_of
 
@@ -156,10 +156,11 @@ def _models(
     progress: Progress = silent,
 ) -> list[LanguageModel]:
     served = options if isinstance(options, ServerOptions) else None
+    bos = options.bos if isinstance(options, SamplingOptions) else None
     if isinstance(model, LanguageModel):
         return [model]
     if model:
-        return [open_model(model, served=served, revision=revision, progress=progress)]
+        return [open_model(model, bos=bos, served=served, revision=revision, progress=progress)]
     if served and served.server:
         raise ConfigurationError(
             "--server is given without --model.",
@@ -170,8 +171,8 @@ def _models(
     models = []
     for path in paths:
         try:
-            models.append(open_model(path))
-        except ModelError as error:
+            models.append(open_model(path, bos=bos))
+        except (ModelError, ConfigurationError) as error:
             if len(paths) == 1:
                 raise
             rejected.append(error.message)

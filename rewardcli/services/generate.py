@@ -14,11 +14,9 @@ import numpy as np
 
 from rewardcli.corpus.load import claims_beside
 from rewardcli.corpus.records.messages import Message
-from rewardcli.corpus.records.record import Record, TextOptions, check_prompt_length, folded
+from rewardcli.corpus.records.record import Record, check_prompt_length, folded
 from rewardcli.corpus.records.writer import Extended, Fields, writing_records
-from rewardcli.errors import (
-    TokenizationError,
-)
+from rewardcli.errors import TokenizationError
 from rewardcli.files import StrPath
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import BaseGenerator
@@ -107,9 +105,7 @@ def run(options: GenerateOptions) -> Generation:
                 writing_records(Path(options.output), reads=reads, overwrite=options.overwrite)
             )
         base = find_model(options.model, options, progress)
-        if options.bos is not None:
-            base.choose_bos(options.bos)
-        records, unread = _records(prompts, options.encoding, options.prompt_field)
+        records, unread = read_prompts(prompts, options.encoding, options.prompt_field)
 
         guide = steering = None
         if reward:
@@ -160,7 +156,9 @@ def run(options: GenerateOptions) -> Generation:
     ]
     notes += [*chat_notes(encoder, job.prompts), *slowed, *(writer.notes if writer else ())]
     if moved := [f"{old} as {new}" for old, new in names.items() if old != new]:
-        notes.append(f"A sample has its own fields, so the prompt's are kept: {', '.join(moved)}.")
+        notes.append(
+            f"Some input fields clash with a sample's own, and are kept: {', '.join(moved)}."
+        )
     return Generation(
         model=base.name,
         reward=guide.source if guide else None,
@@ -225,7 +223,7 @@ class _Job:
             yield self._best(lot, self.scorer) if self.scorer else lot
 
     def _best(self, lot: list[Sample], scorer: Scorer) -> list[Sample]:
-        """By what a policy would earn. The score alone would prefer a sample that ends at once."""
+        """Ranks by the reward that a policy earns, as the score favours a draft that ends early."""
         texts = [np.array(sample.prompt_ids + sample.ids) for sample in lot]
         starts = [len(sample.prompt_ids) for sample in lot]
         chances = [one.chances for one in scorer.assess(texts, starts, self.options.progress)]
@@ -257,15 +255,6 @@ def _file_of(prompts: Prompts | None) -> Read:
     if not isinstance(prompts, str | os.PathLike):
         return None
     return sys.stdin.buffer if str(prompts) == "-" else prompts
-
-
-def _records(
-    prompts: Prompts | None, encoding: str, field: str | None
-) -> tuple[list[Record], list[str]]:
-    """The prompts as records, and the warnings from reading them."""
-    if prompts is None:
-        return [], []
-    return read_prompts(prompts, TextOptions(encoding=encoding), field)
 
 
 def _past_the_context(

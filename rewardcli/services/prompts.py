@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +40,11 @@ class Prompt:
 
 
 def read_prompts(
-    prompts: StrPath | Iterable[Given], options: TextOptions, field: str | None
+    prompts: StrPath | Iterable[Given] | None, encoding: str, field: str | None
 ) -> tuple[list[Record], list[str]]:
     """A record for each prompt, and any warnings. In plain text, each line is a prompt."""
+    if prompts is None:
+        return [], []
     if not isinstance(prompts, str | os.PathLike):
         records = [
             Record({field or "prompt": as_json(prompt)}, number, "Prompt")
@@ -52,7 +54,7 @@ def read_prompts(
             raise ConfigurationError("The list of prompts is empty.", "Give None for no prompt.")
         return records, []
     origin = sys.stdin.buffer if str(prompts) == "-" else Path(prompts)
-    with read_records(origin, replace(options, text_field=field or "prompt")) as file:
+    with read_records(origin, TextOptions(encoding=encoding, text_field=field or "prompt")) as file:
         records = list(_each_prompt(file, file.container is Container.TEXT))
         if not records:
             raise InputError(f"{file.name} holds no prompts.")

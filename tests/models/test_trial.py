@@ -189,6 +189,34 @@ def test_a_resumed_or_repeated_run_keeps_the_arithmetic_that_it_began_with(cli, 
     assert recorded("resumed") == recorded("again") == recorded("whole") == expected
 
 
+def test_top_k_1_is_greedy_and_so_stays_exact(cli, prepare):
+    assert arithmetic(prepare("greedy", "--top-k 1").json) == EXACT
+    assert arithmetic(prepare("first").json) == ROUNDED
+    again = cli("prepare", "--from", "first", "--output-dir", "again", "--top-k", 1, "--json")
+    assert arithmetic(again.json) == EXACT
+
+
+def test_a_repeat_keeps_the_rounding_only_for_the_text_that_was_tried(cli, prepare, monkeypatch):
+    prepare("first")
+    monkeypatch.setattr(trial, "MOST_DIVERGENCE", 0)  # any new trial fails
+    words = ["prepare", "--from", "first", "--output-dir", "again", "--dry-run", "--json"]
+    assert arithmetic(cli(*words, "--seed", 1).json) == ROUNDED
+    assert arithmetic(cli(*words, "--block-size", 8).json) == EXACT
+
+
+@needs_int16
+def test_int16_does_not_hide_a_slightly_wrong_cached_step(tmp_path, monkeypatch):
+    from models.tiny import save_tiny
+
+    from rewardcli.models.decoders.dense import DenseDecoder
+
+    save_tiny(tmp_path, "gpt_neox")
+    step = DenseDecoder.step
+    monkeypatch.setattr(DenseDecoder, "step", lambda *args, **more: 1.05 * step(*args, **more))
+    decoder = trial.fastest_decoder(open_model(tmp_path), AUTO, TEXTS, 10**6)
+    assert decoder.products == "int16" and not isinstance(decoder, DenseDecoder)
+
+
 @needs_int16
 def test_a_machine_that_lacks_the_recorded_arithmetic_says_so(cli, prepare, monkeypatch):
     prepare("first")

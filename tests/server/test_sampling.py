@@ -178,3 +178,12 @@ def test_another_vocabulary_of_the_same_size_is_refused(cli, server, world, tmp_
     refusal = cli("generate", "--model", folder, "--server", server.url, "--json", status=1).json
     assert refusal["error"]["type"] == "TokenizationMismatchError"
     assert "id 18 is 'q' there, and 'Q' in the tokenizer" in refusal["error"]["message"]
+
+
+def test_minutes_times_the_server_once_and_a_repeat_keeps_that_size(cli, world, tmp_path):
+    with Vllm(world) as server:
+        words = ["prepare", *world.flags(server.url, tmp_path / "out"), "--minutes", 1e-9, "--json"]
+        first = cli(*words).json
+        assert first["samples"] == {"train": 4, "val": 4} and cli(*words).json["up_to_date"]
+        words = ["--from", tmp_path / "out", "--output-dir", tmp_path / "again", "--json"]
+        assert cli("prepare", *words, "--server", server.url).json["samples"] == first["samples"]

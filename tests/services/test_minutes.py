@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from helpers import bins, save_checkpoint
@@ -83,6 +84,45 @@ def test_a_plan_of_over_ten_minutes_says_so(prepare, monkeypatch):
         return [note for note in prepare(flags, **options).json["notes"] if "--minutes" in note]
 
     assert not hints("--samples-per-chunk 1", folder="quick")
-    monkeypatch.setattr("rewardcli.services.prepare.run.likely_rate", lambda job, runtime: 1)
+    monkeypatch.setattr("rewardcli.services.prepare.budget.likely_rate", lambda job, runtime: 1)
     (hint,) = hints("--samples-per-chunk 1")
     assert hint.startswith("This will take roughly") and " min. " in hint
+    assert not hints(HOURS, tokens=2000, folder="timed")
+    assert hints("--from timed", folder="untimed")  # this machine may be slower
+
+
+def test_a_repeat_names_the_changes_that_it_really_makes(prepare):
+    few, _ = size(prepare(HOURS, 1000))
+    assert not prepare(f"--from out {HOURS}", folder="same").json["repeats"]["changes"]
+    assert size(prepare("--from out --samples-per-chunk 10", folder="ten")) == (few, 10)
+    more = prepare("--from out --minutes 900", 12_000, folder="more")
+    assert (
+        f"--samples-per-chunk was 1 and is now {size(more)[1]}" in more.json["repeats"]["changes"]
+    )
+
+
+def test_overwrite_keeps_the_size_only_of_the_same_job(prepare):
+    few, _ = size(prepare(HOURS, 1000))
+    Path("copy.pt").write_bytes(Path("tiny.pt").read_bytes())
+    assert prepare(f"{HOURS} --overwrite --model copy.pt").json["up_to_date"]
+    assert size(prepare(f"{HOURS} --overwrite --precision bfloat16", 500))[0] < few
+
+
+def test_a_dataset_is_up_to_date_beside_the_unfinished_run_of_another_budget(prepare, monkeypatch):
+    prepare(HOURS, 1000)
+    monkeypatch.setattr(Work, "save", Mock(side_effect=KeyboardInterrupt))
+    prepare("--minutes 900 --overwrite", 2000, status=130)
+    assert prepare(HOURS).json["up_to_date"]
+
+
+def test_a_dry_run_plans_for_its_own_minutes_whatever_the_folder_holds(prepare):
+    prepare("--samples-per-chunk 1")
+    plan = prepare(f"{HOURS} --dry-run", 1000).json
+    assert plan["expected_tokens"] <= 1000 and "would be refused" in plan["warnings"][-1]
+
+
+def test_other_rows_of_the_same_corpus_are_not_called_another_corpus(prepare):
+    lines = "--per-document --tokenization ids --tokenizer-option end_of_text=0"
+    prepare(f"{HOURS} {lines}", 1000)
+    refusal = prepare(lines, status=1).json["error"]["message"]
+    assert "--minutes was" in refusal and "corpus" not in refusal

@@ -395,7 +395,7 @@ def test_a_rank_waits_a_minute_for_the_shared_folder(config, monkeypatch, appear
     team.rank, team.wait = 1, {"orders": json.dumps(orders), "finished": "done"}.get
     monkeypatch.setattr(ranks, "join", lambda threads: nullcontext(team))
     fake_time = SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep)
-    monkeypatch.setattr("rewardcli.services.prepare.run.time", fake_time)
+    monkeypatch.setattr("rewardcli.services.prepare.ranks.time", fake_time)
     if appears_after < 60:
         prepare(config)
         assert work.is_saved(unit)

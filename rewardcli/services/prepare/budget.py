@@ -1,16 +1,63 @@
 """`prepare --minutes`: chooses the blocks and the samples of each that fit in the time."""
 
 import math
+import time
 from dataclasses import replace
+from pathlib import Path
 
 from rewardcli.dataset.manifest import Budget, Settings, Split
-from rewardcli.services.prepare.engine import Engine
+from rewardcli.models.runtime import Runtime
+from rewardcli.progress import Progress
+from rewardcli.services.prepare.config import LONG_JOB, LONG_JOB_HINT
+from rewardcli.services.prepare.engine import AnyEngine, likely_rate, open_engine
 from rewardcli.services.prepare.job import Job
-from rewardcli.services.prepare.server_engine import ServerEngine
+from rewardcli.services.prepare.repeat import Original
+from rewardcli.services.prepare.resume import differences, earlier_runs
+from rewardcli.units import duration
 
 _MARGIN = 0.92  # for what the trial does not time: longer contexts, and writing the files
-_READ_COST = 0.7  # of a natural token against a sampled one, as it needs no logits
+_READ_COST = 0.7  # to read a natural token, which needs no logits; to sample one costs 1
+_TRIAL_SECONDS = 4
 _WANTED_VAL_BLOCKS = 100
+
+
+def sized(
+    job: Job,
+    runtime: Runtime,
+    original: Original | None,
+    ranks: int,
+    started: float,
+    progress: Progress,
+) -> tuple[Job, AnyEngine | None]:
+    """A resumed or repeated run takes its size from the record. A new one times a batch.
+
+    In that case the engine is returned too, set for the new size.
+    """
+    config = job.config
+    if config.minutes is None:
+        return job, None
+    recorded = original.making.identity.settings.budget if original else None
+    if recorded and recorded.minutes == config.minutes:
+        return _resized(job, config.samples_per_chunk, recorded.blocks), None
+    same = None
+    for earlier in earlier_runs(Path(config.output_dir)):
+        same = as_recorded(job, earlier.identity.settings)
+        if not differences(earlier.identity, same.identity(progress), earlier.run, config):
+            return same, None
+    if same and not (config.overwrite or config.dry_run):  # it is refused next, so needs no timing
+        return same, None
+
+    engine = open_engine(job, runtime, progress)
+    progress("Timing a trial", 0, 0)
+    # A first use compiles, which must not leave a short run with nothing.
+    spent = time.monotonic() - started + _TRIAL_SECONDS
+    seconds = max(60 * config.minutes - spent, 30 * config.minutes)
+    guess = _largest(job, seconds * ranks * engine.likely_rate)
+    engine.resize(timed := _resized(job, guess.config.samples_per_chunk, {}))
+    rate, plan = engine.measure(engine.plan_units()) * ranks, timed.plans["train"]
+    rate *= 1 + _READ_COST * plan.prefill_tokens / max(1, plan.expected_tokens(1))
+    engine.resize(job := _largest(job, _MARGIN * seconds * rate))
+    return job, engine
 
 
 def as_recorded(job: Job, settings: Settings) -> Job:
@@ -19,17 +66,11 @@ def as_recorded(job: Job, settings: Settings) -> Job:
     return _resized(job, per_block, settings.budget.blocks if settings.budget else {})
 
 
-def fitted(job: Job, engine: Engine | ServerEngine, ranks: int, seconds: float) -> Job:
-    """Times one batch, and leaves the engine set for the job that it returns."""
-    guess = _largest(job, seconds * ranks * engine.likely_rate)
-    timed = _resized(job, guess.config.samples_per_chunk, {})
-    engine.resize(timed)
-    rate = engine.measure(engine.plan_units()) * ranks
-    plan = timed.plans["train"]
-    rate *= 1 + _READ_COST * plan.prefill_tokens / max(1, plan.expected_tokens(1))
-    job = _largest(job, _MARGIN * seconds * rate)
-    engine.resize(job)
-    return job
+def notes_if_long(job: Job, runtime: Runtime, ranks: int) -> list[str]:
+    if job.server:  # whose speed is not known
+        return []
+    seconds = job.expected_tokens / (likely_rate(job, runtime) * ranks)
+    return [f"This will take roughly {duration(seconds)}. {LONG_JOB_HINT}"] * (seconds > LONG_JOB)
 
 
 def _largest(job: Job, tokens: float) -> Job:

@@ -53,8 +53,8 @@ class RewardDataConfig(SamplingOptions, CorpusOptions, MachineOptions, ServerOpt
     minutes: float | None = flag(
         None,
         "N",
-        "Make the dataset that fits in about this time. More blocks come before more samples of "
-        "each, unless you change --samples-per-chunk.",
+        "Shrink the dataset so that it takes about this long. Samples per block are cut first, and "
+        "then blocks. A --samples-per-chunk other than its default is kept.",
         SAMPLES,
         check=POSITIVE,
     )
@@ -69,10 +69,7 @@ class RewardDataConfig(SamplingOptions, CorpusOptions, MachineOptions, ServerOpt
 
     def problems(self) -> Iterator[Problem]:
         yield from super().problems()
-        output = Path(self.output_dir)
-        if not next(
-            path for path in (output, *output.absolute().parents) if path.exists()
-        ).is_dir():
+        if not nearest_existing(Path(self.output_dir)).is_dir():
             message = f"--output-dir {self.output_dir} is, or is under, a file."
             yield Problem(message, "Give a folder, new or existing.", is_usage=False)
 
@@ -80,3 +77,7 @@ class RewardDataConfig(SamplingOptions, CorpusOptions, MachineOptions, ServerOpt
 def command_of(config: RewardDataConfig) -> str:
     """The command to record with unfinished work. It has POSIX quoting on every platform."""
     return shlex.join(["rewardcli", "prepare", *map(as_argument, config.words())])
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(one for one in (path, *path.absolute().parents) if one.exists())

@@ -11,18 +11,22 @@ import torch
 from rewardcli.dataset.manifest import RunRecord
 from rewardcli.dataset.work import Unit, Work
 from rewardcli.generation.generator import Generator
-from rewardcli.generation.plan import RowPlan, requests_for, samples_of
+from rewardcli.generation.plan import RowPlan, requests_for
 from rewardcli.generation.request import Integers, Request
+from rewardcli.generation.server.model import ServedModel
 from rewardcli.models import runtime as runtimes
 from rewardcli.models.runtime import Runtime
 from rewardcli.models.trial import LONGEST_TRIAL_ROW, TRIAL_TOKENS, fastest_decoder
+from rewardcli.progress import Progress
 from rewardcli.services.prepare.job import Job
+from rewardcli.services.prepare.server_engine import ServerEngine
 from rewardcli.tokenization.base import Ids
 from rewardcli.torchrun import is_one_of_several
 from rewardcli.units import parse_size
 
-# A unit aims at `usual` FLOPs (a few seconds) and never passes `most`. With under
-# `fewest` rows, fetching the weights takes longer than using them. Over `plenty`, it is no faster.
+# A unit is the blocks that are sampled and saved together. It aims at `usual` FLOPs (a few seconds)
+# and never passes `most`. With under `fewest` rows, fetching the weights takes longer than using
+# them. With over `plenty`, it is no faster.
 _CPU = {"usual": 5e11, "most": 1.5e13, "fewest": 160, "plenty": 640}
 _GPU = {"usual": 1e14, "most": 2e15, "fewest": 1024, "plenty": 32768}
 
@@ -34,8 +38,8 @@ _GPU_FLOPS = 3e13
 _OVERHEAD_FLOPS = 3e6  # for each token, whatever the size of the model
 _SAVE_SECONDS = 5.0  # between saves of the finished samples of a unit
 _NO_16_BITS = (
-    "This machine lacks the 16-bit arithmetic on record, so float32 is used. The samples follow "
-    "the same distribution, but their bytes may differ."
+    "This machine lacks the 16-bit arithmetic of the earlier run, so float32 is used. The samples "
+    "follow the same distribution, but their bytes may differ."
 )
 
 
@@ -119,17 +123,13 @@ class Engine:
         if runtime.device.type == "cuda":  # or else every rank would also open a context on GPU 0
             torch.cuda.set_device(runtime.device)
         memory = parse_size(job.config.memory) if job.config.memory else None
-        decoder = fastest_decoder(
-            job.model, runtime, _trial_texts(job), job.expected_tokens, job.config.temperature
-        )
+        texts, temperature = _trial_texts(job), job.config.effective_temperature
+        decoder = fastest_decoder(job.model, runtime, texts, job.expected_tokens, temperature)
         self.products, self.kv_cache = decoder.products or runtime.precision, decoder.kv_cache
         self._generator = Generator(decoder, memory=memory)
         self._can_join = decoder.is_batch_invariant
         self.kernel, self.notes = self._generator.kernel, self._generator.notes
-        if runtime.products not in (None, self.products) or runtime.kv_cache not in (
-            None,
-            self.kv_cache,
-        ):
+        if {runtime.products, runtime.kv_cache} - {None, self.products, self.kv_cache}:
             self.notes = (*self.notes, _NO_16_BITS)
         self.resize(job)
         # Compiles the kernels or wakes the GPU now, so that it is not counted as sampling.
@@ -205,8 +205,8 @@ class Engine:
         """
         job, run = self._job, work.record.run
         self._generator.bos = run.bos_id  # a run that began without BOS must end without it
-        asked = [self._requests(unit) for unit in units]
-        everything = [request for requests in asked for request in requests]
+        asked = [job.requests(unit) for unit in units]
+        everything = [request for requests, _ in asked for request in requests]
         most_rows = run.rows_per_batch if len(units) == 1 else len(everything)
         if self._can_join:  # the units may have been sized elsewhere, and batches change no id
             most_rows = min(most_rows, self._timely_rows * 3 // 2)
@@ -227,20 +227,7 @@ class Engine:
         if (rows := len(everything) - len(keeper.done)) >= self._fewest_rows:
             self._timely_rows = self._rows_in_time((time.monotonic() - started) / rows)
         written = iter(results)
-        samples = []
-        for unit, requests in zip(units, asked, strict=True):
-            plan, own = job.plans[unit.split], list(islice(written, len(requests)))
-            if isinstance(plan, RowPlan):
-                samples.append(plan.samples_of(requests, own))
-            else:
-                samples.append(samples_of(job.blocks(unit.split, unit.start, unit.stop), own))
-        return samples
-
-    def _requests(self, unit: Unit) -> list[Request]:
-        plan, span = self._job.plans[unit.split], (unit.start, unit.stop)
-        if isinstance(plan, RowPlan):
-            return plan.requests(*span)
-        return requests_for(self._job.blocks(unit.split, *span), plan.keys(*span))
+        return [join(list(islice(written, len(requests)))) for requests, join in asked]
 
     def measure(self, run: RunRecord) -> float:
         """Time one batch, with shorter rows if it would take long. Returns tokens a second."""
@@ -262,3 +249,14 @@ class Engine:
             requests = requests_for(job.blocks("train", 0, count)[:, :length], keys)
         written = self._generator.generate(requests, job.sampling, most_rows=rows_per_batch)
         return sum(map(len, written))
+
+
+AnyEngine = Engine | ServerEngine
+
+
+def open_engine(job: Job, runtime: Runtime, progress: Progress) -> AnyEngine:
+    if isinstance(job.model, ServedModel):
+        return ServerEngine(job, job.model)
+    compiling = ", and compiling if this is the first time" * (runtime.kernel == "compiled")
+    progress(f"Loading the model{compiling}", 0, 0)
+    return Engine(job, runtime)

@@ -1,8 +1,9 @@
 """Turns a configuration into a checked job. Bad inputs are refused here, before any sampling."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +22,11 @@ from rewardcli.dataset.manifest import (
     Settings,
     Split,
 )
-from rewardcli.dataset.work import Identity, Work
+from rewardcli.dataset.work import Identity, Unit, Work
 from rewardcli.errors import ConfigurationError, InputError
 from rewardcli.generation.draw import Sampling
-from rewardcli.generation.plan import RowPlan, SplitPlan
+from rewardcli.generation.plan import RowPlan, SplitPlan, requests_for, samples_of
+from rewardcli.generation.request import Integers, Request
 from rewardcli.generation.server.model import ServedModel
 from rewardcli.heldout import TOLERATED_SHARE, Rows, Text, find_leaks, lots_of
 from rewardcli.models.language_model import LanguageModel
@@ -104,6 +106,15 @@ class Job:
             return np.stack([tokens.read(at, at + size) for at in offsets.tolist()])
         return np.take(tokens.read(first, last), (offsets - first)[:, None] + np.arange(size))
 
+    def requests(self, unit: Unit) -> tuple[list[Request], Callable[[list[Integers]], Integers]]:
+        """A unit's requests, and the function that turns their results into its samples."""
+        plan, span = self.plans[unit.split], (unit.start, unit.stop)
+        if isinstance(plan, RowPlan):
+            requests = plan.requests(*span)
+            return requests, partial(plan.samples_of, requests)
+        blocks = self.blocks(unit.split, *span)
+        return requests_for(blocks, plan.keys(*span)), partial(samples_of, blocks)
+
     def identity(self, progress: Progress) -> Identity:
         config, model = self.config, self.model
         return Identity(
@@ -177,8 +188,6 @@ def plan_job(config: RewardDataConfig, progress: Progress, revision: str | None 
     )
     model, corpus = found.model, found.corpus
     warnings += [*model.warnings, *inputs.corpus_warnings(config, corpus)]
-    if config.bos is not None:
-        model.choose_bos(config.bos)
     begun = None if config.overwrite else Work.found_in(Path(config.output_dir))
     old_rows = begun.record.identity.rows if begun else None
     loaded = inputs.load_for(

@@ -3,30 +3,37 @@
 torchrun's ranks talk through its key-value store, not through collectives.
 """
 
+import json
 import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from rewardcli.corpus.shard import usable_cores
-from rewardcli.dataset.work import Unit, Work
+from rewardcli.dataset.work import Unit, Work, WorkRecord
 from rewardcli.errors import OutputError
+from rewardcli.files import write_errors
 from rewardcli.models.runtime import using_threads
-from rewardcli.progress import Progress
+from rewardcli.progress import Progress, silent
+from rewardcli.services.prepare import budget
 from rewardcli.services.prepare.assembly import Assembly
-from rewardcli.services.prepare.engine import Engine
+from rewardcli.services.prepare.engine import Engine, pick_runtime
 from rewardcli.services.prepare.job import Job
+from rewardcli.services.prepare.resume import differences
 from rewardcli.torchrun import is_one_of_several, local_rank, lost_contact, rank_threads
 
-POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _GREETING_SECONDS = 600  # torchrun starts all ranks together, and they greet after their imports
 _REPORT_SECONDS = 0.1
 _PATIENCE_SECONDS = 30.0
+_SHARED_FOLDER_SECONDS = 60  # by default, NFS remembers this long that a folder was missing
+WORK_IS_KEPT = "Finished work is kept. Free some space or fix the cause, then run the same command."
 
 
 class Team:
@@ -76,7 +83,7 @@ class _Torchrun(Team):
             for key in (f"hello/{rank}" for rank in range(1, self.size)):
                 if self._store.check([self._prefix + key]):
                     self.post(f"welcome/{self.wait(key)}", attempt)
-            time.sleep(POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
         return attempt
 
     def add(self, counter: str, amount: int) -> int:
@@ -88,7 +95,7 @@ class _Torchrun(Team):
     def wait(self, key: str) -> str:
         # We poll, because a blocking wait ignores Ctrl-C.
         while not self._store.check([self._prefix + key]):
-            time.sleep(POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
         return str(self._store.get(self._prefix + key).decode())
 
 
@@ -163,4 +170,46 @@ def sample_units(
             # A rank on another node has died, and torchrun does not tell this node. Do its work.
             for unit in assembly.missing():
                 sample([unit])
-        time.sleep(POLL_SECONDS)
+        time.sleep(_POLL_SECONDS)
+
+
+def post_orders(team: Team, work: Work, units: list[Unit]) -> None:
+    spans = [(unit.split, unit.start, unit.stop) for unit in units]
+    team.post("orders", json.dumps({"work": work.record.model_dump(), "units": spans}))
+
+
+def follow(job: Job, team: Team) -> Job:
+    """The part of every rank but 0. Returns the job, at the size that rank 0 chose."""
+    config, folder = job.config, Path(job.config.output_dir)
+    identity = None if config.minutes else job.identity(silent)  # hashed while rank 0 does so
+    if orders := json.loads(team.wait("orders")):
+        record = WorkRecord.model_validate(orders["work"])
+        if identity is None:
+            job = budget.as_recorded(job, record.identity.settings)
+            identity = job.identity(silent)
+        changes = differences(record.identity, identity, record.run, config)
+        work, units = Work(folder, record), [Unit(*unit) for unit in orders["units"]]
+        if changes or not _finds_folder(work, len(units), team):
+            raise OutputError(
+                f"Rank {team.rank} does not see what rank 0 sees: "
+                f"{'; '.join(changes) or f'{work.path} is not there'}.",
+                "Every rank needs the same command and files, and one shared --output-dir.",
+            )
+        engine = Engine(job, pick_runtime(job, team.local_rank, record.run))
+        with write_errors(folder, WORK_IS_KEPT), suppress(FileNotFoundError):
+            sample_units(job, engine, work, units, team, silent, None)
+    # Stay to the end, since torchrun lets a node that has finished wait only a few minutes.
+    if team.wait("finished") != "done":
+        raise OutputError("Rank 0 has stopped; its own message says why.")
+    return job
+
+
+def _finds_folder(work: Work, units: int, team: Team) -> bool:
+    """Wait until this rank sees the work folder, or until the others have claimed every unit."""
+    deadline = time.monotonic() + _SHARED_FOLDER_SECONDS
+    # Once every unit is claimed, the leader may remove the work folder at any time.
+    while not work.path.is_dir() and team.add("claimed", 0) < units:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True

@@ -18,6 +18,7 @@ from rewardcli.services.inputs import as_text, given_corpus, tokenizer_flags
 from rewardcli.services.prepare.config import RewardDataConfig
 from rewardcli.tokenization.offsets import common_length
 
+PATH_FIELDS = "data_path", "train_bin", "val_bin", "meta_path", "tokenizer_path", "chat_template"
 # A manifest may come from anyone, so only these of its keys ever become flags.
 _SETTINGS = {*Settings.model_fields, "minutes", *DrawOptions().drawing()}
 _READING: dict[str, tuple[type, ...]] = {
@@ -69,9 +70,7 @@ class Making:
         if self.run.rounding:
             flags["precision"] = "auto"
         config = RewardDataConfig(
-            identity.model.name,
-            per_document=bool(rows and rows.kind == "documents"),
-            **flags,
+            identity.model.name, per_document=bool(rows and rows.kind == "documents"), **flags
         )
         return config if config.data_path or config.train_bin else _with_sources(config, corpus)
 
@@ -107,14 +106,7 @@ class Making:
 def inputs_of(config: RewardDataConfig, run: RunRecord, bos_id: int | None) -> InputsRecord:
     """What the manifest keeps of `config`. `bos_id` is the BOS token that its flags lead to."""
     flags = {name: getattr(config, name) for name in InputsRecord.model_fields}
-    for name in (
-        "data_path",
-        "train_bin",
-        "val_bin",
-        "meta_path",
-        "tokenizer_path",
-        "chat_template",
-    ):
+    for name in PATH_FIELDS:
         flags[name] = str(flags[name]) if flags[name] else None
     flags["tokenizer_options"] = {k: as_text(v) for k, v in flags["tokenizer_options"].items()}
     if bos_id != run.bos_id:  # A resumed run has gone on as it began.
@@ -134,10 +126,8 @@ def _with_sources(config: RewardDataConfig, corpus: CorpusRecord) -> RewardDataC
     if all(path.is_file() for path in files):
         for candidate in candidates:
             with suppress(RewardDataPrepError, OSError):
-                if (found := given_corpus(candidate.data_path, candidate)) and (
-                    found.train,
-                    found.val,
-                ) == (train, val):
+                found = given_corpus(candidate.data_path, candidate)
+                if found and (found.train, found.val) == (train, val):
                     return candidate
     return candidates[0]
 

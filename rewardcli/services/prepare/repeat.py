@@ -22,14 +22,13 @@ from rewardcli.files import sha256
 from rewardcli.options import MODEL_TEMPLATE, NO_TEMPLATE, SamplingOptions
 from rewardcli.publish import settle
 from rewardcli.services.prepare.config import RewardDataConfig
-from rewardcli.services.prepare.recorded import Making
+from rewardcli.services.prepare.recorded import PATH_FIELDS, Making
 from rewardcli.services.saved_flags import excluded, naming_source
 
 # The fields that say where things are. What they lead to is compared by its checksum.
 _CORPUS = {"data_path", "train_bin", "val_bin", "input_mode"}
 _TOKENIZER = {"tokenization", "meta_path", "tokenizer_path", "tokenizer_options"}
 _PLACES = {"model_path", "chat_template", *_CORPUS, *_TOKENIZER}
-_PATHS = _PLACES - {"input_mode", "tokenization", "tokenizer_options"}
 _NO_CHANGE = {"output_dir", "overwrite", "dry_run", "threads"}
 _NO_CHANGE |= {"server", "server_concurrency", "server_timeout"}  # The served model is compared.
 _SAMPLING = {"samples_per_chunk", *(one.name for one in fields(SamplingOptions))}
@@ -94,11 +93,14 @@ class Original:
 
     def rounded_run(self, now: Identity) -> RunRecord | None:
         """The run whose 16-bit arithmetic to keep, if its trial holds for this one."""
-        old, run = self.making.identity, self.making.run
-        is_same = old.model.sha256 == now.model.sha256
-        is_same &= old.settings.temperature == now.settings.temperature
-        is_same &= all(getattr(self.recorded, n) == getattr(self.config, n) for n in _ARITHMETIC)
-        return run if run.rounding and is_same else None
+
+        def tried(identity: Identity, config: RewardDataConfig) -> list[object]:
+            text = identity.ids_sha256, identity.settings.block_size
+            flags = [getattr(config, name) for name in ("effective_temperature", *_ARITHMETIC)]
+            return [identity.model.sha256, text, flags]
+
+        is_same = tried(self.making.identity, self.recorded) == tried(now, self.config)
+        return self.making.run if self.making.run.rounding and is_same else None
 
     def batched(self, run: RunRecord) -> RunRecord:
         """With the torch kernel, rounding depends on which rows share a batch."""
@@ -169,7 +171,9 @@ def open_original(path: Path, given: RewardDataConfig, flags: Collection[str]) -
     """`path` is a dataset or its manifest. `flags` are those whose values in `given` win."""
     making = _making_at(path)
     recorded = making.config()
-    paths = {name: value for name in _PATHS if (value := getattr(recorded, name))}
+    paths = {
+        name: value for name in ("model_path", *PATH_FIELDS) if (value := getattr(recorded, name))
+    }
     if paths.get("chat_template") in (MODEL_TEMPLATE, NO_TEMPLATE):
         del paths["chat_template"]
     roots = starting_points(path if path.is_dir() else path.parent, making.manifest)
@@ -180,8 +184,8 @@ def open_original(path: Path, given: RewardDataConfig, flags: Collection[str]) -
     values: dict[str, Any] = {name: getattr(given, name) for name in chosen}
     if options := given.tokenizer_options:
         values["tokenizer_options"] = {**(recorded.tokenizer_options or {}), **options}
-    if "minutes" in chosen and recorded.minutes:  # the old budget chose this, and not the user
-        values.setdefault("samples_per_chunk", given.samples_per_chunk)
+    if recorded.minutes and values.get("minutes", recorded.minutes) != recorded.minutes:
+        values.setdefault("samples_per_chunk", given.samples_per_chunk)  # the old budget chose it
     saved, typed = ({flag_of(k): v for k, v in d.items()} for d in (recorded.changed(), values))
     values |= {names[flag]: getattr(given, names[flag]) for flag in excluded(saved, typed)}
 

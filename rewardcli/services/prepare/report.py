@@ -1,11 +1,14 @@
 """What `prepare` tells its caller, before and after it samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rewardcli.corpus.layout import TextCorpus
+from rewardcli.dataset.manifest import Manifest, RunRecord
 from rewardcli.models.runtime import Runtime
 from rewardcli.services.prepare import ranks
+from rewardcli.services.prepare.assembly import Assembly
+from rewardcli.services.prepare.engine import AnyEngine
 from rewardcli.services.prepare.job import Job
 from rewardcli.services.prepare.repeat import Repetition
 
@@ -114,3 +117,44 @@ def report_of(job: Job, runtime: Runtime, team: ranks.Team) -> Report:
         dry_run=job.config.dry_run,
         repeats=job.repeats,
     )
+
+
+def as_loaded(plan: Report, engine: AnyEngine) -> Report:
+    """Only once the model has been loaded is it known whether it must take a slower path."""
+    return replace(
+        plan,
+        kernel=engine.kernel,
+        products=engine.products,
+        kv_cache=engine.kv_cache,
+        notes=(*plan.notes, *engine.notes),
+    )
+
+
+def _with_recorded_bos(plan: Report, run: RunRecord | None) -> Report:
+    if run is None or run.bos_id == plan.bos_id:
+        return plan
+    how, flag = ("without", "--bos") if run.bos_id is None else ("with", "--no-bos")
+    warning = (
+        f"{plan.output_dir} was begun {how} a BOS token before each sample, and stays so. To make "
+        f"it again the other way, add {flag} --overwrite."
+    )
+    return replace(plan, bos_id=run.bos_id, warnings=(*plan.warnings, warning))
+
+
+def up_to_date(plan: Report, made: Manifest | None, *notes: str) -> Report:
+    plan, total = _with_recorded_bos(plan, made.run if made else None), sum(plan.samples.values())
+    if made and (run := made.run) and not plan.servers:
+        plan = replace(plan, products=run.products or run.precision, kv_cache=run.kv_cache)
+    return replace(plan, up_to_date=True, resumed_samples=total, notes=(*plan.notes, *notes))
+
+
+def with_earlier_work(plan: Report, assembly: Assembly | None) -> Report:
+    if assembly is None:
+        return plan
+    plan = _with_recorded_bos(plan, assembly.work.record.run)
+    work, warnings = assembly.work, plan.warnings
+    if damaged := sum(map(work.samples, assembly.damaged)):
+        warnings += (f"{damaged:,} samples in {work.path} look damaged, and are sampled again.",)
+    left = sum(work.samples(unit) - len(work.replies(unit)) for unit in assembly.missing())
+    done = sum(plan.samples.values()) - left
+    return replace(plan, resumed_samples=done, warnings=warnings)

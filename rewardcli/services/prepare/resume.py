@@ -8,12 +8,12 @@ from pathlib import Path
 from rewardcli.dataset import staging
 from rewardcli.dataset.manifest import Manifest, RunRecord, read_manifest
 from rewardcli.dataset.reader import Dataset, open_dataset
-from rewardcli.dataset.work import Identity, Work
+from rewardcli.dataset.work import Identity, Work, WorkRecord
 from rewardcli.dataset.writer import descriptions, update_descriptions
 from rewardcli.errors import DatasetError, OutputError, RewardDataPrepError
 from rewardcli.files import check_folder, sha256
 from rewardcli.options import DrawOptions
-from rewardcli.services.prepare.config import RewardDataConfig
+from rewardcli.services.prepare.config import RewardDataConfig, nearest_existing
 from rewardcli.services.prepare.recorded import Making
 from rewardcli.units import size
 
@@ -60,8 +60,7 @@ def examine(config: RewardDataConfig, identity: Identity) -> Found:
     if work is None:
         return Found()
     record = work.record
-    changes = differences(record.identity, identity, record.run, config.precision)
-    changes += _bos_differences(record.run, config)
+    changes = differences(record.identity, identity, record.run, config)
     if changes and not config.overwrite:
         may_be_misread = _kind_of(identity) != "blocks" and not record.splits_by_prompt
         raise OutputError(
@@ -74,14 +73,14 @@ def examine(config: RewardDataConfig, identity: Identity) -> Found:
     return Found(work=None if changes else work)
 
 
-def earlier_identity(folder: Path) -> Identity | None:
-    """That of the folder's unfinished run, or else of its dataset. `examine` names any damage."""
+def earlier_runs(folder: Path) -> list[WorkRecord | Making]:
+    """The records of the folder's dataset and of its unfinished run. `examine` names any damage."""
+    made = work = None
     with suppress(RewardDataPrepError, OSError):
-        if work := Work.found_in(folder):
-            return work.record.identity
-        if made := Making.of(read_manifest(folder)):
-            return made.identity
-    return None
+        made = Making.of(read_manifest(folder))
+    with suppress(RewardDataPrepError, OSError):
+        work = Work.found_in(folder)
+    return [record for record in (made, work.record if work else None) if record]
 
 
 def needs_no_writing(config: RewardDataConfig, identity: Identity) -> bool:
@@ -110,8 +109,13 @@ def _knows_more(identity: Identity, made: Manifest) -> bool:
     return bool(identity.tokenization.fingerprint and not was_known)
 
 
-def differences(old: Identity, new: Identity, run: RunRecord, precision: str) -> list[str]:
+def differences(
+    old: Identity, new: Identity, run: RunRecord, config: RewardDataConfig
+) -> list[str]:
+    """Why the samples of an `old` run cannot serve the `new` one, whose flags are `config`."""
     changes = []
+    # Of documents and answers, only the rows in use are hashed, and these settings choose them.
+    limits = [(one.settings.max_blocks, one.settings.budget) for one in (old, new)]
     if old.model.sha256 != new.model.sha256:
         changes.append(f"the model has changed (it was {old.model.origin})")
     if difference := old.tokenization.difference(new.tokenization):
@@ -120,7 +124,7 @@ def differences(old: Identity, new: Identity, run: RunRecord, precision: str) ->
         changes.append(f"the rows were {was_kind} and are now {kind}")
     elif old.rows and new.rows and old.rows.end_ids != new.rows.end_ids:
         changes.append(f"rows ended at ids {old.rows.end_ids}, and now at {new.rows.end_ids}")
-    elif old.ids_sha256 != new.ids_sha256:
+    elif old.ids_sha256 != new.ids_sha256 and not (new.rows and limits[0] != limits[1]):
         changes.append(_NEW_CORPUS)
     before, after = (DrawOptions().drawing() | one.settings.flags() for one in (old, new))
     for name, value in after.items():
@@ -128,22 +132,17 @@ def differences(old: Identity, new: Identity, run: RunRecord, precision: str) ->
             was, now = ("not set" if v is None else v for v in (before[name], value))
             changes.append(f"{RewardDataConfig.flag_of(name)} was {was} and is now {now}")
     if not changes and old.settings.budget != new.settings.budget:
-        changes.append("--minutes chose other blocks")
+        changes.append("--minutes gave another number of blocks")
     old_precision = f"auto (with {run.rounding})" if run.rounding else run.precision
-    if precision not in ("auto", old_precision) and not old.model.server:
-        changes.append(f"--precision was {old_precision} and is now {precision}")
+    if config.precision not in ("auto", old_precision) and not old.model.server:
+        changes.append(f"--precision was {old_precision} and is now {config.precision}")
+    if config.bos == (run.bos_id is None):  # without --bos or --no-bos, a run goes on as it began
+        changes.append(f"--bos was {'off and is now on' if config.bos else 'on and is now off'}")
     return changes
 
 
 def _kind_of(identity: Identity) -> str:
     return identity.rows.kind if identity.rows else "blocks"
-
-
-def _bos_differences(old: RunRecord, config: RewardDataConfig) -> list[str]:
-    """Without --bos or --no-bos, a run goes on as it began."""
-    if config.bos is None or config.bos == (old.bos_id is not None):
-        return []
-    return [f"--bos was {'off and is now on' if config.bos else 'on and is now off'}"]
 
 
 def _why_not_this_dataset(folder: Path, identity: Identity, config: RewardDataConfig) -> str | None:
@@ -153,8 +152,7 @@ def _why_not_this_dataset(folder: Path, identity: Identity, config: RewardDataCo
         return f"which does not open: {error.message}"
     if (made := Making.of(dataset.manifest)) is None:
         return "with no record of how it was made."
-    changes = differences(made.identity, identity, made.run, config.precision)
-    if changes := changes + _bos_differences(made.run, config):
+    if changes := differences(made.identity, identity, made.run, config):
         return f"and this run differs: {'; '.join(changes)}."
     damaged = _first_damaged(dataset)
     return f"but {damaged} is missing or has changed since." if damaged else None
@@ -166,15 +164,14 @@ def _first_damaged(dataset: Dataset) -> Path | None:
             return dataset.folder / name
     for split in dataset.splits.values():
         for table in split.tables:
-            if table.size_fault() or sha256(table.path) != split.record().sha256.get(
-                table.path.name
-            ):
+            recorded = split.record().sha256.get(table.path.name)
+            if table.size_fault() or sha256(table.path) != recorded:
                 return table.path
     return None
 
 
 def check_space(folder: Path, needed: int) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    existing = nearest_existing(folder)
     free = shutil.disk_usage(existing).free
     if needed > free:
         raise OutputError(

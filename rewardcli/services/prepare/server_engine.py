@@ -1,15 +1,12 @@
 """Runs a job's units on servers. Each reply is kept as it arrives, so a failure loses none."""
 
 import time
-from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from rewardcli.dataset.manifest import RunRecord
 from rewardcli.dataset.work import Unit
-from rewardcli.generation.plan import RowPlan, requests_for, samples_of
-from rewardcli.generation.request import Integers, Request
+from rewardcli.generation.request import Request
 from rewardcli.generation.server.model import ServedModel
 from rewardcli.progress import Progress
 from rewardcli.services.prepare.assembly import Assembly
@@ -46,7 +43,7 @@ class ServerEngine:
         """Time one wave of short requests. Returns tokens a second."""
         plan = self._job.plans["train"]
         blocks = min(plan.blocks, -(-self._concurrency // plan.per_block))
-        requests = self._requests(Unit("train", 0, blocks))[0][: self._concurrency]
+        requests = self._job.requests(Unit("train", 0, blocks))[0][: self._concurrency]
         short = [Request(r.prompt, min(r.limit, _TRIAL_TOKENS), r.key) for r in requests]
         started = time.perf_counter()
         written = self._generator.generate(short, self._job.sampling)
@@ -59,7 +56,7 @@ class ServerEngine:
         done, tokens = total - sum(map(work.samples, units)), 0
         assembly.fold()
         for unit in units:
-            requests, join = self._requests(unit)
+            requests, join = self._job.requests(unit)
             written = {i: np.array(new, np.int64) for i, new in work.replies(unit).items()}
             left = [i for i in range(len(requests)) if i not in written]
             progress("Sampling", done + len(written), total, "samples")
@@ -73,12 +70,3 @@ class ServerEngine:
             assembly.fold()
             done += len(requests)
         return tokens
-
-    def _requests(self, unit: Unit) -> tuple[list[Request], Callable[[list[Integers]], Integers]]:
-        """A unit's requests, and the function that turns their results into its samples."""
-        plan, span = self._job.plans[unit.split], (unit.start, unit.stop)
-        if isinstance(plan, RowPlan):
-            requests = plan.requests(*span)
-            return requests, partial(plan.samples_of, requests)
-        blocks = self._job.blocks(unit.split, *span)
-        return requests_for(blocks, plan.keys(*span)), partial(samples_of, blocks)

@@ -92,8 +92,6 @@ def open_job(options: TuneOptions, device: torch.device, check_flops: float) -> 
     warnings, progress = inputs.check_with_files(options, data=options.data), options.progress
     found = find_pair(options.model, options.data, options, output_dir=options.output_dir)
     model, judge = found.model, inputs.open_model(options.judge) if options.judge else None
-    if options.bos is not None:
-        model.choose_bos(options.bos)
     source = load_source(found.corpus, options, [model], options.block_size)
     source.warnings.extend([*warnings, *model.warnings, *(judge.warnings if judge else ())])
     is_named = options.data or options.train_bin
