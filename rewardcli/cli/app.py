@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import Annotated
 
@@ -16,8 +17,8 @@ from rewardcli.version import __version__
 
 _MAIN, _DATA, _REWARD, _MORE = "Reward data", "Data in and out", "Reward models", "More"
 
-# Each command's name, help panel and example, in the order of --help.
-# The command itself is the function NAME in `commands/NAME.py`.
+# Each command's name, help panel and example, in the order of --help. An example must fit
+# on one line of it at 80 columns. The command itself is the function NAME in `commands/NAME.py`.
 _COMMANDS: list[tuple[str, str, str]] = [
     ("detect", _MAIN, "data/shakespeare_char"),
     ("validate-bins", _MAIN, "data/shakespeare_char"),
@@ -28,9 +29,9 @@ _COMMANDS: list[tuple[str, str, str]] = [
     ("export", _DATA, "data/reward_dataset --layout pairs"),
     ("train", _REWARD, "data/reward_dataset --output-dir out-reward"),
     ("score", _REWARD, "--reward out-reward --explain speech.txt"),
-    ("generate", _REWARD, "--model out-shakespeare-char --prompt ROMEO:"),
-    ("compare", _REWARD, "out/ckpt.pt out-tuned/ckpt.pt --data data/mine"),
-    ("tune", _REWARD, "--model out/ckpt.pt --data data/mine --minutes 5"),
+    ("generate", _REWARD, "--model out --prompt ROMEO:"),
+    ("compare", _REWARD, "out out-tuned --data data/mine"),
+    ("tune", _REWARD, "--model out --data data/mine --minutes 5"),
     ("audit", _MORE, "path/to/trainer --markdown"),
     ("demo", _MORE, ""),
 ]
@@ -53,7 +54,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool,
@@ -65,22 +65,29 @@ def _root(
 ) -> None:
     """Make reward-model training data from a corpus and a base language model.
 
-    Each sample starts as natural text and ends as the model's own, labelled by its natural share.
+    Each sample starts as text from the corpus, and the model writes the rest. The label is the
+    share of the tokens that came from the corpus.
 
-    Export the data to your trainer, or go on here to a reward and a tuned model.
+    Export the data to your trainer, or train a reward model on it here. Then
+    use that to score and filter text, or to steer sampling.
     """
 
 
+def _help_of(function: Callable[..., None]) -> str:
+    """Typer would keep the docstring's line breaks, so the lines of each paragraph are joined."""
+    return re.sub(r"(?<=\S)\n *(?=\S)", " ", function.__doc__ or "")
+
+
+app.callback(help=_help_of(_root))(_root)
 for _name, _panel, _example in _COMMANDS:
     _identifier = _name.replace("-", "_")
     _function = getattr(import_module(f"rewardcli.cli.commands.{_identifier}"), _identifier)
     _summary = _function.__doc__.splitlines()[0]
     _line = f"rewardcli {_name} {_example}".strip()
-    # Typer would keep the docstring's line breaks, so the lines of each paragraph are joined.
     app.command(
         _name,
         cls=Command,
-        help=re.sub(r"(?<=\S)\n *(?=\S)", " ", _function.__doc__),
+        help=_help_of(_function),
         rich_help_panel=_panel,
         short_help=f"{_summary}\n[dim]{_line}[/dim]",
         epilog=f"Example: {_line}",

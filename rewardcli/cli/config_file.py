@@ -187,12 +187,8 @@ def _values(where: str, table: Mapping[str, Any], command: Any, ctx: Any) -> dic
         except typer.BadParameter as error:
             raise ConfigurationError(f"{where} {key}: {error.message}") from error
         # The running command checks its own values, after the typed flags have won over them.
-        flag = (
-            None
-            if command is ctx.command
-            else getattr(command.callback, "flags", {}).get(param.name)
-        )
-        if flag and flag.check and not flag.check.holds(value):
+        flag = getattr(command.callback, "flags", {}).get(param.name)
+        if command is not ctx.command and flag and flag.check and not flag.check.holds(value):
             raise ConfigurationError(
                 f"{where} {key}: {_shown(value)} is not allowed.", flag.check.fix
             )

@@ -21,7 +21,7 @@ HtmlPage = Annotated[
     ),
 ]
 ReplacePage = Annotated[
-    bool, typer.Option("--overwrite", help="Let --html replace a file that is not our page.")
+    bool, typer.Option("--overwrite", help="Let --html replace a file other than its own report.")
 ]
 
 

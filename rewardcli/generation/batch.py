@@ -68,7 +68,7 @@ class Batch:
 
 
 def _merge(prompts: list[bytes], order: Sequence[int]) -> tuple[list[bytes], Integers]:
-    """Merge each run of prompts that are prefixes of one text. Returns the texts, and whose."""
+    """Merge each run of prompts that are prefixes of one text. Also returns each prompt's text."""
     texts, text_of = [b""], [0] * len(prompts)
     for i in order:
         prompt = prompts[i]

@@ -215,7 +215,6 @@ def open_generator(
     device: str = "auto",
     precision: str = "auto",
     kernel: str = "auto",
-    memory: int | None = None,
     trial: Iterable[TokenIds] = (),
     temperature: float = 1.0,
 ) -> Generator:
@@ -224,4 +223,4 @@ def open_generator(
     `trial` is text like the job's. With it, "auto" may take 16-bit arithmetic on the CPU.
     """
     runtime = pick_runtime(2 * model.parameters() * tokens, device, precision, kernel)
-    return Generator(fastest_decoder(model, runtime, trial, tokens, temperature), memory=memory)
+    return Generator(fastest_decoder(model, runtime, trial, tokens, temperature))

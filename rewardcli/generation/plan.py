@@ -23,7 +23,7 @@ _ROWS_AVERAGED = 512
 
 
 def crossovers(keys: Keys, length: Integers | int, first: Integers | int = 1) -> Integers:
-    """Each K in first..length-1, from the number of position 0, which is never sampled."""
+    """Each K in first..length-1. It uses the random number of position 0, which no token needs."""
     numbers = uniforms(keys, np.zeros(1, np.int64)).ravel()
     return first + (numbers * (length - first)).astype(np.int64)
 

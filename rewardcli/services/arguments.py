@@ -101,8 +101,7 @@ def _count(default: int | None, help: str, panel: str | None = None, **limits: i
 def _new_tokens(more: str = "") -> Any:
     help = (
         "Continue each prompt by at most this many of the base model's tokens. The default is 64, "
-        "or 128 for answers, within three quarters of the context; a very small validation split "
-        "lowers it."
+        "or 128 for answers. A short context or a very small validation split lowers it."
     )
     return _count(None, help + more, SAMPLES, least=LEAST_NEW_TOKENS)
 
@@ -174,8 +173,8 @@ class ExportOptions(Call, TokenizerOptions):
     layout: str = flag(
         "rows",
         "WORD",
-        "Write labelled samples, preference pairs, prompts for GRPO, or labelled steps for a "
-        "process reward model.",
+        "Write labelled samples (rows), preference pairs, prompts for GRPO, or labelled steps for "
+        "a process reward model.",
         among=("rows", "pairs", "prompts", "steps"),
     )
     format: str = flag("jsonl", "WORD", "Write files of this type.", among=("jsonl", "parquet"))
@@ -183,11 +182,11 @@ class ExportOptions(Call, TokenizerOptions):
     negatives: str | Sequence[str] = flag(
         ("sampled",),
         "KIND[,KIND]",
-        "Set natural text against the model's text (sampled), text from elsewhere in the corpus "
-        "(displaced), or itself with one number or name changed (edited).",
+        "Choose the negative examples: the model's text (sampled), text from elsewhere in the "
+        "corpus (displaced), or the natural text with one number or name changed (edited).",
         SAMPLES,
     )
-    check: AnswerCheck = check_flag("A right sample is never rejected.", SAMPLES)
+    check: AnswerCheck = check_flag("A correct sample is not used as a negative.", SAMPLES)
     max_prompt_tokens: int | None = _count(
         None,
         "With --layout prompts, leave out longer prompts, so that a completion fits in the model's "
@@ -422,8 +421,8 @@ class GenerateOptions(Call, SamplingOptions, TokenizerOptions, MachineOptions, S
     output: StrPath | None = flag(
         None,
         "FILE",
-        "Write the samples to this file, and do not show them. The name chooses JSONL, JSON, CSV, "
-        "TSV or Parquet.",
+        "Write the samples to this file, and do not show them. Its suffix chooses JSONL, JSON, "
+        "CSV, TSV or Parquet.",
     )
     overwrite: bool = overwrite_flag()
     prompts: StrPath | Iterable[Given] | None = flag(
@@ -453,17 +452,17 @@ class GenerateOptions(Call, SamplingOptions, TokenizerOptions, MachineOptions, S
     )
     ignore_eos: bool = switch("Keep writing after an end-of-text or end-of-turn token.", SAMPLES)
     reward: StrPath | None = flag(
-        None, "DIR", "Steer toward natural text with this folder from `train`.", _STEERING
+        None, "DIR", "Steer toward natural text with this reward from `train`.", _STEERING
     )
     best_of: int | None = _count(
         None,
-        "Write this many whole samples for each one, and keep the one that --reward prefers. They "
-        "are steered too only if a size for the candidates is given.",
+        "Draft each sample this many times, and keep the draft that --reward prefers. To steer the "
+        "drafts as well, add --candidates or --candidate-tokens.",
         _STEERING,
         most=1024,
     )
     candidates: int | None = _count(
-        None, "Choose among this many at each step. The default is 8.", _STEERING, most=1024
+        None, "Draft this many candidates at each step. The default is 8.", _STEERING, most=1024
     )
     candidate_tokens: int | None = _count(
         None, "Make each candidate this many tokens long. The default is 8.", _STEERING, most=_MOST
@@ -492,25 +491,26 @@ class CompareKeywords(Call, SamplingOptions, CorpusOptions, MachineOptions, Serv
     judge: StrPath | None = _judge(
         "Measure quality with this language model, in place of the corpus's n-grams."
     )
-    check: AnswerCheck = check_flag("The share of right answers is one more measure.")
+    check: AnswerCheck = check_flag("This adds accuracy to the measures.")
     reward: StrPath | None = flag(
-        None, "DIR", "Also judge the base model as this folder from `train` steers it."
+        None, "DIR", "Also compare the base model when steered by this reward from `train`."
     )
     show: int = _count(3, "Show the samples of this many prompts.", least=0)
     count: int | None = _count(
         None,
-        "Use this many prompts. Four times as many halve the intervals. The default is from 200 "
-        "to 1,500, by the size of the models.",
+        "Use this many prompts. Four times as many halve the confidence intervals. The default is "
+        "from 200 for large models to 1,500 for small ones.",
         SAMPLES,
         least=32,
     )
-    max_tokens: int | None = _new_tokens(" With --check, it is 512 or more.")
+    max_tokens: int | None = _new_tokens(" --check raises it to 512 or more.")
     server: str | Sequence[str] = like(
         ServerOptions,
         "server",
         metavar="[MODEL=]URL",
-        help="Run the base model, or the model or judge of that name, on this vLLM, SGLang or "
-        "llama.cpp server. Its name then gives only its tokenizer. Repeat the flag for more.",
+        help="Run a model on this vLLM, SGLang or llama.cpp server. Only its tokenizer is read. "
+        "MODEL names a compared model or the judge, and defaults to the base model. Repeat the "
+        "flag for more servers.",
     )
 
     def problems(self) -> Iterator[Problem]:

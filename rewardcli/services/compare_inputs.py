@@ -36,7 +36,7 @@ _NEW_TOKENS, _ANSWER_TOKENS, _CHECKED_TOKENS = 64, 128, 512
 _FLOPS = 2e12  # the default count of prompts keeps the models' work near this, within these limits:
 _FEWEST_PROMPTS, _MOST_PROMPTS = 200, 1500
 _FEW_PROMPTS = 150
-_ROOM = 1.15  # tokens for each id of ours vary from passage to passage; this much more must fit
+_ROOM = 1.15  # a margin, since two tokenizers' ratio of lengths varies from passage to passage
 
 
 @dataclass(frozen=True)

@@ -149,10 +149,8 @@ def _layout(
     check: Check | None,
 ) -> tuple[Layout, list[str]]:
     """`reason` says why the tokenizer gives no text, if it is not at hand."""
-    kind, has_text = (
-        dataset.rows.kind if dataset.rows else "blocks",
-        tokenizer.display_kind == "text",
-    )
+    kind = dataset.rows.kind if dataset.rows else "blocks"
+    has_text = tokenizer.display_kind == "text"
     warnings, why = [], reason or "These ids are not text."
     needs = {
         "--check": check,
@@ -182,7 +180,7 @@ def _layout(
     if trainer and not trainer.encoder:
         warnings.append(
             f"The chat template that wrote {dataset.folder} is not at hand, so it is not known "
-            "whether a trainer renders the messages as the ids."
+            "whether a trainer that encodes the messages gets the stored ids."
         )
     if has_tools and not trainer and options.layout == "prompts":
         warnings.append("TRL's GRPO reads no `tools` column, so its policy will not see the tools.")
@@ -207,10 +205,8 @@ def _write(
     files, tallies = [], {}
     for split in splits:
         lots, tally = _rows(split, source, layout, options.progress)
-        tallies[split.name], path = (
-            tally,
-            Path(options.output_dir, f"{split.name}.{options.format}"),
-        )
+        tallies[split.name] = tally
+        path = Path(options.output_dir, f"{split.name}.{options.format}")
         if lots:
             with naming(path), (stage / path.name).open("wb") as file:
                 rows, size = WRITERS[options.format](file, layout.columns, lots), file.tell()
@@ -274,12 +270,12 @@ def _notes(layout: Layout, total: Tally) -> list[str]:
     if count := total.checked[None]:
         notes.append(
             f"{count:,} of {total.checked.total():,} samples could not be checked: an answer was "
-            "cut off at N, the corpus's has no final answer, or the check ran out of time."
+            "cut off at the block size, the corpus gives no final answer, or the check timed out."
         )
     if total.respelt:
         notes.append(
-            f"In {total.respelt:,} of the rows, a trainer renders the messages as the same text in "
-            "other ids, since the model did not spell or end its answer as the tokenizer would."
+            f"In {total.respelt:,} of the rows, a trainer that encodes the messages gets other ids "
+            "than those stored, since the model tokenized or ended its answer in an unusual way."
         )
     if isinstance(layout, Prompts) and layout.writes_tools:
         notes.append(

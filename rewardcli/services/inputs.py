@@ -47,7 +47,13 @@ def check_with_files(
 ) -> list[str]:
     """As `check`, for a long job: one error also lists every file that is not there."""
     refuse(list(problems_of(options, model, data)))
-    return [*check(options), *idle_files(options, data)]
+    warnings = check(options)
+    if data and isinstance(options, CorpusOptions) and options.train_bin and options.val_bin:
+        warnings.append("--data is ignored: --train-bin and --val-bin win over it.")
+    if choice_of(options).may_ignore_meta:
+        kind = options.tokenization
+        warnings.append(f"--meta-path has no effect unless it names the {kind} tokenizer.")
+    return warnings
 
 
 def problems_of(
@@ -100,13 +106,6 @@ def _missing(
     if template and template not in (MODEL_TEMPLATE, NO_TEMPLATE) and not Path(template).is_file():
         fix = f"Give a Jinja file, {MODEL_TEMPLATE} or {NO_TEMPLATE}."
         yield "--chat-template", template, "is not a file", fix
-
-
-def idle_files(options: TokenizerOptions, data: StrPath | None) -> Iterator[str]:
-    if data and isinstance(options, CorpusOptions) and options.train_bin and options.val_bin:
-        yield "--data is ignored: --train-bin and --val-bin win over it."
-    if choice_of(options).may_ignore_meta:
-        yield f"--meta-path has no effect unless it names the {options.tokenization} tokenizer."
 
 
 def named_files(options: Options) -> list[StrPath]:

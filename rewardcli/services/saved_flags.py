@@ -36,7 +36,7 @@ _RIVALS = (
     _Rivals("--prompt", ("--prompts",)),
     _Rivals("--per-document", ("--prompt-field", "--answer-field", "--chat-template")),
     _Rivals("--layout", ("--max-prompt-tokens",), lambda word: word.lower() != "prompts"),
-    _Rivals("--recipe", ("--judge", "--judge-tokens"), _among("classic")),
+    _Rivals("--recipe", ("--judge", "--judge-tokens", "--minutes"), _among("classic")),
     _Rivals("--tokenization", ("--tokenizer-path",), _among("char", "ids")),
     _Rivals("--kernel", ("--device",), _among("compiled"), _among("cuda", "mps")),
     _Rivals("--kernel", ("--precision",), _among("compiled"), _among("bfloat16", "float16")),

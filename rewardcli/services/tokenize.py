@@ -3,7 +3,6 @@
 import filecmp
 import json
 import pickle
-import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -30,7 +29,6 @@ from rewardcli.tokenization.registry import restore
 
 _BINS = {"train": "train.bin", "val": "val.bin"}
 _RECORD = "meta.json"
-_STAGE_OF_0_1 = ".rewardcli-tokenize"  # a killed run of that release left it behind
 _FOR_RECORDINGS = "For sensor streams, add --tokenization processor_based, phase_space or conv."
 
 
@@ -61,7 +59,6 @@ def tokenize(given: TokenizeOptions) -> Tokenized:
         ignore_time=given.ignore_time,
     )
     with staged(output_dir) as stage:
-        shutil.rmtree(output_dir / _STAGE_OF_0_1, ignore_errors=True)
         _check_bins(output_dir, overwrite)
         tokenizer, evidence = _tokenizer(choice, inputs[0])
         with ExitStack() as stack:
@@ -77,7 +74,7 @@ def tokenize(given: TokenizeOptions) -> Tokenized:
                     inputs, tokenizer, files, train_split, recordings, progress
                 )
                 tokens, notes = read.tokens, read.notes
-                summary, warnings = read.summary, list(read.warnings)
+                summary, warnings = read.summary, [*warnings, *read.warnings]
                 written, owned = _stage_tokenizer(tokenizer, stage, overwrite)
             else:
                 corpus = _text_corpus(inputs, options)

@@ -84,10 +84,8 @@ def run(options: ValidateBinsOptions) -> BinsReport:
         sorted(dict.fromkeys(paths), key=lambda p: p.parent), lambda p: p.parent
     ):
         _validate_folder(list(group), options, evidence, found)
-    found.ok, found.problems = (
-        not found.errors,
-        [" ".join([e.message, *e.hints]) for e in found.errors],
-    )
+    found.ok = not found.errors
+    found.problems = [" ".join([e.message, *e.hints]) for e in found.errors]
     return found
 
 
@@ -102,10 +100,7 @@ def _nothing_at(pattern: Path) -> InputError:
 
 
 def _validate_folder(
-    paths: list[Path],
-    options: ValidateBinsOptions,
-    evidence: Evidence,
-    found: BinsReport,
+    paths: list[Path], options: ValidateBinsOptions, evidence: Evidence, found: BinsReport
 ) -> None:
     claims = []
     try:

@@ -49,6 +49,7 @@ def test_help_puts_the_main_five_first_each_with_an_example(cli):
     assert sorted(NAMES, key=lambda name: shown.index(f"rewardcli {name}"))[:5] == [
         "detect", "validate-bins", "prepare", "inspect", "migrate",
     ]  # fmt: skip
+    assert all(f"rewardcli {name} {example}" in shown for name, _, example in _COMMANDS)  # unbroken
     assert cli("--json", "--version").stdout == f"rewardcli {rewardcli.__version__}\n"
 
 

@@ -110,6 +110,11 @@ def test_a_flag_wins_over_the_keys_that_it_excludes(run, keys, flags, dropped):
     assert [note.split()[0] for note in notes if "in run.toml is not used" in note] == dropped
 
 
+def test_the_classic_recipe_sets_aside_a_saved_time(run):
+    said = run("[train]\nminutes = 5", "train", "absent", "--recipe", "classic", status=2).stderr
+    assert "minutes in run.toml is not used" in said
+
+
 def test_one_prompt_wins_over_a_saved_file_of_them(run):
     text = f"[generate]\nmodel = '{MODEL}'\nprompts = 'none.txt'\nmax-tokens = 2\nno-bos = true"
     assert run(text, "generate", "--prompt", "A", "--json").json["samples"][0]["prompt"] == "A"

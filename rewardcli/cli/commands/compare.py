@@ -14,9 +14,9 @@ def compare(
 ) -> None:
     """Say whether a model writes better than its base model.
 
-    Each model continues the same validation prompts, and is measured beside the corpus. The
-    verdict is better only if the gain is beyond the noise, and beyond what another temperature
-    gives the base model.
+    Each model continues the same validation prompts, and its text is compared with the corpus's.
+    A model is called better only if its gain is more than noise, and more than the base model
+    would gain from another temperature.
     """
     from rewardcli.cli.render.compare import show_report
     from rewardcli.cli.render.compare_html import write_page

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 def generate(options: GenerateOptions, as_json: Json = False) -> None:
     """Sample text from a model, and steer it with a reward.
 
-    With --reward, the model drafts several candidates of a few tokens at each step. One is kept,
-    and the more natural the reward finds a candidate, the likelier it is to be that one. With
-    --best-of, the reward chooses among whole samples instead.
+    With --reward, the model drafts several candidates of a few tokens at each step, and one is
+    drawn at random, favouring those that the reward finds natural. With --best-of, the reward
+    chooses among whole samples instead.
     """
     from rewardcli.services.generate import run
 
@@ -32,11 +32,9 @@ def _show(out: Output, result: "Generation") -> None:
     samples = result.samples
     if result.output:
         ended = sum(sample.ended for sample in samples)
+        count = f"{len(samples):,}" + f", of which the model ended {ended:,}" * (ended > 0)
         rows = [
-            (
-                "Samples",
-                f"{len(samples):,}" + f", of which the model ended {ended:,}" * (ended > 0),
-            ),
+            ("Samples", count),
             ("Tokens", f"{result.generated_tokens:,} in {duration(result.seconds)}"),
             ("Reward", result.reward),
             ("Saved in", result.output),

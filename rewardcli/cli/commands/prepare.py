@@ -34,13 +34,16 @@ def prepare(
         typer.Option(
             "--from",
             metavar="DATASET",
-            help="Make this dataset again from its manifest. Any other flag is taken as a change.",
+            help="Make this dataset again with its recorded flags. Any that you give win.",
             rich_help_panel=SAVED,
         ),
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a reward dataset from a corpus and a base model.
+
+    The corpus is cut into blocks, or read as documents or answers. Each sample keeps one of them
+    up to a random point, and the model writes the rest.
 
     In a nanoGPT checkout, the model and the data are found for you. You can safely kill the
     job, because the same command continues where it stopped.

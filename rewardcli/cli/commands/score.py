@@ -11,10 +11,11 @@ from rewardcli.services.arguments import ScoreOptions
 def score(options: ScoreOptions, as_json: Json = False) -> None:
     """Say how natural each text is, from 0 to 1.
 
-    The score is the share of the text that the reward expects to be natural. The percentile is
-    where the text falls among natural texts of like length, and --false-positive-rate filters by
-    it. Records with a chosen and a rejected answer test the reward, as do labels. Given a dataset,
-    this reports `train`'s figures for it.
+    The score is the share of the text that the reward expects to be natural. The percentile
+    ranks the text among natural texts of similar length, and --false-positive-rate filters by it.
+
+    To measure the reward's accuracy, give records with a chosen and a rejected answer, records
+    with --label-field, or a dataset from `prepare`.
     """
     if not options.files and sys.stdin and sys.stdin.isatty():
         raise ConfigurationError("There is no text to score.", "Name a file, or pipe text in.")

@@ -10,8 +10,8 @@ def train(options: TrainOptions, as_json: Json = False) -> None:
     """Train a reward model on one or more datasets.
 
     It learns to tell natural text from the model's samples, from text that belongs elsewhere, and
-    from text with a changed number or name. To do that, it runs the model that wrote the dataset.
-    A good generator also needs a --judge.
+    from text with a changed number or name. It uses the probabilities of the model that wrote the
+    dataset. If that model writes fluently, add a stronger one with --judge.
     """
     from rewardcli.cli.render.train import show_training
     from rewardcli.services.train import run

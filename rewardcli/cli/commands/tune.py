@@ -22,9 +22,10 @@ def tune(
     """Improve a model on a corpus, and say whether that worked.
 
     Give the sampling flags that you will decode with. The model is fine-tuned while its held-out
-    loss falls. If its samples then loop or have few words, it is also trained against a reward. A
-    round that is worse is undone. After a kill, the same command goes on from the last finished
-    round.
+    loss falls. If its samples then loop or use few distinct words, it is also trained against a
+    reward, which it learns along the way. A round that makes the model worse is undone.
+
+    After a kill, the same command goes on from the last finished round.
     """
     from rewardcli.cli.render.tune import show_round, show_tuning
     from rewardcli.services.tune.run import run

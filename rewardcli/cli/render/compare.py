@@ -13,7 +13,7 @@ from rewardcli.quality.verdict import is_share
 from rewardcli.services.compare import Comparison, ModelReport
 
 GREEDY_CURVE = "The models were run greedily, and the curve shows what sampling would give."
-MATCHED = "Samples are judged at equal diversity, so one model has another temperature."
+MATCHED = "To compare at equal diversity, one model was also run at another temperature."
 
 STYLES = {"better": "green", "worse": "red", "trade-off": "yellow", "same": "default"}
 _SIGNS = {"better": "+", "worse": "-"}
@@ -155,7 +155,7 @@ def show_measures(out: Output, report: Comparison) -> None:
                 cells.append(Text.assemble((f"{value:>6}", style), (reach, "dim"), (sign, style)))
             result.add_row(label, *cells)
         out.show(result, "")
-    lines = ["Intervals are 95%. A measure of samples is best at the corpus's own value."]
+    lines = ["Intervals are 95%. For samples, the best value is the corpus's own."]
     lines += ["+ is clearly better than A, and - is clearly worse."] * (len(report.models) > 1)
     lines += [MATCHED] * any(model.matched for model in report.models)
     out.show(Text("\n".join(lines), "dim"), "")

@@ -30,7 +30,7 @@ from rewardcli.services.compare import Comparison, SideBySide
 
 _STATUS = {"better": "pass", "worse": "fail", "trade-off": "warn", "same": "skipped"}
 _KEY = (
-    "Intervals are 95%, over prompts. A measure of samples is best at the corpus's own value. "
+    "Intervals are 95%, over prompts. For samples, the best value is the corpus's own. "
     "Quality is how surprising the samples are, and coverage is how surprising held-out text is "
     "to a model of the samples' n-grams."
 )

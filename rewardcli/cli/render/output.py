@@ -125,9 +125,6 @@ class Output:
                 self.write(part)
         self.write(json.dumps(_jsonable(payload) | self._remarks, indent=2)[1:] + "\n")
 
-    def _dump(self, content: dict[str, Any]) -> None:
-        self.write(json.dumps(content, indent=2) + "\n")
-
     @_naming_stdout()
     def next(self, command: str, label: str = "Next") -> None:
         """Suggest a command to run next. It is never wrapped, so that it can be copied."""
@@ -156,7 +153,8 @@ class Output:
         for hint in hints:
             _labelled(self.stderr, "hint", "cyan", hint)
         if self.as_json:
-            self._dump({"error": {"type": kind, "message": message, "hints": hints}})
+            error = {"type": kind, "message": message, "hints": hints}
+            self.write(json.dumps({"error": error}, indent=2) + "\n")
 
     @_naming_stdout()
     def problem(self, message: str, hints: Iterable[str] = ()) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from rewardcli import hub
 from rewardcli.errors import InputError, ModelError, TokenizationMismatchError
-from rewardcli.files import StrPath, read_json_object
+from rewardcli.files import StrPath
 from rewardcli.generation.draw import Sampling
 from rewardcli.generation.generator import BaseGenerator, open_generator
 from rewardcli.generation.request import Request, TokenIds
@@ -20,7 +20,14 @@ from rewardcli.generation.server.client import Client, Failed, Refused
 from rewardcli.generation.server.generator import ServerGenerator
 from rewardcli.generation.server.pool import Pool
 from rewardcli.models.formats.foreign import refuse_trainer_folder
-from rewardcli.models.formats.huggingface_config import bos_of, context_of, end_ids_of, text_config
+from rewardcli.models.formats.huggingface_config import (
+    LONGEST_DEFAULT_BLOCK,
+    bos_of,
+    context_of,
+    end_ids_of,
+    json_reader,
+    text_config,
+)
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import open_base_model
 from rewardcli.options import MachineOptions
@@ -28,7 +35,6 @@ from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.detection import claim_of_folder
 from rewardcli.tokenization.meta import Claim
 
-_LONGEST_DEFAULT_BLOCK = 1024
 _USUAL_PARAMETERS = 8 * 10**9
 _IDS_COMPARED = 256
 _WRONG_MODEL = "Give the folder or hub name of the model that the server runs, for its tokenizer."
@@ -61,7 +67,7 @@ class ServedModel(LanguageModel):
 
     def _fit_context(self) -> None:
         self.context = self.longest and self.longest - (self.bos is not None)
-        self.default_block_size = min(self.context or 1 << 30, _LONGEST_DEFAULT_BLOCK)
+        self.default_block_size = min(self.context or 1 << 30, LONGEST_DEFAULT_BLOCK)
 
     def generator(self) -> ServerGenerator:
         return ServerGenerator(self.pool, self.vocab_size, self.longest, self.bos)
@@ -180,7 +186,7 @@ def open_served_model(name: StrPath, pool: Pool, revision: str | None = None) ->
         vocab_size=size,
         context=None,
         context_note="That is the most that the server takes." if protocol.longest else None,
-        default_block_size=_LONGEST_DEFAULT_BLOCK,
+        default_block_size=LONGEST_DEFAULT_BLOCK,
         summary=f"served as {protocol}",
         dataset=own.dataset,
         revision=own.revision,
@@ -213,11 +219,7 @@ def _settings_in(source: str, revision: str | None) -> _Settings:
     """The architecture is the server's business, so no setting of it is refused here."""
     path = hub.fetch(source, "config.json", revision)
     revision = hub.revision_of(source, path) if path else None
-
-    def read(filename: str) -> dict[str, Any] | None:
-        found = hub.fetch(source, filename, revision, optional=True)
-        return read_json_object(found, ModelError) if found else None
-
+    read = json_reader(source, revision)
     config = read("config.json") or {}
     size, (bos, needs_bos) = text_config(config).get("vocab_size"), bos_of(config, read)
     return _Settings(

@@ -72,10 +72,8 @@ def read_padded(
     most_tokens = 2048 if decoder.device.type == "cpu" else 32768
 
     def run(group: list[Passage], width: int) -> tuple[Tensor, ...]:
-        ids, is_wanted = (
-            np.zeros((len(group), width), np.int64),
-            np.zeros((len(group), width), bool),
-        )
+        ids = np.zeros((len(group), width), np.int64)
+        is_wanted = np.zeros_like(ids, bool)
         for row, passage in enumerate(group):
             ids[row, : len(passage.ids)] = passage.ids
             is_wanted[row, passage.first : len(passage.ids)] = True

@@ -59,9 +59,8 @@ class DenseCache:
             return
         # A text may be longer than the row needs. The surplus is overwritten before it is read.
         columns = self.shift[rows, None] + torch.arange(length, device=new.device)
-        stored[rows[:, None], :, columns.clamp(max=stored.shape[2] - 1)] = new[sources].transpose(
-            1, 2
-        )
+        columns = columns.clamp(max=stored.shape[2] - 1)
+        stored[rows[:, None], :, columns] = new[sources].transpose(1, 2)
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
         for pair in self._layers.values():

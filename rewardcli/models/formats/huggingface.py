@@ -15,6 +15,7 @@ from rewardcli.errors import ModelError, first_line
 from rewardcli.files import read_json_object, stamp, write_atomically
 from rewardcli.models.formats.foreign import ADAPTER_CONFIG, adapter_error, refuse_trainer_folder
 from rewardcli.models.formats.huggingface_config import (
+    LONGEST_DEFAULT_BLOCK,
     bos_of,
     check_causal,
     config_warnings,
@@ -22,6 +23,7 @@ from rewardcli.models.formats.huggingface_config import (
     end_ids_of,
     is_plain_gpt2,
     is_plain_llama,
+    json_reader,
     text_config,
 )
 from rewardcli.models.formats.llama_config import is_llama_family, llama_obstacle
@@ -39,7 +41,6 @@ if TYPE_CHECKING:
     from rewardcli.models.trainable import Trainable
     from rewardcli.models.transformer import Transformer
 
-_LONGEST_DEFAULT_BLOCK = 1024
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -203,11 +204,7 @@ def open_pretrained(name: str, revision: str | None = None) -> Pretrained:
     check_causal(config, name)
     size, revision = count(text_config(config), "vocab_size", name), hub.revision_of(name, path)
     context, context_note = context_of(config, name)
-
-    def read(filename: str) -> dict[str, Any] | None:
-        found = hub.fetch(name, filename, revision, optional=True)
-        return read_json_object(found, ModelError) if found else None
-
+    read = json_reader(name, revision)
     bos, needs_bos = bos_of(config, read)
     bos = bos if bos is not None and 0 <= bos < size else None
     if needs_bos and bos is None:
@@ -220,7 +217,7 @@ def open_pretrained(name: str, revision: str | None = None) -> Pretrained:
         vocab_size=size,
         context=context,
         context_note=context_note,
-        default_block_size=min(context or _LONGEST_DEFAULT_BLOCK, _LONGEST_DEFAULT_BLOCK),
+        default_block_size=min(context or LONGEST_DEFAULT_BLOCK, LONGEST_DEFAULT_BLOCK),
         summary=f"{config.get('model_type', 'unknown type')}, vocabulary {size:,}",
         revision=revision,
         warnings=tuple(config_warnings(config, name)),

@@ -9,12 +9,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from rewardcli import hub
 from rewardcli.errors import ModelError
+from rewardcli.files import read_json_object
 from rewardcli.models.architecture import TransformerSpec
 from rewardcli.models.formats.llama_config import is_llama_family, llama_obstacle, llama_settings
 from rewardcli.models.formats.settings import GELUS, count, number, review
 
 Config = Mapping[str, Any]
+Read = Callable[[str], Config | None]
+"""Returns one of the model's JSON files, or None if it has no such file."""
+
+LONGEST_DEFAULT_BLOCK = 1024
 
 _GPT2_SETTINGS = {
     *("n_layer", "n_head", "n_embd", "n_inner", "n_positions", "n_ctx", "vocab_size"),
@@ -156,11 +162,16 @@ def _words_in_transformers(model_types: set[str]) -> set[str]:
     return words and words | {"auto_map", "quantization_config"}
 
 
-def bos_of(config: Config, read: Callable[[str], Config | None]) -> tuple[int | None, bool]:
-    """The model's BOS id, and whether transformers' AutoTokenizer puts that before every text.
+def json_reader(name: str, revision: str | None) -> Read:
+    def read(filename: str) -> Config | None:
+        found = hub.fetch(name, filename, revision, optional=True)
+        return read_json_object(found, ModelError) if found else None
 
-    `read` returns one of the model's JSON files, or None if it has no such file.
-    """
+    return read
+
+
+def bos_of(config: Config, read: Read) -> tuple[int | None, bool]:
+    """The model's BOS id, and whether transformers' AutoTokenizer puts that before every text."""
     listed = text_config(config).get("bos_token_id", config.get("bos_token_id"))
     bos, kind = listed if type(listed) is int else None, str(config.get("model_type"))
     settings = read("tokenizer_config.json") or {}
@@ -178,7 +189,7 @@ def bos_of(config: Config, read: Callable[[str], Config | None]) -> tuple[int | 
     return first, not (kind in _NEOX_TOKENIZER_TYPES and named.startswith("GPTNeoX"))
 
 
-def end_ids_of(config: Config, read: Callable[[str], Config | None]) -> tuple[int, ...]:
+def end_ids_of(config: Config, read: Read) -> tuple[int, ...]:
     """As in transformers, a generation config overrules the model's. Nothing else in it is read."""
     if (settings := read("generation_config.json")) is None:
         settings = config if config.get("eos_token_id") is not None else text_config(config)
@@ -187,7 +198,7 @@ def end_ids_of(config: Config, read: Callable[[str], Config | None]) -> tuple[in
     return tuple(dict.fromkeys(i for i in ids if type(i) is int and i >= 0))
 
 
-def _id_of(token: Any, settings: Config, read: Callable[[str], Config | None]) -> int | None:
+def _id_of(token: Any, settings: Config, read: Read) -> int | None:
     """The id of a special token, in a tokenizer that has no tokenizer.json."""
     if not isinstance(text := token.get("content") if isinstance(token, dict) else token, str):
         return None
