@@ -24,9 +24,9 @@ from rewardcli.errors import (
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import check_author
 from rewardcli.progress import Progress
+from rewardcli.reward.base_model import follow_writer, memorised, pairing_faults, recorded_model
 from rewardcli.reward.budget import default_tokens
 from rewardcli.reward.examples import LEAST_BLOCKS, Examples, load_splits, with_held_out
-from rewardcli.reward.language_models import memorised
 from rewardcli.reward.recipes import NO_MODEL, Recipe
 from rewardcli.reward.samplers import Sampler
 from rewardcli.reward.scorer import Array
@@ -112,7 +112,7 @@ def read_inputs(
     if model and model != NO_MODEL:
         base = open_model(model)
     elif not model and recipe.reads_models:
-        base, missing = _recorded_model(datasets[0], open_model, device, bool(judge_name))
+        base, missing = recorded_model(datasets[0], open_model, device, bool(judge_name))
         if base:
             base_tokens = None if judge_name else default_tokens(base, device)
     judge = open_model(judge_name) if judge_name else None
@@ -132,7 +132,7 @@ def read_inputs(
             "Raise --max-tokens, and any --minutes, to use more."
         )
     warnings += [
-        *(_follow_writer(base, datasets) if base else ()),
+        *(follow_writer(base, datasets) if base else ()),
         *(judge.warnings if judge else ()),
     ]
     if base and not model:
@@ -164,22 +164,7 @@ def read_inputs(
         train, val = (without_right(part, is_right, datasets[0]) for part in (train, val))
         right = total - len(train.samples) - len(val.samples)
         notes.append(f"{right:,} of {total:,} samples pass the check, so they are not negatives.")
-    if missing and not judge:
-        warnings.append(
-            f"{missing} So the reward will see form only, and not whether a text follows from its "
-            "prompt or from its own start. To teach it content, give --model that model, or "
-            "another with its tokenizer."
-        )
-    elif judge and not base:
-        warnings.append(
-            "A judge works best when it is compared with the model that wrote the samples. To do "
-            "that, add --model."
-        )
-    elif judge and base and judge.sha256() == base.sha256():
-        warnings.append(
-            f"The judge, {judge.name}, is the same as the base model, so it adds no evidence. "
-            "Give --judge a stronger model."
-        )
+    warnings += pairing_faults(base, judge, missing)
     return Inputs(
         datasets=datasets,
         train=train,
@@ -227,21 +212,6 @@ def without_right(
     return examples.of_samples(is_kept)
 
 
-def _follow_writer(base: LanguageModel, datasets: list[Dataset]) -> list[str]:
-    """Run the base model as it ran for the dataset that it wrote. Returns warnings about it."""
-    made = [(m.model, m.run) for d in datasets if (m := d.manifest) and m.model]
-    for writer, run in made:
-        # A server's weights have no checksum, so there the name has to do.
-        if writer.name == base.name if writer.server else writer.sha256 == base.sha256():
-            base.bos = run.bos_id if run else base.bos
-            return list(base.warnings)
-    other = [
-        f"{base.name} is not the model that wrote the samples, which was {w.name}."
-        for w, _ in made[:1]
-    ]
-    return [*base.warnings, *other]
-
-
 def _chat_template(
     dataset: Dataset, tokenizer: BaseTokenizer, base: LanguageModel | None
 ) -> ChatTemplate | None:
@@ -257,33 +227,6 @@ def _chat_template(
                 if np.array_equal(turn.ids[:size], first.ids[0, :size]):
                     return template
     return None
-
-
-def _recorded_model(
-    dataset: Dataset,
-    open_model: Callable[..., LanguageModel],
-    device: torch.device,
-    is_needed: bool,
-) -> tuple[LanguageModel | None, str]:
-    """The model that wrote a dataset, or else a sentence on why it is not at hand.
-
-    Unless it `is_needed`, by a judge, it is not downloaded, and not run if it is too large.
-    """
-    if not (dataset.manifest and (record := dataset.manifest.model)):
-        return None, f"{dataset.folder} does not name the model that wrote it."
-    named = f"{record.name}, which wrote {dataset.folder},"
-    if record.server:  # its weights may be far too large to fetch
-        return None, f"{named} ran on a server."
-    if record.revision and not (is_needed or hub.has_weights(record.name, record.revision)):
-        return None, f"{named} is not in this machine's Hugging Face cache."
-    for source in model_sources(dataset):
-        with hub.if_at_hand():
-            model = open_model(source, revision=record.revision)
-            if not (is_needed or default_tokens(model, device)):
-                return None, f"{named} is too large to be run here by default."
-            if model.sha256() == record.sha256:
-                return model, ""
-    return None, f"{named} was not found, or has changed."
 
 
 def _identify(

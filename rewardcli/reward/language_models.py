@@ -5,12 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from rewardcli.errors import InputError, ModelError
 from rewardcli.generation.generator import Generator, open_generator
-from rewardcli.metrics import rate
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import open_base_model
 from rewardcli.reward.card import (
@@ -21,16 +19,14 @@ from rewardcli.reward.card import (
     Card,
     StoredModel,
 )
-from rewardcli.reward.examples import Examples, spread
 from rewardcli.reward.judge import Judge, Translation, judges_tokenizer, other_tokenizer
 from rewardcli.reward.scorer import Array
-from rewardcli.reward.statistics import LOG_P, TokenStatistics, statistics_of
+from rewardcli.reward.statistics import TokenStatistics, statistics_of
 from rewardcli.tokenization.base import BaseTokenizer
 from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.meta import claim_of_size, read_meta
 from rewardcli.tokenization.registry import restore
 
-_TRIAL_FLOPS, _TRIAL_ROWS, _LEAST_GAP = 3e11, (16, 600), 0.1
 _SHARD_INDEX = "model.safetensors.index.json"
 
 
@@ -81,7 +77,7 @@ class KeptModels:
             record: StoredModel, part: str, size: int | None, task: str, texts: Iterable[Array]
         ) -> TokenStatistics:
             model = _reopen(record, folder / part)
-            generator = _generator(model, tokens, device, precision, texts)
+            generator = reading_generator(model, tokens, device, precision, texts)
             return statistics_of(generator, min(size or model.vocab_size, model.vocab_size), task)
 
         size, base, judge = info.vocab_size if info else None, None, None
@@ -98,7 +94,7 @@ class KeptModels:
         return LanguageModels(base, judge)
 
 
-def _generator(
+def reading_generator(
     model: LanguageModel,
     tokens: float,
     device: torch.device,
@@ -113,36 +109,6 @@ def _generator(
 def idle_precision(precision: str, models: LanguageModels) -> tuple[str, ...]:
     is_idle = precision in HALF_PRECISIONS and not (models.base or models.judge)
     return ("--precision has no effect on a reward that runs no base model or judge.",) * is_idle
-
-
-def memorised(
-    model: LanguageModel,
-    vocab_size: int,
-    train: Examples,
-    val: Examples,
-    device: torch.device,
-    precision: str,
-) -> float:
-    """The share by which its loss is lower on train's natural text than on validation's.
-
-    It is 0 unless that is clear. A reward would learn from such a model that natural text is likely
-    text, and held-out blocks of train could not show the mistake.
-    """
-    count = int(np.clip(_TRIAL_FLOPS / (4 * model.parameters() * train.block_size), *_TRIAL_ROWS))
-    generator = _generator(model, 0, device, precision)
-    read, losses = statistics_of(generator, vocab_size, "Running the base model"), []
-    for examples in (train, val):
-        rows = examples.natural.select(spread(examples.blocks, count))
-        measured = read([ids[:length] for ids, length in zip(rows.ids, rows.length, strict=True)])
-        starts = rows.prompt_length.clip(min=1)
-        nats = [-values[at:, LOG_P].sum() for values, at in zip(measured, starts, strict=True)]
-        losses.append(
-            rate(np.array(nats), (rows.length - starts).clip(min=1), np.arange(len(rows)))
-        )
-    seen, new = losses
-    gap = new.value - seen.value
-    is_clear = gap > max(_LEAST_GAP * new.value, 3 * np.hypot(seen.error, new.error))
-    return gap / new.value if is_clear else 0.0
 
 
 def keep(
