@@ -1,8 +1,11 @@
 """What a language model makes of each token of a text, with one pass over each distinct token."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -20,11 +23,12 @@ COLUMNS = 4
 
 _LONGEST_WINDOW = 1024
 _LONGEST_OVERLAP = 128
-_TOKENS_AT_ONCE = 1 << 18
+# Their keys and values are held at once, at 74 kB a token for GPT-2. On a CPU, more are no faster.
+_CPU_TOKENS, _GPU_TOKENS = 1 << 11, 1 << 18
 _CPU_LOGITS = 1 << 19  # at once, so that they stay in the processor's cache
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class TokenStatistics:
     """A text longer than `window` is read in windows that each repeat `overlap` tokens."""
 
@@ -35,9 +39,35 @@ class TokenStatistics:
     """What the progress bar calls this."""
     window: int
     overlap: int
+    _known: list[tuple[bytes, Array]] | None = field(default=None, init=False)  # sorted
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Meanwhile, no text of the first call is read again, and nor is the start of one."""
+        self._known = []
+        try:
+            yield
+        finally:
+            self._known = None
 
     def __call__(self, texts: Sequence[Array], progress: Progress = silent) -> list[Array]:
         """[tokens, COLUMNS] for each text. A text's first token has nothing before it: zeros."""
+        if (known := self._known) is None:
+            return self._read(texts, progress)
+        keys = [np.asarray(text, np.int32).tobytes() for text in texts]
+        places = (bisect_left(known, key, key=itemgetter(0)) for key in keys)
+        found = {
+            i: known[at][1][: len(texts[i])]
+            for i, at in enumerate(places)
+            if at < len(known) and known[at][0].startswith(keys[i])
+        }
+        new = [i for i in range(len(texts)) if i not in found]
+        found |= zip(new, self._read([texts[i] for i in new], progress), strict=True)
+        if not known:
+            known += sorted(((keys[i], found[i]) for i in new), key=itemgetter(0))
+        return [found[i].copy() for i in range(len(texts))]
+
+    def _read(self, texts: Sequence[Array], progress: Progress) -> list[Array]:
         results = [np.zeros((len(text), COLUMNS), np.float32) for text in texts]
         pieces, targets = [], []
         for text, result in zip(texts, results, strict=True):
@@ -53,7 +83,8 @@ class TokenStatistics:
         shared = np.maximum(shared - 1, 0)
         own = np.array([len(pieces[i]) - 1 for i in order], np.int64) - shared
         done, total = 0, int(own.sum())
-        for first, last in _lots(trunk, own):
+        most = _CPU_TOKENS if self.generator.device.type == "cpu" else _GPU_TOKENS
+        for first, last in _lots(trunk, own, most):
             lot = [pieces[i] for i in order[first:last]]
             parent, common = trunk[first:last] - first, shared[first:last]
             following = np.concatenate([p[n + 1 :] for p, n in zip(lot, common, strict=True)])
@@ -77,14 +108,15 @@ class TokenStatistics:
         step = max(1, _CPU_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
         parts = []
         for first in range(0, len(logits), step):
+            part = logits[first : first + step]
             # The floor keeps 0 * log 0 at 0 for the ids that a model rules out.
-            log_p = logits[first : first + step].log_softmax(-1).clamp_(min=-80)
-            own = log_p.gather(1, following[first : first + step])
-            weighted = log_p.exp().mul_(log_p)
-            mean = weighted.sum(-1)
-            variance = (weighted.mul_(log_p).sum(-1) - mean * mean).clamp(min=0)
-            rank = log_p.gt_(own).sum(-1)
-            parts.append(torch.stack([own[:, 0], -mean, variance, rank], 1))
+            x = (part - part.amax(-1, keepdim=True)).clamp_(min=-80)
+            own, weights = x.gather(1, following[first : first + step]), x.exp()
+            total = weights.sum(-1)
+            mean = weights.mul_(x).sum(-1) / total
+            variance = (weights.mul_(x).sum(-1) / total - mean * mean).clamp(min=0)
+            log_p, rank = (own[:, 0] - total.log()).clamp(min=-80), x.gt_(own).sum(-1)
+            parts.append(torch.stack([log_p, total.log() - mean, variance, rank], 1))
         measured = torch.cat(parts).cpu().numpy()
         if not np.isfinite(measured).all():
             raise NotFiniteError(f"{self.task} gave logits that hold NaN.", "Check its weights.")
@@ -109,20 +141,40 @@ def shared_prefixes(pieces: Sequence[Array]) -> tuple[Array, Array, Array]:
     """
     count = len(pieces)
     order = np.array(sorted(range(count), key=lambda i: pieces[i].tobytes()), np.int64)
-    before = [0, *(_common(pieces[a], pieces[b]) for a, b in pairwise(order))]
-    before += [0, 0]
-    is_trunk = [before[i] < before[i + 1] >= before[i + 2] for i in range(count)]
+    before = [0] * (count + 2)
+    before[1:count] = (_common(pieces[a], pieces[b]) for a, b in pairwise(order))
+    peaks = [i for i in range(count) if before[i] < before[i + 1] >= before[i + 2]]
+    lengths = {i: len(pieces[order[i]]) for i in peaks}
+    trunk, shared = _nearest_trunks(lengths, before)
+    # Two samples that begin alike make a peak too. It is not worth reading their block again.
+    kept = peaks[:1]
+    for peak, end in zip(peaks[1:], [*peaks[2:], count], strict=False):
+        common = min(before[kept[-1] + 1 : peak + 1])
+        near = slice(kept[-2] if len(kept) > 1 else 0, end)
+        saved = (shared[near] - common).clip(min=0)
+        old, new = (saved[trunk[near] == i].sum() for i in (kept[-1], peak))
+        if min(old, new) >= common:
+            kept.append(peak)
+        elif new > old:
+            kept[-1] = peak
+    trunk, shared = _nearest_trunks({i: lengths[i] for i in kept}, before)
+    grouped = np.lexsort((shared > 0, trunk))
+    return order[grouped], np.argsort(grouped)[trunk[grouped]], shared[grouped]
+
+
+def _nearest_trunks(lengths: dict[int, int], before: list[int]) -> tuple[Array, Array]:
+    """For each sorted piece, the trunk that shares most with it, and how much that is."""
+    count = len(before) - 2
     trunk, shared = np.arange(count), np.zeros(count, np.int64)
     for places, side in ((range(count), 0), (reversed(range(count)), 1)):
         nearest, common = 0, 0
         for i in places:
             common = min(common, before[i + side])
-            if is_trunk[i]:
-                nearest, common = i, len(pieces[order[i]])
+            if i in lengths:
+                nearest, common = i, lengths[i]
             elif common > shared[i]:
                 trunk[i], shared[i] = nearest, common
-    grouped = np.lexsort((shared > 0, trunk))
-    return order[grouped], np.argsort(grouped)[trunk[grouped]], shared[grouped]
+    return trunk, shared
 
 
 def _common(a: Array, b: Array) -> int:
@@ -132,9 +184,9 @@ def _common(a: Array, b: Array) -> int:
     return first if differs[first] else length
 
 
-def _lots(trunk: Array, tokens: Array) -> Iterator[tuple[int, int]]:
+def _lots(trunk: Array, tokens: Array, most: int) -> Iterator[tuple[int, int]]:
     """Ranges of places, of bounded size, that never part a trunk from its pieces."""
     starts = np.flatnonzero(trunk == np.arange(len(trunk)))
-    lot = (np.cumsum(tokens) - tokens)[starts] // _TOKENS_AT_ONCE
+    lot = (np.cumsum(tokens) - tokens)[starts] // most
     edges = [*starts[np.unique(lot, return_index=True)[1]].tolist(), len(trunk)]
     return pairwise(edges)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from reward import world
 
 from rewardcli import TokenizationError, build_tokenizer
-from rewardcli.generation.generator import Generator, open_generator
+from rewardcli.generation.generator import open_generator
 from rewardcli.models.loading import open_model
 from rewardcli.reward.judge import COUNT, SPAN, Judge, Translation
 from rewardcli.reward.statistics import LOG_P, shared_prefixes, statistics_of
@@ -63,17 +63,32 @@ def test_a_blocks_prefix_is_read_once_in_any_order(tmp_path, monkeypatch):
         for b, ks in zip(natural, cuts, strict=True)
         for k in ks
     ]
-    read, counts = Generator.read, []
-
-    def counting(self, *arguments):
-        for logits in read(self, *arguments):
-            counts.append(len(logits))
-            yield logits
-
-    monkeypatch.setattr(Generator, "read", counting)
+    counts = world.tokens_read(monkeypatch)
     generator = open_generator(open_model(world.write_checkpoint(tmp_path / "m.pt")), 0)
     statistics_of(generator, 29, "Reading")(rng.permutation([*rows, *natural]))
     assert sum(counts) <= 1.01 * (20 * 31 + (32 - cuts).sum())
+
+
+def test_two_short_edits_at_one_place_do_not_cost_their_prefix_again():
+    block = np.arange(40)
+    edits = [np.r_[block[:30], 99, block[31:33], last] for last in (1, 2)]
+    _, trunk, shared = shared_prefixes([block, np.r_[block[:35], 0], *edits])
+    assert not trunk.any() and sorted(shared) == [0, 30, 30, 35]
+
+
+def test_the_start_of_a_remembered_text_is_not_read_again(model, monkeypatch):
+    statistics = statistics_of(open_generator(model, 0), 29, "Reading")
+    text = world.encode(world.prose(23))
+    texts = [text[:3], text[5:9], text[:14], text]
+    expected, counts = statistics(texts), world.tokens_read(monkeypatch)
+    with statistics.remembering():
+        statistics([text])[0][:] = 0
+        counts.clear()
+        for found, wanted in zip(statistics(texts), expected, strict=True):
+            assert found == pytest.approx(wanted, abs=1e-5)
+    assert sum(counts) == 3
+    statistics([text[:3]])
+    assert sum(counts) == 5
 
 
 def test_a_judge_with_another_tokenizer_is_aligned_by_characters(model):

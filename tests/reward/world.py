@@ -11,6 +11,7 @@ from rewardcli import build_tokenizer
 from rewardcli.dataset.manifest import Manifest
 from rewardcli.dataset.staging import WORK
 from rewardcli.dataset.writer import SplitWriter, publish_dataset
+from rewardcli.generation.generator import Generator
 from rewardcli.models.transformer import TransformerSpec
 from rewardcli.services.train import train_reward
 
@@ -111,3 +112,16 @@ def trained(tmp_path_factory):
 @cache
 def _train_once(folder):
     return train(write_dataset(folder / "data", blocks=600), folder / "reward", epochs=10)
+
+
+def tokens_read(monkeypatch):
+    """A list that gets the size of each chunk of logits that any model reads from now on."""
+    read, counts = Generator.read, []
+
+    def counting(self, *arguments):
+        for logits in read(self, *arguments):
+            counts.append(len(logits))
+            yield logits
+
+    monkeypatch.setattr(Generator, "read", counting)
+    return counts
