@@ -52,8 +52,8 @@ def test_every_command_runs_in_bfloat16(cli, tmp_path, monkeypatch, device, kind
     made = run(f"prepare --model base {half} --block-size 16 --max-blocks 100 --output-dir set")
     assert (made["device"].partition(":")[0], made["precision"]) == (device, "bfloat16")
     assert run("inspect set --model base")["ok"]
-    judging = "--judge base --judge-tokens 4000 --precision bfloat16"
-    trained = run(f"train set {judging} --epochs 4 --output-dir reward")
+    judging = "--judge base --judge-tokens 8000 --precision bfloat16"
+    trained = run(f"train set {judging} --epochs 6 --output-dir reward")
     assert trained["win_rate"] > 0.8 and trained["val_mse"] < trained["constant_mse"] / 2
     assert run("score --reward reward set")["win_rate"] > 0.8
     steered = run("generate --model base --reward reward --prompt a --max-tokens 9 --ignore-eos")

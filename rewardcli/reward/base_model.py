@@ -12,7 +12,7 @@ from rewardcli.metrics import rate
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.reward.budget import default_tokens
 from rewardcli.reward.examples import Examples, spread
-from rewardcli.reward.language_models import reading_generator
+from rewardcli.reward.language_models import BASE_TASK, reading_generator
 from rewardcli.reward.statistics import LOG_P, statistics_of
 
 _TRIAL_FLOPS, _TRIAL_ROWS, _LEAST_GAP = 3e11, (16, 600), 0.1
@@ -75,7 +75,7 @@ def memorised(
     """
     count = int(np.clip(_TRIAL_FLOPS / (4 * model.parameters() * train.block_size), *_TRIAL_ROWS))
     generator = reading_generator(model, 0, device, precision)
-    read, losses = statistics_of(generator, vocab_size, "Running the base model"), []
+    read, losses = statistics_of(generator, vocab_size, BASE_TASK), []
     for examples in (train, val):
         rows = examples.natural.select(spread(examples.blocks, count))
         measured = read([ids[:length] for ids, length in zip(rows.ids, rows.length, strict=True)])

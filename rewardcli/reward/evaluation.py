@@ -1,5 +1,6 @@
 """How good a reward model is, measured on samples that it has not seen."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -11,7 +12,7 @@ from rewardcli.dataset.samples import NaturalRows, Samples
 from rewardcli.generation.request import keys_of
 from rewardcli.metrics import rate, win_shares
 from rewardcli.progress import Progress
-from rewardcli.reward.budget import LEAST_READ_BLOCKS, Budget
+from rewardcli.reward.budget import Budget, validation_reading
 from rewardcli.reward.examples import Examples, spread
 from rewardcli.reward.judge import Judge
 from rewardcli.reward.percentile import Calibration
@@ -21,7 +22,7 @@ from rewardcli.tokenization.base import BaseTokenizer
 
 _LEAST_GAIN = 0.03  # of the constant guess's error
 _STANDARD_ERRORS = 2.5
-_PROBE_PAIRS, _CALIBRATION_ROWS = 200, 2000
+PROBE_PAIRS, _CALIBRATION_ROWS = 200, 2000
 _DRAWING_SHARE = 0.4  # of what is left of --minutes, since the samples must also be read
 _LEAST_SEEN = 0.7  # a probe's win rate, below which it is nearer to chance than to use
 
@@ -53,6 +54,7 @@ class Evaluation:
     scores: Array  # [samples]
     natural_scores: Array  # [blocks]; NaN where the dataset lacks the natural block
     probes: Mapping[str, Array] = field(default_factory=dict)  # [pairs]: natural less its copy
+    fresh: Mapping[Sampler, Array] = field(default_factory=dict)  # the same for fresh samples
 
     def win_rate(self, is_counted: Array | bool = True) -> float | None:
         margins = self.natural_scores[self.val.samples.block] - self.scores
@@ -76,32 +78,35 @@ class Evaluation:
         )
 
     def by_sampler(self, samplers: Sequence[Sampler | None]) -> dict[Sampler, float]:
-        """The win rate against each sampler that made a dataset, from each dataset's sampler."""
-        rates = {}
+        """The win rate against the samplers of the datasets, and of the fresh samples."""
+        rates = {s: _win_rate(margins) for s, margins in self.fresh.items()}
         for sampler in filter(None, samplers):
             is_its = np.array([other == sampler for other in samplers])[self.val.origin]
-            if (wins := self.win_rate(is_its)) is not None:
-                rates[sampler] = wins
-        return rates
+            rates[sampler] = self.win_rate(is_its)
+        return {s: wins for s in (*ROBUSTNESS, *rates) if (wins := rates.get(s)) is not None}
 
 
 def evaluate(
-    scorer: Scorer, val: Examples, tokenizer: BaseTokenizer | None, progress: Progress
+    scorer: Scorer,
+    val: Examples,
+    tokenizer: BaseTokenizer | None,
+    progress: Progress,
+    fresh: Mapping[Sampler, Negatives] | None = None,
 ) -> Evaluation:
     """Without a tokenizer, nothing can be edited. The probes are the same for every reward."""
     blocks = np.flatnonzero(val.is_whole)
-    probed = blocks[spread(len(blocks), _PROBE_PAIRS)]
+    probed = blocks[spread(len(blocks), PROBE_PAIRS)]
     maker = NegativeMaker(val.natural.select(probed), tokenizer, val.end_ids)
     copies = {"displaced": maker.displaced(), "edited": maker.edited()}
-    lots: list[Samples | Negatives] = [val.samples, *copies.values()]
+    fresh = fresh or {}
+    lots: list[Samples | Negatives] = [val.samples, *copies.values(), *fresh.values()]
     whole, scores, *others = _scores(scorer, val.natural.select(blocks), lots, progress)
     natural = np.full(val.blocks, np.nan)
     natural[blocks] = whole
-    margins = {
-        kind: natural[probed[made.row]] - theirs
-        for (kind, made), theirs in zip(copies.items(), others, strict=True)
-    }
-    return Evaluation(val, scores, natural, margins)
+    theirs = iter(others)
+    probes = {kind: natural[probed[made.row]] - next(theirs) for kind, made in copies.items()}
+    drawn = {sampler: natural[made.row] - next(theirs) for sampler, made in fresh.items()}
+    return Evaluation(val, scores, natural, probes, drawn)
 
 
 def calibration_of(
@@ -119,22 +124,20 @@ def calibration_of(
     return Calibration.of(scorer, texts, progress) if texts else None
 
 
-def within_budget(
-    val: Examples, judge: Judge | None, judge_tokens: int | None, base_tokens: int | None
-) -> Examples:
-    """Whole blocks, spread evenly, in which each model reads about its tokens at most."""
-    distinct = val.natural.length.sum() + val.samples.is_sampled.sum()
-    count = val.blocks
-    if base_tokens:  # half of what it reads of train is negatives that validation lacks
-        count = max(LEAST_READ_BLOCKS, int(val.blocks * base_tokens / 2 / distinct))
-    if judge and judge_tokens:
-        share = judge_tokens / (distinct * judge.tokens_per_id(val.natural))
-        count = min(count, max(2, int(val.blocks * share)))
-    return val.of_blocks(spread(val.blocks, count)) if count < val.blocks else val
+def within_budget(val: Examples, judge: Judge | None, budget: Budget) -> Examples:
+    """Blocks, spread evenly, in which each model reads about its tokens at most."""
+    per_id = judge.tokens_per_id(val.natural) if judge else None
+    count, most = validation_reading(val, budget, per_id)
+    if count < val.blocks or most < math.inf:
+        val = val.of_blocks(spread(val.blocks, count))
+        block = val.samples.block
+        # Each block starts at another of its samples, so that every dataset keeps some.
+        place = np.arange(len(block)) - np.searchsorted(block, block) + block
+        val = val.of_samples(place % np.bincount(block)[block] < most)
+    return val
 
 
-def fresh_win_rates(
-    scorer: Scorer,
+def fresh_samples(
     val: Examples,
     drawer: Drawer,
     samplers: Sequence[Sampler],
@@ -143,22 +146,15 @@ def fresh_win_rates(
     seed: int,
     budget: Budget,
     progress: Progress,
-) -> dict[Sampler, float]:
-    """The win rate of natural validation blocks against samples that are drawn now."""
+) -> dict[Sampler, Negatives]:
+    """Samples of natural validation blocks, by each sampler that there is time for."""
     blocks = np.flatnonzero(val.is_whole)
-    if not (len(blocks) and samplers):
-        return {}
     blocks = blocks[spread(len(blocks), pairs)]
-    natural, rows = val.natural.select(blocks), np.arange(len(blocks))
-    drawn = [
-        drawer.draw(natural, rows, s, keys_of(seed, ROBUSTNESS.index(s), blocks), progress)
-        for s, _ in zip(samplers, budget.paced(len(samplers), _DRAWING_SHARE), strict=False)
-    ]
-    if not drawn:
-        return {}
-    own, *others = _scores(scorer, natural, drawn, progress)
-    rates = (_win_rate(own[made.row] - theirs) for made, theirs in zip(drawn, others, strict=True))
-    return {s: wins for s, wins in zip(samplers, rates, strict=False) if wins is not None}
+    turns = budget.paced(len(samplers) if len(blocks) else 0, _DRAWING_SHARE)
+    return {
+        s: drawer.draw(val.natural, blocks, s, keys_of(seed, ROBUSTNESS.index(s), blocks), progress)
+        for s, _ in zip(samplers, turns, strict=False)
+    }
 
 
 def _scores(

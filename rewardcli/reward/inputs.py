@@ -25,7 +25,6 @@ from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.loading import check_author
 from rewardcli.progress import Progress
 from rewardcli.reward.base_model import follow_writer, memorised, pairing_faults, recorded_model
-from rewardcli.reward.budget import default_tokens
 from rewardcli.reward.examples import LEAST_BLOCKS, Examples, load_splits, with_held_out
 from rewardcli.reward.recipes import NO_MODEL, Recipe
 from rewardcli.reward.samplers import Sampler
@@ -50,8 +49,6 @@ class Inputs:
     tokenizer: BaseTokenizer | None
     chat_template: ChatTemplate | None
     base: LanguageModel | None
-    base_tokens: int | None
-    """About how many tokens of train it reads. None unless it was chosen for the user."""
     judge: LanguageModel | None
     is_right: Callable[[Samples], Array] | None
     """Says which samples pass the check, if there is one. `train` and `val` hold none of those."""
@@ -108,13 +105,11 @@ def read_inputs(
         )
     faults = [warning for dataset in datasets for warning in _faults(dataset, progress)]
 
-    base, base_tokens, missing = None, None, ""
+    base, missing = None, ""
     if model and model != NO_MODEL:
         base = open_model(model)
     elif not model and recipe.reads_models:
         base, missing = recorded_model(datasets[0], open_model, device, bool(judge_name))
-        if base:
-            base_tokens = None if judge_name else default_tokens(base, device)
     judge = open_model(judge_name) if judge_name else None
     largest = max(whole.largest_id, val.largest_id)
     ids = IdSpread(whole.samples.ids.size, largest, float(np.mean(whole.samples.ids >= HIGH_IDS)))
@@ -146,7 +141,7 @@ def read_inputs(
                 "text than on new text, which would mislead the reward. So it is left out, and the "
                 "reward will see form only. To teach it content, give a --judge."
             )
-            base = base_tokens = None
+            base = None
         else:
             notes.append(f"The base model is {base.name}, which wrote {datasets[0].folder}.")
     template = None
@@ -174,7 +169,6 @@ def read_inputs(
         tokenizer=None if reason else tokenizer,
         chat_template=template,
         base=base,
-        base_tokens=base_tokens,
         judge=judge,
         is_right=is_right,
         warnings=warnings,

@@ -1,7 +1,8 @@
 """The base model and the judge of a reward: keeping them with it, and opening them again."""
 
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from rewardcli.tokenization.info import TokenizationInfo
 from rewardcli.tokenization.meta import claim_of_size, read_meta
 from rewardcli.tokenization.registry import restore
 
+BASE_TASK, JUDGE_TASK = "Running the base model", "Running the judge"
 _SHARD_INDEX = "model.safetensors.index.json"
 
 
@@ -40,8 +42,18 @@ class LanguageModels:
     @property
     def notes(self) -> list[str]:
         """What the user should know about how they run."""
-        loaded = (self.base, self.judge.statistics if self.judge else None)
-        return list(dict.fromkeys(note for one in loaded if one for note in one.generator.notes))
+        return list(dict.fromkeys(note for one in self._loaded for note in one.generator.notes))
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for one in self._loaded:
+                stack.enter_context(one.remembering())
+            yield
+
+    @property
+    def _loaded(self) -> list[TokenStatistics]:
+        return list(filter(None, (self.base, self.judge.statistics if self.judge else None)))
 
 
 @dataclass(frozen=True)
@@ -82,7 +94,7 @@ class KeptModels:
 
         size, base, judge = info.vocab_size if info else None, None, None
         if self.base:
-            base = measure(self.base, BASE_MODEL, size, "Running the base model", trial)
+            base = measure(self.base, BASE_MODEL, size, BASE_TASK, trial)
         if self.judge:
             translation = None
             if self.judge.has_tokenizer:
@@ -90,7 +102,7 @@ class KeptModels:
                 theirs = restore(read_meta(folder / JUDGE_TOKENIZER / "meta.json").info())
                 size, translation = theirs.vocab_size, Translation(tokenizer, theirs)
             texts = (translation(ids)[0] if translation else ids for ids in trial)
-            judge = Judge(measure(self.judge, JUDGE, size, "Running the judge", texts), translation)
+            judge = Judge(measure(self.judge, JUDGE, size, JUDGE_TASK, texts), translation)
         return LanguageModels(base, judge)
 
 

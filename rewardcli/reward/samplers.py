@@ -1,6 +1,6 @@
 """Sampling settings by name, and fresh samples that `train` draws from the base model with them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -44,6 +44,10 @@ class Sampler:
         return ", ".join(words)
 
     @property
+    def task(self) -> str:
+        return f"Sampling ({self.name})"
+
+    @property
     def is_bland(self) -> bool:
         """Whether its samples are likelier than those of the model's own distribution."""
         return self.temperature <= 1 and self != Sampler()
@@ -54,6 +58,11 @@ ROBUSTNESS = (*map(Sampler, (0.0, 0.4, 0.7, 1.0, 1.3)), Sampler(top_k=40))
 
 NEGATIVES = (*map(Sampler, (0.2, 0.6, 0.8, 1.2, 1.5)), Sampler(top_p=0.9))
 """It is trained against these, which are other settings so that the test is a fair one."""
+
+
+def negatives_beside(samplers: Sequence[Sampler | None]) -> list[Sampler]:
+    """Those to train against. Temperature 1 is added where none of the datasets' shows it."""
+    return [*NEGATIVES, *[Sampler()] * all(s not in (None, Sampler()) for s in samplers)]
 
 
 @dataclass(frozen=True)
@@ -75,7 +84,7 @@ class Drawer:
         size = natural.ids.shape[1]
         k = crossovers(keys, natural.length, natural.prompt_length.clip(min=1)).clip(min=1)
         total = int(((natural.length if self.end_ids else size) - k).sum())
-        advance = counting(progress, f"Sampling ({sampler.name})", total, "tokens")
+        advance = counting(progress, sampler.task, total, "tokens")
         rows = natural.ids.astype(np.int64)
         requests = [
             Request(row[:cut].copy(), size - cut, key, self.end_ids)

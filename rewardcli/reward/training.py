@@ -14,7 +14,7 @@ from rewardcli.errors import ModelError
 from rewardcli.metrics import Log
 from rewardcli.models.language_model import LanguageModel
 from rewardcli.progress import Progress
-from rewardcli.reward.budget import Budget
+from rewardcli.reward.budget import Budget, Reading
 from rewardcli.reward.examples import Examples
 from rewardcli.reward.language_models import LanguageModels
 from rewardcli.reward.samplers import Drawer, Sampler
@@ -40,6 +40,7 @@ class TrainingJob:
     most_negatives: int
     """How many samples it may draw from the base model."""
     budget: Budget
+    reading: Reading
     epochs: int | None
     rng: np.random.Generator
     progress: Progress

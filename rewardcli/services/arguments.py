@@ -298,16 +298,19 @@ class TrainOptions(Call, TokenizerOptions, DeviceOptions):
     max_tokens: int = _count(
         6_000_000, "Read at most this many sample tokens from each split.", _TRAINING
     )
-    judge_tokens: int = _count(
-        150_000, "Let the judge read about this many tokens of each split, at most.", _TRAINING
+    judge_tokens: int | None = _count(
+        None,
+        "Let the judge read about this many tokens of each split, at most. The default is 150,000, "
+        "or fewer where those are enough.",
+        _TRAINING,
     )
     seed: int = like(SamplingOptions, "seed", panel=_TRAINING)
     tensorboard: StrPath | None = _tensorboard()
     precision: str = like(
         MachineOptions,
         "precision",
-        help="Run the base model and the judge in this precision. auto keeps the scores of "
-        "float32. On a GPU, bfloat16 needs about half the memory.",
+        help="Run the base model and the judge in this precision. auto is float32, with int16 "
+        "products on the CPU where they are harmless. On a GPU, bfloat16 halves their memory.",
     )
 
     def problems(self) -> Iterator[Problem]:
@@ -352,8 +355,8 @@ class ScoringOptions(Call, RecordOptions, TokenizerOptions, DeviceOptions):
     precision: str = like(
         MachineOptions,
         "precision",
-        help="Run the reward's language models in this precision. auto keeps the scores that the "
-        "reward gave in training.",
+        help="Run the reward's language models in this precision. auto is float32, unless the "
+        "reward was trained in half precision on this type of device.",
     )
 
 

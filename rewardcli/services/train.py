@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -13,19 +14,20 @@ from rewardcli.files import sha256
 from rewardcli.metrics import METRICS, Log, check_tensorboard, logging_to
 from rewardcli.models.runtime import pick_device, using_threads
 from rewardcli.models.trial import TRIAL_TOKENS
+from rewardcli.progress import Progress
 from rewardcli.reward import advice, language_models, store
-from rewardcli.reward.budget import LEAST_READ_BLOCKS, Budget, read_share, sample_tokens, timed
+from rewardcli.reward.budget import sample_tokens
 from rewardcli.reward.card import CALIBRATION, HALF_PRECISIONS, TOKENIZER, Card
 from rewardcli.reward.evaluation import (
-    Evaluation,
     Metrics,
     calibration_of,
     evaluate,
-    fresh_win_rates,
+    fresh_samples,
     within_budget,
 )
 from rewardcli.reward.inputs import Inputs, read_inputs
 from rewardcli.reward.language_models import KeptModels, LanguageModels
+from rewardcli.reward.plan import Plan, Planner
 from rewardcli.reward.recipes import BOUNDARY, NO_MODEL, recipe_named
 from rewardcli.reward.samplers import ROBUSTNESS, Drawer
 from rewardcli.reward.scorer import Scorer
@@ -34,11 +36,9 @@ from rewardcli.services.api import public
 from rewardcli.services.arguments import TrainOptions
 from rewardcli.services.discovery import find_dataset
 from rewardcli.services.inputs import check, choice_of, open_model
+from rewardcli.units import duration
 
-# Fresh samples cost about this many operations, within these counts: a minute or two on a CPU.
-_DRAWING_FLOPS = 5e12
-_NEGATIVES_RANGE, _PAIRS_RANGE = (100, 100_000), (100, 1000)
-_FRESH_SHARE = 0.25  # of the tokens that the base model may read of train
+_LONG_SECONDS = 600
 _RECORDED = (
     "recipe",
     "epochs",
@@ -79,7 +79,9 @@ class TrainResult:
     notes: tuple[str, ...]
 
 
-def run(options: TrainOptions) -> TrainResult:
+def run(
+    options: TrainOptions, on_long_plan: Callable[[str], None] = lambda note: None
+) -> TrainResult:
     """Train a reward model on one dataset or several, and save it in `output_dir`.
 
     The keywords are the flags of `rewardcli train`.
@@ -130,17 +132,38 @@ def run(options: TrainOptions) -> TrainResult:
             stage, inputs.info, inputs.tokenizer, device, tokens, options.precision, trial
         )
         misreadings = advice.misreadings(models.judge, inputs.train.natural)
-        budget = Budget(inputs.base_tokens, options.judge_tokens)
+        planner = Planner(inputs, models, options.epochs)
         if options.minutes:
-            budget = timed(options.minutes, started, models, inputs.train, budget.judge_tokens)
+            plan = planner.within(options.minutes, started, options.judge_tokens)
+        else:
+            plan = planner.by_default(options.judge_tokens, device, is_named=bool(model))
+            if recipe.reads_models and plan.seconds > _LONG_SECONDS:
+                on_long_plan(
+                    f"Training will take about {duration(plan.seconds)}. To finish sooner, give "
+                    "--minutes."
+                )
+        fitting, testing = plan.as_one_task(progress) if recipe.reads_models else (progress,) * 2
         with logging_to(stage / METRICS, tensorboard) as log:
-            scorer, curve = _fit(inputs, options, models, device, budget, log)
-        val = within_budget(inputs.val, models.judge, budget.judge_tokens, budget.base_tokens)
-        evaluation = evaluate(scorer, val, inputs.tokenizer, progress)
+            scorer, curve = _fit(inputs, options, models, device, plan, log, fitting)
+
+        budget, fresh = plan.budget, {}
+        val = within_budget(inputs.val, models.judge, budget)
+        if drawer := _drawer(inputs, models):
+            fresh = fresh_samples(
+                val,
+                drawer,
+                plan.untried,
+                pairs=plan.pairs,
+                seed=options.seed,
+                budget=budget,
+                progress=testing,
+            )
+        with models.remembering():
+            evaluation = evaluate(scorer, val, inputs.tokenizer, testing, fresh)
+            if calibration := calibration_of(scorer, val, inputs.tokenizer, testing):
+                calibration.save(stage / CALIBRATION)
         metrics = evaluation.metrics(guess=inputs.train.labels.mean())
-        if calibration := calibration_of(scorer, val, inputs.tokenizer, progress):
-            calibration.save(stage / CALIBRATION)
-        robustness = _robustness(scorer, evaluation, inputs, models, budget, options)
+        robustness = {s.name: wins for s, wins in evaluation.by_sampler(inputs.samplers).items()}
 
         scorer.save(stage / recipe.weights)
         record = {"datasets": list(map(str, data_dirs)), "samples": len(inputs.train.samples)}
@@ -194,7 +217,7 @@ def run(options: TrainOptions) -> TrainResult:
             *misreadings,
             *advice.weaknesses(metrics, robustness),
         ),
-        notes=(*found, *inputs.notes, *models.notes, *_unread(inputs, budget, options)),
+        notes=(*found, *inputs.notes, *models.notes, *_unread(inputs, plan, options)),
     )
 
 
@@ -206,10 +229,12 @@ def _fit(
     options: TrainOptions,
     models: LanguageModels,
     device: torch.device,
-    budget: Budget,
+    plan: Plan,
     log: Log,
+    progress: Progress,
 ) -> tuple[Scorer, Curve]:
     rng = np.random.default_rng(options.seed % 2**64)
+    deadline = plan.budget.deadline - sum(plan.testing.values())
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(rng.integers(2**63)))
         job = TrainingJob(
@@ -220,49 +245,16 @@ def _fit(
             models=models,
             base=inputs.base,
             device=device,
-            most_negatives=_affordable(inputs, _NEGATIVES_RANGE),
+            most_negatives=plan.negatives,
             drawer=_drawer(inputs, models),
-            budget=budget,
+            budget=replace(plan.budget, deadline=deadline),
+            reading=plan.reading,
             epochs=options.epochs,
             rng=rng,
-            progress=options.progress,
+            progress=progress,
             log=log,
         )
         return recipe_named(options.recipe).train(job)
-
-
-def _robustness(
-    scorer: Scorer,
-    evaluation: Evaluation,
-    inputs: Inputs,
-    models: LanguageModels,
-    budget: Budget,
-    options: TrainOptions,
-) -> dict[str, float]:
-    """The win rate against the datasets' samplers, and those that the base model can draw."""
-    val = evaluation.val
-    rates = evaluation.by_sampler(inputs.samplers)
-    if drawer := _drawer(inputs, models):
-        pairs = (
-            _PAIRS_RANGE[0] if models.judge else _affordable(inputs, _PAIRS_RANGE, len(ROBUSTNESS))
-        )
-        if budget.base_tokens:  # half of each answer is drawn, and then read
-            each = len(ROBUSTNESS) * val.natural.is_natural.sum(1).mean()
-            pairs = min(
-                pairs, max(LEAST_READ_BLOCKS, int(_FRESH_SHARE * budget.base_tokens / each))
-            )
-        rates |= fresh_win_rates(
-            scorer,
-            val,
-            drawer,
-            [sampler for sampler in ROBUSTNESS if sampler not in rates],
-            pairs=pairs,
-            seed=options.seed,
-            budget=budget,
-            progress=options.progress,
-        )
-    in_order = dict.fromkeys(s for s in (*ROBUSTNESS, *rates) if s in rates)
-    return {sampler.name: rates[sampler] for sampler in in_order}
 
 
 def _drawer(inputs: Inputs, models: LanguageModels) -> Drawer | None:
@@ -271,17 +263,14 @@ def _drawer(inputs: Inputs, models: LanguageModels) -> Drawer | None:
     return Drawer(base.generator, base.vocab_size, inputs.train.end_ids, inputs.is_right)
 
 
-def _unread(inputs: Inputs, budget: Budget, options: TrainOptions) -> list[str]:
-    if not (inputs.base and (share := read_share(inputs.train, budget.base_tokens)) < 1):
-        return []
-    more = "Raise --minutes" if options.minutes else "Give --minutes, or name it as --model,"
-    return [f"The base model read about {share:.0%} of train's blocks. {more} to read more."]
-
-
-def _affordable(inputs: Inputs, count_range: tuple[int, int], samplers: int = 1) -> int:
-    """How many fresh samples to draw with each of that many samplers."""
-    flops = inputs.base.parameters() * inputs.train.block_size if inputs.base else 1
-    return int(np.clip(_DRAWING_FLOPS / flops / samplers, *count_range))
+def _unread(inputs: Inputs, plan: Plan, options: TrainOptions) -> Iterator[str]:
+    if inputs.base and (share := plan.reading.blocks / inputs.train.blocks) < 1:
+        more = "Raise --judge-tokens" if options.judge else "Give --minutes, or name it as --model,"
+        drawn = f", and drew {plan.pairs:,} samples to test each other sampler" * bool(plan.untried)
+        yield (
+            f"The base model read about {share:.0%} of train's blocks{drawn}. "
+            f"{'Raise --minutes' if options.minutes else more} to read more."
+        )
 
 
 def _better_command(

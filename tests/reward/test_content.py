@@ -15,7 +15,7 @@ import rewardcli
 from rewardcli import hub, train_reward
 from rewardcli.dataset.checks import RIGHT, exact, verdicts
 from rewardcli.dataset.reader import open_dataset
-from rewardcli.reward import advice, budget
+from rewardcli.reward import advice, budget, plan
 from rewardcli.reward.boundary import training
 from rewardcli.reward.boundary.pool import NEGATIVE, SAMPLE, make_pool
 from rewardcli.reward.store import open_reward
@@ -139,23 +139,23 @@ def test_a_check_needs_answers(dataset, train, tmp_path):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Each look at the time takes a quarter of a second."""
+    """Each look at the time takes a tenth of a second, and each token that is read 1.5 ms."""
 
     class Clock:
-        now, ticks = 0, count(0.25, 0.25)
+        looks, tokens = count(1), world.tokens_read(monkeypatch)
 
         def monotonic(self):
-            self.now = next(self.ticks)
-            return self.now
+            return next(self.looks) / 10 + 0.0015 * sum(self.tokens)
 
     monkeypatch.setattr("rewardcli.services.train.time", clock := Clock())
     monkeypatch.setattr(budget, "time", clock)
+    monkeypatch.setattr(plan, "time", clock)
     return clock
 
 
 def test_minutes_cut_the_reading_and_the_steps(train, clock):
-    found = train("--minutes", 1, "--epochs", 100, "--json").json
-    assert found["seconds"] < 60 and "Raise --minutes" in found["notes"][-1]
+    found = train("--minutes", 1, "--epochs", 1000, "--json").json
+    assert 40 < found["seconds"] < 60 and "Raise --minutes" in found["notes"][-1]
     assert 20 < found["curve"]["steps"][-1] < found["curve"]["planned_steps"]
 
 
@@ -163,6 +163,19 @@ def test_too_few_minutes_are_refused_with_a_number_that_is_enough(train, clock, 
     error = train("--minutes", 0.05, "--json", status=2).json["error"]
     assert not (tmp_path / "reward").exists()
     train("--minutes", error["hints"][0].split()[2])
+
+
+def test_a_long_plan_names_the_flag_that_shortens_it(train, clock, monkeypatch):
+    monkeypatch.setattr("rewardcli.services.train._LONG_SECONDS", 20)
+    assert "To finish sooner, give --minutes." in train().stderr
+
+
+def test_one_task_stands_for_the_whole_run(home, tmp_path):
+    calls = []
+    train_reward(home / "data", tmp_path, epochs=1, progress=lambda *call: calls.append(call))
+    tasks, done, total = zip(*calls[calls.index(("Loading", 0, 0)) + 1 :], strict=True)
+    assert set(tasks) == {"Training"} and len(set(total)) == 1
+    assert list(done) == sorted(done) and done[0] < 0.1 * total[0] and done[-1] > 0.8 * total[0]
 
 
 def test_the_conclusion_names_each_probe_that_is_weak_or_missing(trained):

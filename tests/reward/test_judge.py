@@ -21,6 +21,8 @@ from rewardcli.generation.generator import open_generator
 from rewardcli.generation.request import Request
 from rewardcli.models.loading import open_model
 from rewardcli.reward import advice
+from rewardcli.reward.budget import Budget
+from rewardcli.reward.evaluation import within_budget
 from rewardcli.reward.examples import load_examples, load_splits
 from rewardcli.reward.judge import Judge, Translation
 from rewardcli.reward.store import open_reward
@@ -126,10 +128,13 @@ def test_a_precision_with_no_model_to_run_is_a_warning(trained, cli):
     assert "--precision has no effect" in cli("score", *flags, input="the king").stderr
 
 
-def test_the_judge_reads_only_its_budget(home, cli, tmp_path):
-    flags = ["--judge", home / "judge.pt", "--judge-tokens", 3000, "--epochs", 1, "--json"]
+def test_the_judge_reads_only_its_budget(home, cli, tmp_path, monkeypatch):
+    counts = world.tokens_read(monkeypatch)
+    monkeypatch.setattr("rewardcli.reward.plan._TIMED_TOKENS", [N])
+    flags = ["--judge", home / "judge.pt", "--judge-tokens", 6000, "--epochs", 1, "--json"]
     report = cli("train", home / "data", *flags, "--output-dir", tmp_path).json
     assert report["samples"]["train"] == 300 and 55 < report["samples"]["val"] < 70
+    assert 6000 < sum(counts) / 2 < 2 * 6000 and "Raise --judge-tokens" in report["notes"][-1]
     again = cli("score", "--reward", tmp_path, home / "data", "--json").json
     assert again["val_mse"] == pytest.approx(report["val_mse"], rel=1e-3)
 
@@ -167,6 +172,14 @@ def test_datasets_of_one_corpus_share_their_blocks(home, cli, tmp_path):
     report = cli("train", home / "data", cold, *flags).json
     assert list(report["robustness"]) == ["temperature 1", "temperature 0.5"]
     assert report["samples"] == {"train": 400, "val": 300}
+
+
+def test_a_budget_leaves_out_samples_before_blocks_and_keeps_every_dataset(home):
+    hot = make(home, "hot", temperature=1.5, samples_per_chunk=3)
+    val = load_examples([open_dataset(d) for d in (hot, home / "data")], "val", 10**6)
+    kept = within_budget(val, None, Budget(2 * 100 * 2 * N, judge_tokens=1))
+    assert 95 < kept.blocks < 105 and set(np.bincount(kept.samples.block)) == {2}
+    assert np.mean(kept.origin) == pytest.approx(0.25, abs=0.02)
 
 
 def test_text_that_another_dataset_validates_on_is_not_trained_on(home):

@@ -18,5 +18,10 @@ def train(options: TrainOptions, as_json: Json = False) -> None:
 
     out = Output(as_json)
     with Bar(out) as bar:
-        result = run(replace(options, progress=bar))
+
+        def on_long_plan(note: str) -> None:
+            bar.clear()
+            out.note(note)
+
+        result = run(replace(options, progress=bar), on_long_plan)
     show_training(out, result)

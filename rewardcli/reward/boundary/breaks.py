@@ -27,7 +27,7 @@ _REPEATS = 3
 _BEFORE, _REACH = 2**_LAYERS, 24  # the tokens of a training crop: context, then those that count
 _PAIRS, _STEPS, _EPOCHS = 48, 400, 10
 _LEARNING_RATE, _DECAY = 1e-2, 0.1
-_TIME_SHARE = 0.15  # of what is left of --minutes
+_TIME_SHARE = 0.6  # of what is left of --minutes
 _DOUBT = 4.0  # stored weights depend on this and _REACH: a change makes a new format version
 
 _SHIFTS, _HELD_OUT_ROWS = np.linspace(0, -16, 33), 600

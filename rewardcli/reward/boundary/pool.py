@@ -9,15 +9,9 @@ from rewardcli.dataset.negatives import NegativeMaker
 from rewardcli.dataset.samples import NaturalRows, between
 from rewardcli.generation.request import keys_of
 from rewardcli.reward.boundary.network import SOURCES
-from rewardcli.reward.budget import (
-    BROKEN_BLOCKS,
-    LEAST_READ_BLOCKS,
-    READ_SAMPLES,
-    read_share,
-    reading_cost,
-)
+from rewardcli.reward.budget import BROKEN_BLOCKS, fewer_blocks
 from rewardcli.reward.examples import spread
-from rewardcli.reward.samplers import NEGATIVES, Sampler
+from rewardcli.reward.samplers import Sampler, negatives_beside
 from rewardcli.reward.scorer import Array
 from rewardcli.reward.training import TrainingJob
 from rewardcli.tokenization.base import BaseTokenizer
@@ -25,7 +19,7 @@ from rewardcli.tokenization.base import BaseTokenizer
 SAMPLE, NATURAL, NEGATIVE, JUNK, DISPLACED, EDITED = range(6)
 
 _JUNK_PER_SAMPLE = 0.375
-_DRAWING_SHARE = 0.2  # of what is left of --minutes
+_DRAWING_SHARE = 0.4  # of what is left of --minutes
 
 # How many a block gives, and how many tokens of each are read after K. A break shows at once.
 _BREAKS = {DISPLACED: (2, 24), EDITED: (4, 8)}
@@ -80,11 +74,7 @@ def make_pool(job: TrainingJob) -> Pool:
 
     seed = int(rng.integers(2**63))
     if job.drawer:
-        # Temperature 1 is added where no dataset shows it.
-        samplers = [
-            *NEGATIVES,
-            *[Sampler()] * all(s not in (None, Sampler()) for s in job.samplers),
-        ]
+        samplers = negatives_beside(job.samplers)
         chosen = blocks[spread(len(blocks), job.most_negatives)]
         for i, _ in enumerate(job.budget.paced(min(len(samplers), len(chosen)), _DRAWING_SHARE)):
             sampler, mine = samplers[i], chosen[i :: len(samplers)]
@@ -103,14 +93,10 @@ def make_pool(job: TrainingJob) -> Pool:
         spans = np.stack([natural.prompt_length[spoiled], k, length], 1)
         parts.append(_part(junk, spans, JUNK, junk_sources, spoiled))
 
-    if judge := job.models.judge:
-        distinct = sum(
-            (p.spans[:, 2] - p.spans[:, 1] * (p.kind != NATURAL))[p.is_read].sum() for p in parts
-        )
-        share = job.budget.judge_tokens / judge.tokens_per_id(natural) / distinct
-        blocks = blocks[spread(len(blocks), max(LEAST_READ_BLOCKS, int(len(blocks) * share)))]
-    if job.models.base or judge:
-        whole = blocks[examples.is_whole[blocks]]
+    if job.models.judge:
+        blocks = fewer_blocks(examples, blocks, job.reading.judged)
+    if job.models.base or job.models.judge:  # a held-out block's breaks would serve nothing
+        whole = blocks[examples.is_whole[blocks] & (blocks < examples.first_held_out)]
         parts += _broken(job, whole[spread(len(whole), BROKEN_BLOCKS)], seed)
 
     parts = [replace(part, rows=part.rows.astype(samples.ids.dtype)) for part in parts]
@@ -126,14 +112,13 @@ def _part(rows: Array, spans: Array, kind: int, source: Array | int, block: Arra
 
 def _within_budget(job: TrainingJob) -> tuple[Array, Array]:
     """The blocks that the base model reads, and a mask of their samples that it reads."""
-    examples, tokens = job.examples, job.budget.base_tokens
-    block = examples.samples.block
-    if tokens is None or reading_cost(examples) <= tokens:
+    examples, reading, block = job.examples, job.reading, job.examples.samples.block
+    if reading.per_block == math.inf:
         return np.arange(examples.blocks), np.ones(len(block), bool)
     order = np.lexsort((job.rng.random(len(block)), block))
     place = np.arange(len(order)) - np.searchsorted(block[order], block[order])
-    blocks = spread(examples.blocks, round(examples.blocks * read_share(examples, tokens)))
-    return blocks, (place[np.argsort(order)] < READ_SAMPLES) & np.isin(block, blocks)
+    blocks = fewer_blocks(examples, np.arange(examples.blocks), reading.blocks)
+    return blocks, (place[np.argsort(order)] < reading.per_block) & np.isin(block, blocks)
 
 
 def _broken(job: TrainingJob, blocks: Array, seed: int) -> list[Pool]:

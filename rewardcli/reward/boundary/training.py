@@ -27,6 +27,7 @@ from rewardcli.reward.boundary.network import (
     surprise_of,
 )
 from rewardcli.reward.boundary.pool import JUNK, NATURAL, SAMPLE, Pool, make_pool
+from rewardcli.reward.budget import training_steps
 from rewardcli.reward.scorer import Array
 from rewardcli.reward.training import Curve, TrainingJob, train_until_stalled
 
@@ -38,10 +39,8 @@ _LEAST_USES = 200  # of an id, before it gets an embedding
 _ALARM_TOKENS = 100_000
 _BATCH_TOKENS = 4096
 _CROP_SIZES = (8, 128)
-_EPOCHS, _STEP_RANGE = 3, (800, 5000)
-_MOST_JUDGED_EPOCHS = 8
 _LEARNING_RATE, _WARM_UP_STEPS = 5e-3, 30
-_TIME_SHARE = 0.35  # of what is left of --minutes
+_TIME_SHARE = 0.7  # of what is left of --minutes
 _RIDGE = 1.0  # with a judge, on the square of what the networks add to the models' log-ratio
 _SCALES = np.geomspace(1 / 8, 1, 10)
 _NEARLY = 0.9
@@ -106,7 +105,8 @@ def _fit_sources(rows: _Rows, pool: Pool, job: TrainingJob) -> tuple[EvidenceNet
 
     # Half of each batch is from the rows that the judge read, which may be few.
     halves = np.flatnonzero(is_trained), np.flatnonzero(is_trained & is_judged)
-    steps = _steps(job, *(len(half) * examples.block_size / _BATCH_TOKENS for half in halves))
+    tokens, judged = (len(half) * examples.block_size for half in halves)
+    steps, batch = training_steps(job.epochs, tokens, judged if models.judge else None)
     # A score sums a whole row's log-odds, so a small drift in their mean moves it far. Averaging
     # the weights over the last steps keeps that drift out of the checks and the result.
     newest = min(1.0, max(0.02, 10 / steps))
@@ -114,7 +114,7 @@ def _fit_sources(rows: _Rows, pool: Pool, job: TrainingJob) -> tuple[EvidenceNet
     held_out = rows.take(np.flatnonzero(is_held_out))
     curve = train_until_stalled(
         average,
-        _updates(net, average, rows, halves, steps, job),
+        _updates(net, average, rows, halves, steps, batch, job),
         steps,
         lambda: float(_errors(_evidence(average, held_out), held_out, net.prior)[0].mean()),
         job,
@@ -150,21 +150,13 @@ def _statistics(pool: Pool, job: TrainingJob) -> Iterator[list[Array]]:
         yield read(model and partial(model, progress=job.progress), texts)
 
 
-def _steps(job: TrainingJob, per_epoch: float, per_judged_epoch: float) -> int:
-    if job.epochs:
-        return math.ceil(job.epochs * per_epoch)
-    steps = float(np.clip(_EPOCHS * per_epoch, *_STEP_RANGE))
-    if job.models.judge:  # its rows are also in the other half of each batch
-        steps = min(steps, 2 * _MOST_JUDGED_EPOCHS / (1 / per_judged_epoch + 1 / per_epoch))
-    return math.ceil(steps)
-
-
 def _updates(
     net: EvidenceNet,
     average: AveragedModel,
     rows: _Rows,
     halves: tuple[Array, Array],
     steps: int,
+    batch_tokens: int,
     job: TrainingJob,
 ) -> Iterator[float]:
     """Each step learns from crops of one random size, so that no length is special."""
@@ -174,7 +166,7 @@ def _updates(
     optimizer = torch.optim.AdamW(net.parameters())
     for step, done in enumerate(job.budget.paced(steps, _TIME_SHARE)):
         size = longest if rng.random() < 0.5 else int(rng.integers(shortest, longest + 1))
-        count = -(-min(len(halves[0]), _BATCH_TOKENS // size) // 2)
+        count = -(-min(len(halves[0]), batch_tokens // size) // 2)
         chosen = torch.from_numpy(np.concatenate([rng.choice(half, count) for half in halves]))
         spans = rows.spans[chosen]
         # A crop begins a little before the prompt's end at the earliest, and never passes the row.

@@ -1,6 +1,7 @@
 """`score`: on texts, or on a dataset, for which it gives the figures that `train` reports."""
 
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from rewardcli.errors import (
 )
 from rewardcli.files import WORK
 from rewardcli.models.runtime import using_threads
+from rewardcli.reward.budget import Budget
 from rewardcli.reward.evaluation import Metrics, evaluate, within_budget
 from rewardcli.reward.examples import load_examples, load_splits
 from rewardcli.reward.inputs import checker, without_right
@@ -96,7 +98,8 @@ def _score_dataset(options: ScoreOptions, data_dir: Path) -> DatasetScores:
             is_right = checker(card.check, dataset, tokenizer, val.end_ids)
             train, val = (without_right(part, is_right, dataset) for part in (train, val))
         if card:
-            val = within_budget(val, reward.models.judge, card.judge_tokens, card.base_tokens)
+            budget = Budget(card.base_tokens, card.judge_tokens or sys.maxsize)
+            val = within_budget(val, reward.models.judge, budget)
         evaluation = evaluate(reward.scorer, val, tokenizer, options.progress)
         metrics = evaluation.metrics(train.labels.mean())
     warnings = [*reward.warnings, *unused(options, on_dataset=True)]
