@@ -16,6 +16,9 @@ import random
 import re
 import shutil
 import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import detection
@@ -116,18 +119,30 @@ def dataset(data, work, case):
     return folder
 
 
+def timed_training(folder, output, settings):
+    """The result, its CPU seconds, and the peak of this process's memory in GB, as Linux has it."""
+    began = time.process_time()
+    result = train_reward(folder, output, overwrite=True, **settings)
+    peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return result, time.process_time() - began, int(peak[1]) * 1024 / 1e9
+
+
 def run(data, work, name):
     case, settings = RUNS[name]
     folder, output = dataset(data, work, case), work / f"reward-{name}"
     if name == "classic":
         settings = settings | {"model": generator_of(data, case)}
-    result = train_reward(folder, output, overwrite=True, **settings)
+    with ProcessPoolExecutor(1, get_context("spawn")) as own_process:
+        result, cpu, memory = own_process.submit(timed_training, folder, output, settings).result()
     m = result.metrics
     print(
         f"{name}: MSE {m.val_mse:.4f} (constant {m.constant_mse:.4f}), boundary error "
         f"{m.boundary_error:.1f} (constant {m.constant_boundary_error:.1f}), wins "
-        f"{m.win_rate:.1%} of {result.samples['val']:,}, {result.seconds:.0f} s"
+        f"{m.win_rate:.1%} of {result.samples['val']:,}, {result.seconds:.0f} s, {cpu:.0f} CPU s, "
+        f"{memory:.2f} GB at the peak"
     )
+    if name == "web":  # four minutes on two cores
+        check("time and memory of web", cpu <= 2 * 240 and memory <= 2.5)
     for title, rates in (("robustness", result.robustness), ("its own probes", m.probes)):
         print(f"  {title}:", ", ".join(f"{k} {v:.1%}" for k, v in rates.items() if v is not None))
     if name == "shuffled-labels":
@@ -135,11 +150,11 @@ def run(data, work, name):
     if name == "documents":
         endings(output, load_examples([open_dataset(folder)], "val", 10**9))
     if name in TARGETS:
-        check(name, m.val_mse <= TARGETS[name][0] and m.win_rate >= TARGETS[name][1])
         reward, val = opened(output), load_examples([open_dataset(folder)], "val", 10**9)
         if result.judge:
             check(f"robustness of {name}", min(result.robustness.values()) >= 0.8)
-            baselines(reward, val)
+            m = on_all_of(val, reward)
+        check(name, m.val_mse <= TARGETS[name][0] and m.win_rate >= TARGETS[name][1])
         if case == "gsm8k":
             answer_probes(name, reward, data)
             solutions(reward, data)
@@ -248,8 +263,13 @@ def passage_probes(name, reward, data, dataset):
     show_probes(name, ["another passage's second half"], scores)
 
 
-def baselines(reward, val):
+def on_all_of(val, reward):
+    """The reward's figures beside two baselines, since `train` may read only part of the split."""
     rows, models = [*val.natural.ids, *val.samples.ids], reward.scorer.models
+    scores = reward.scorer.scores(rows)
+    own = Evaluation(val, scores[val.blocks :], scores[: val.blocks]).metrics(0.5)
+    print(f"  on all {val.blocks:,} blocks: MSE {own.val_mse:.4f}, wins {own.win_rate:.1%}")
+
     judge, base = (np.stack(model(rows))[..., LOG_P] for model in (models.judge, models.base))
     assessed = inference.assess(list((judge - base)[..., None]), torch.ones(1), val.block_size)
     scores = np.array([chances.mean() for chances, *_ in assessed])
@@ -265,6 +285,7 @@ def baselines(reward, val):
         line = LogisticRegression(fit_intercept=False).fit(np.r_[fitted, -fitted], sides)
         signs += list(np.sign(line.decision_function(tested)))
     print(f"  a regression on the two models' sums: wins {wins(np.array(signs), 0):.1%}")
+    return own
 
 
 def spoiled(reward, natural):
