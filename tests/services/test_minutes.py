@@ -1,13 +1,16 @@
 """`prepare --minutes`. The trial's rate is fixed here, so no test depends on a clock."""
 
 import json
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 from helpers import bins, save_checkpoint
 
 from rewardcli.dataset.work import Work
+from rewardcli.services.prepare import engine
 from rewardcli.services.prepare.engine import Engine
 
 HOURS = "--minutes 600"  # so long that the start of the command is no part of it
@@ -77,6 +80,20 @@ def test_another_budget_is_refused_untimed_or_chooses_anew(prepare):
     assert size(prepare("--from out --minutes 900", 12_000, folder="more"))[1] > 1
     assert size(prepare(f"{HOURS} --seed 1 --overwrite", 2000))[0] > few
     assert json.loads(Path("more/manifest.json").read_text())["settings"]["samples_per_chunk"] > 1
+
+
+def test_a_trial_on_shortened_rows_allows_for_attention_over_full_ones(cli, workspace, monkeypatch):
+    save_checkpoint("long.pt", context=512)
+    monkeypatch.setattr(Engine, "_trial", lambda *args, **more: 1000)  # tokens in each "second"
+    monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=count().__next__))
+
+    def rate():
+        plan = cli("prepare", "--model", "long.pt", "--dry-run", "--json").json
+        return plan["expected_tokens"] / plan["estimated_seconds"]
+
+    assert rate() == pytest.approx(1000)
+    monkeypatch.setitem(engine._CPU, "usual", 1)
+    assert rate() < 500
 
 
 def test_a_plan_of_over_ten_minutes_says_so(prepare, monkeypatch):

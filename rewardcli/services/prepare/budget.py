@@ -15,7 +15,7 @@ from rewardcli.services.prepare.repeat import Original
 from rewardcli.services.prepare.resume import differences, earlier_runs
 from rewardcli.units import duration
 
-_MARGIN = 0.92  # for what the trial does not time: longer contexts, and writing the files
+_MARGIN = 0.92  # for what the trial does not time: small batches, and writing the files
 _READ_COST = 0.7  # to read a natural token, which needs no logits; to sample one costs 1
 _TRIAL_SECONDS = 4
 _WANTED_VAL_BLOCKS = 100

@@ -36,6 +36,7 @@ _BATCH_SECONDS, _BUSY_ROWS = 45, 32
 _THREAD_FLOPS = {"compiled": 8e10, "torch": 4e10}  # a second
 _GPU_FLOPS = 3e13
 _OVERHEAD_FLOPS = 3e6  # for each token, whatever the size of the model
+_KV_BYTE_FLOPS = 5  # attending to a byte of the KV cache takes about as long as this many FLOPs
 _SAVE_SECONDS = 5.0  # between saves of the finished samples of a unit
 _NO_16_BITS = (
     "This machine lacks the 16-bit arithmetic of the earlier run, so float32 is used. The samples "
@@ -127,7 +128,7 @@ class Engine:
         decoder = fastest_decoder(job.model, runtime, texts, job.expected_tokens, temperature)
         self.products, self.kv_cache = decoder.products or runtime.precision, decoder.kv_cache
         self._generator = Generator(decoder, memory=memory)
-        self._can_join = decoder.is_batch_invariant
+        self._can_join, self._cache_bytes = decoder.is_batch_invariant, decoder.cache_bytes
         self.kernel, self.notes = self._generator.kernel, self._generator.notes
         if {runtime.products, runtime.kv_cache} - {None, self.products, self.kv_cache}:
             self.notes = (*self.notes, _NO_16_BITS)
@@ -230,7 +231,7 @@ class Engine:
         return [join(list(islice(written, len(requests)))) for requests, join in asked]
 
     def measure(self, run: RunRecord) -> float:
-        """Time one batch, with shorter rows if it would take long. Returns tokens a second."""
+        """Time one batch, with shorter rows if it would take long. Returns full rows' tokens/s."""
         job = self._job
         per_block = min(job.config.samples_per_chunk, run.rows_per_batch)
         limits = _CPU if self._runtime.device.type == "cpu" else _GPU
@@ -238,7 +239,14 @@ class Engine:
         length = min(job.block_size, max(8, int(job.block_size * share)))
         started = time.perf_counter()
         tokens = self._trial(run.blocks_per_unit, length, run.rows_per_batch, per_block)
-        return tokens / (time.perf_counter() - started)
+        rate = tokens / (time.perf_counter() - started)
+        return rate * self._token_flops(length) / self._token_flops(job.block_size)
+
+    def _token_flops(self, length: int) -> float:
+        """The mean cost of a token in rows of that length, since attention grows with it."""
+        context = length * 2 // 3  # where the mean sampled token stands
+        cached = self._cache_bytes(context, context)
+        return 2 * self._job.model.parameters() + _KV_BYTE_FLOPS * cached
 
     def _trial(self, count: int, length: int, rows_per_batch: int, per_block: int) -> int:
         job, plan = self._job, self._job.plans["train"]
