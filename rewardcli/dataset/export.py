@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from rewardcli.dataset.export_layouts import Column, Layout, Row
 from rewardcli.errors import OutputError
-from rewardcli.files import read_small
+from rewardcli.files import read_small, sha256
 
 CARD = "README.md"
 _TAG = "- rewardcli"
@@ -74,8 +74,13 @@ def card(
     files: Sequence[ExportedFile],
     remarks: Sequence[str],
     provenance: Mapping[str, str],
+    stage: Path,
 ) -> bytes:
-    lines = ["---", "tags:", _TAG, "configs:", "- config_name: default", "  data_files:"]
+    """`stage` is the folder where the files lie now."""
+    lines = ["---", "tags:", _TAG, "configs:", "- config_name: default"]
+    # `datasets` caches by this header and the folder's name, and would give an older export's rows.
+    hashes = " ".join(sha256(stage / file.path.name)[:16] for file in files)
+    lines += [f"  description: The files' SHA-256 sums begin with {hashes}.", "  data_files:"]
     for file in files:
         lines += [f"  - split: {_HUB_SPLITS[file.split]}", f"    path: {file.path.name}"]
     lines += ["---", "", f"# Reward data: {name}", "", layout.purpose, ""]

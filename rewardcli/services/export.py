@@ -92,7 +92,8 @@ def run(options: ExportOptions) -> Export:
             origin["negatives"] = f"{', '.join(options.kinds)}, with seed {options.seed}"
         if check:
             origin["check"] = getattr(check, "__name__", type(check).__name__)
-        page = card(options.layout, shape, files, [*remarks, *_nulls(total), *notes], origin)
+        remarks += [*_nulls(total), *notes]
+        page = card(options.layout, shape, files, remarks, origin, stage)
         write_files(stage, {CARD: page})
         swap(stage, owned, last=[CARD])
 

@@ -162,3 +162,12 @@ def test_a_readme_of_the_users_own_is_never_replaced(tmp_path):
     with pytest.raises(OutputError, match="was not written by `export`"):
         export(folder, tmp_path, overwrite=True)
     assert snapshot(tmp_path) == before
+
+
+def test_datasets_does_not_give_an_earlier_exports_rows_from_its_cache(tmp_path):
+    for blocks in (12, 20):
+        dataset = write(tmp_path / f"data-{blocks}", healthy((blocks, 4)))
+        export(dataset, tmp_path / "out", overwrite=True)
+        assert list(load(tmp_path / "out", tmp_path)["train"]) == lines(
+            tmp_path / "out/train.jsonl"
+        )
