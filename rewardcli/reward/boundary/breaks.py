@@ -155,13 +155,21 @@ def _calibrate(
         return np.array([chances.mean() for chances, *_ in found])
 
     before, allowed = scores(-math.inf), _ADDED_ERROR
+
+    def fits(shift: float) -> bool:
+        """The mean squared change stands for the added error, which is too noisy on few rows."""
+        return bool(np.mean((scores(shift) - before) ** 2) <= allowed)
+
     if start.any():
-        net.spoils.fill_(_SPOILS)
-        error = float(np.mean((before - (k - start) / (stop - start)) ** 2))
-        allowed = max(allowed, _SPOILT_GAIN * (_CONSTANT_ERROR - error))
-    # The mean squared change stands for the added error, which is too noisy on so few rows.
-    for shift in _SHIFTS:
-        if np.mean((scores(shift) - before) ** 2) <= allowed:
-            break
+        labels = (k - start) / (stop - start)
+        error = float(np.mean((before - labels) ** 2))
+        spare = min(_SPOILT_GAIN * (_CONSTANT_ERROR - error), (labels.var() - error) / 2)
+        allowed = max(allowed, spare)
+        # A weak generator's junk is a certain break at any shift, so there a break must cost less.
+        for spoils in (_SPOILS, _SPOILS / 2, 0.0):
+            net.spoils.fill_(spoils)
+            if fits(_SHIFTS[-1]):
+                break
+    shift = next(filter(fits, _SHIFTS), _SHIFTS[-1])
     net.out.bias.add_(shift)
     sources.out.bias.add_(usual(shift))
