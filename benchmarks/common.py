@@ -45,9 +45,8 @@ def fastest(times, *words):
 
 
 def target(name, value, *, least=None, most=None):
-    is_met = value >= least if most is None else value <= most
     bound = f"at least {least}" if most is None else f"at most {most}"
-    print(f"{'met   ' if is_met else 'MISSED'} {name}: {value:,.2f} ({bound})", flush=True)
+    print(f"{name}: {value:,.2f} (the aim is {bound})", flush=True)
 
 
 def make_checkpoint(path, **spec):

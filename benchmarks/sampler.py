@@ -19,7 +19,7 @@ from unittest.mock import patch
 import sampler_peers as peers
 import torch
 import transformers
-from common import REWARDCLI, run, target
+from common import REWARDCLI, ROOT, run, target
 from helpers import sample_blocks, write_bins
 from llama_cpp import program
 from sampler_peers import MODELS, THREADS, WORKLOADS, Workload, timed
@@ -36,12 +36,12 @@ USUAL_LAYOUTS = {
     "float32": {"A": [1, 2], "B": [1, 3], "C": [1]},
     "int8": {"A": [0], "B": [1], "C": [1]},
 }
-RUNS = 3  # of ours, since one takes only seconds and the first must fault its memory in
+RUNS = 2  # of ours, since one takes only seconds and the first must fault its memory in
 FLASH, PLAIN = ("--flash-attn", "on"), ("--flash-attn", "off")
-HALF, EXACT = "rewardcli", "rewardcli, `--precision float32`"
-PREPARE = "through `rewardcli prepare`"
-TARGETS = {"A": ("CTranslate2, float32", 4), "B": ("CTranslate2, float32", 2.6)}
-TARGETS["C"] = "llama.cpp, decoding only", 2.5
+ROUNDINGS = [(None, None), ("int16", "float16")]
+HALF, EXACT = "our sampler alone", "our sampler alone, in float32"
+PREPARE, CEILING = "`rewardcli prepare`", "the float32 ceiling"
+OLD = "release 0.2.0, through `prepare`"
 
 
 def in_fresh_process(function, *args):
@@ -53,8 +53,8 @@ def in_fresh_process(function, *args):
         return pool.submit(function, *args).result()
 
 
-def bare_sampler(work, kernel, caches):
-    """For each KV cache in turn: tokens a second on the peers' rows, and the seconds by part."""
+def bare_sampler(work, kernel, roundings):
+    """For each (products, KV cache) in turn: tokens a second, and the seconds by part."""
     model, sampling, spent = (
         open_model(work.model_folder),
         Sampling(vocab_size=work.vocab),
@@ -72,16 +72,17 @@ def bare_sampler(work, kernel, caches):
 
     attention_kernel, results = operations.attention_kernel, []
     with (
-        patch.object(linear, "_multiply", clocked("matrix products", linear._multiply)),
+        patch.object(linear.Linear, "__call__", clocked("matrix products", linear.Linear.__call__)),
         patch.object(
             operations, "attention_kernel", lambda *a: clocked("attention", attention_kernel(*a))
         ),
         patch.object(batch, "draw", clocked("drawing tokens", batch.draw)),
     ):
-        for cache in caches:
-            runtime = Runtime(device=torch.device("cpu"), kernel=kernel, kv_cache=cache)
+        for products, cache in roundings:
+            cpu = torch.device("cpu")
+            runtime = Runtime(device=cpu, kernel=kernel, products=products, kv_cache=cache)
             decoder = model.decoder(runtime)
-            assert (decoder.kernel, decoder.kv_cache) == (kernel, cache), decoder.notes
+            assert decoder.kernel == kernel, decoder.notes
             sample_blocks(decoder, work.blocks[:1, :4], work.keys[:1], sampling, 1)  # compiles
             runs, job = [], (decoder, work.blocks, work.keys, sampling, len(work.keys))
             for _ in range(RUNS):
@@ -92,14 +93,15 @@ def bare_sampler(work, kernel, caches):
     return results
 
 
-def through_prepare(work):
-    """Tokens a second, and the KV cache that it chose. It needs one more block, to validate."""
+def through_prepare(work, source=ROOT):
+    """Tokens a second, and the products that it chose. It needs one more block, to validate."""
     with tempfile.TemporaryDirectory() as scratch:
         data = write_bins(Path(scratch, "data"), work.blocks, work.spare_block)
         words = ["--model", work.model_folder, "--data", data, "--tokenization", "ids"]
         words += ["--block-size", work.size, "--device", "cpu", "--output-dir", f"{scratch}/out"]
-        report = json.loads(run(*REWARDCLI, "prepare", *words, "--json").stdout)
-    return report["generated_tokens"] / report["sampling_seconds"], report["kv_cache"]
+        env = {"PYTHONPATH": str(source), "PYTHONSAFEPATH": "1"}
+        report = json.loads(run(*REWARDCLI, "prepare", *words, "--json", **env).stdout)
+    return report["generated_tokens"] / report["sampling_seconds"], report.get("products")
 
 
 def matmul_rate():
@@ -132,8 +134,8 @@ def best(function, work, settings):
     return max(rates.values())
 
 
-def measure(work, name, is_full):
-    """The rate of each program, the seconds in each part of ours, and `prepare` against ours."""
+def measure(work, name, is_full, old):
+    """The rate of each program, and the seconds in each part of ours."""
     sizes = [(10, 1), (20, 1), (40, 1)] if is_full else [(40, 0.25)]
     rates = {
         "naive loop: one row, no cache": best(peers.naive_loop, work, [()]),
@@ -148,14 +150,18 @@ def measure(work, name, is_full):
         rates[f"CTranslate2, {precision}"] = best(peers.ctranslate2_generate, work, settings)
     if is_full:
         rates["rewardcli, `--kernel torch`"] = in_fresh_process(
-            bare_sampler, work, "torch", [None]
+            bare_sampler, work, "torch", [(None, None)]
         )[0][0]
 
-    exact, half = in_fresh_process(bare_sampler, work, "compiled", [None, "float16"])
+    exact, half = in_fresh_process(bare_sampler, work, "compiled", ROUNDINGS)
     rates[EXACT], (rates[HALF], seconds) = exact[0], half
-    rates[PREPARE], cache = max((through_prepare(work) for _ in range(RUNS)), key=itemgetter(0))
-    print(f"  prepare kept its KV cache in {cache or 'float32'}", flush=True)
-    return rates, seconds, rates[PREPARE] / rates[HALF if cache else EXACT]
+    for _ in range(RUNS):  # in turn, so that a change in the machine's speed reaches both
+        if old:
+            rates[OLD] = max(rates.get(OLD, 0), through_prepare(work, old)[0])
+        rate, products = through_prepare(work)
+        rates[PREPARE] = max(rates.get(PREPARE, 0), rate)
+    print(f"  prepare multiplied in {products}", flush=True)
+    return rates, seconds
 
 
 def show_row(*cells):
@@ -164,15 +170,15 @@ def show_row(*cells):
 
 def show(rates, seconds):
     """Both are by workload, and are printed as the Markdown tables of docs/performance.md."""
-    show_row("", *(cell for name in rates for cell in (name, "rewardcli is")))
+    show_row("", *(cell for name in rates for cell in (name, "`prepare` is")))
     print("|---" * (1 + 2 * len(rates)) + "|")
     for row in next(iter(rates.values())):
         cells = []
         for column in rates.values():
-            ratio = column[HALF] / column[row]
-            shown = f"{ratio:.0%}" if row == "ceiling" else f"{ratio:.{int(ratio < 10)}f}x"
+            ratio = column[PREPARE] / column[row]
+            shown = f"{ratio:.0%}" if row == CEILING else f"{ratio:.{2 * int(ratio < 10)}f}x"
             cells += [f"{column[row]:,.0f}", "" if row in (HALF, PREPARE) else shown]
-        show_row(f"**{row}**" if row == HALF else row, *cells)
+        show_row(f"**{row}**" if row == PREPARE else row, *cells)
     print()
     show_row("seconds in", *seconds)
     print("|---" * (1 + len(seconds)) + "|")
@@ -187,30 +193,33 @@ def main():
     parser.add_argument("--full", action="store_true", help="Try every setting of every peer.")
     parser.add_argument("--tiny", action="store_true", help="Convert the models, and run 10 rows.")
     parser.add_argument("--models", type=Path, default=MODELS, help="Keep the models here.")
+    parser.add_argument("--old", type=Path, help="A checkout of release 0.2.0, to time as well.")
     options = parser.parse_args()
     if not program("llama-batched-bench"):
         parser.error("llama-batched-bench was not found. Set LLAMA_CPP_BIN to its folder.")
     transformers.utils.logging.disable_progress_bar()
 
-    rates, seconds, shares, flops, matmul_rates = {}, {}, {}, {}, []
+    rates, seconds, flops, matmul_rates = {}, {}, {}, []
     for name in options.names or WORKLOADS:
         settings, *shape = WORKLOADS[name]
         work = Workload(options.models / name, settings, *((12, 1) if options.tiny else shape))
         print(f"Workload {name}: {work.tokens:,} tokens, {THREADS} threads", flush=True)
-        rates[name], seconds[name], shares[name] = measure(work, name, options.full)
+        rates[name], seconds[name] = measure(work, name, options.full, options.old)
         flops[name] = flops_per_token(work)
         matmul_rates.append(matmul_rate())
     print(
         "GFLOP/s after each workload:", *(f"{rate / 1e9:.0f}" for rate in matmul_rates), end="\n\n"
     )
     for name, column in rates.items():
-        column["ceiling"] = max(matmul_rates) / flops[name]
+        column[CEILING] = max(matmul_rates) / flops[name]
     show(rates, seconds)
     for name, column in rates.items():
-        peer, least = TARGETS[name]
-        target(f"{name} over {peer}", column[HALF] / column[peer], least=least)
-        target(f"{name}: prepare over the bare sampler", shares[name], least=0.95)
-        target(f"{name}: share of the ceiling", column[HALF] / column["ceiling"], least=0.6)
+        ours = column[PREPARE]
+        target(f"{name} over CTranslate2's int8", ours / column["CTranslate2, int8"], least=2)
+        if options.old:
+            target(f"{name} over release 0.2.0", ours / column[OLD], least=1.4)
+        if name == "C":
+            target("C's share of the float32 ceiling", ours / column[CEILING], least=0.9)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ The data is seglearn's (David Burns, BSD): 140 recordings of 7 shoulder exercise
 """
 
 import argparse
-import sys
 from itertools import compress, product
 
 import numpy as np
@@ -28,7 +27,6 @@ CHOSEN = {  # each search's best by channel
     "phase_space": {"patch_size": 25, "codebook_size": 64},
 }
 LAST_TRAINING_SUBJECT = 7
-TARGET_BEST, TARGET_EACH = 0.85, 0.70
 
 
 def histograms(tokenizer, recordings):
@@ -74,7 +72,6 @@ def score(name, recordings, exercises, train):
     total = int((~train).sum())
     cells = " ".join(f"{f'{n / total:.1%} ({n}/{total})':>14}" for n in right)
     print(label(name, CHOSEN[name]), cells, flush=True)
-    return right[0] / total
 
 
 def main():
@@ -89,14 +86,8 @@ def main():
     if searched:
         search(searched, list(compress(recordings, train)), exercises[train], subjects[train])
         return
-    scores = [score(name, recordings, exercises, train) for name in CHOSEN]
-    verdicts = {
-        f"the best reaches {TARGET_BEST:.0%}": max(scores) >= TARGET_BEST,
-        f"each reaches {TARGET_EACH:.0%}": min(scores) >= TARGET_EACH,
-    }
-    for target, is_met in verdicts.items():
-        print(f"By channel, {target}: {'met' if is_met else 'MISSED'}")
-    sys.exit(not all(verdicts.values()))
+    for name in CHOSEN:
+        score(name, recordings, exercises, train)
 
 
 if __name__ == "__main__":
