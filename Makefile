@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test quick lint coverage docs check-package check-gpu
+.PHONY: demo test quick lint coverage docs check-package check-gpu check-arm
 
 demo: .venv/.core
 	$(BIN)/rewardcli demo
@@ -36,6 +36,9 @@ check-gpu: .venv/.dev
 	@$(BIN)/python -c 'import sys, torch; torch.accelerator.is_available() or sys.exit("torch sees no GPU here.")'
 	$(BIN)/pytest -m gpu
 	$(BIN)/python benchmarks/gpu.py
+
+check-arm: .venv/.core
+	bash .ci/check-arm
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
