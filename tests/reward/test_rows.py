@@ -2,16 +2,14 @@
 
 import json
 import random
-import re
-import shlex
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 import transformers
 from reward import world
+from test_docs import blocks
 
 from rewardcli import hub, reward_function
 from rewardcli.dataset.reader import open_dataset
@@ -181,36 +179,11 @@ def test_the_boundary_counts_no_characters_for_an_end_token(home, report, cli, t
     assert np.median(misses) == 0 and not found["warnings"]
 
 
-@pytest.fixture
-def guide(home, report, tmp_path, monkeypatch):
-    """The page's commands and programs, in a folder with the files that they name."""
-    monkeypatch.chdir(tmp_path)
-    Path("data").mkdir()
-    Path("data/reward_dataset").symlink_to(home / "data")
-    Path("out-reward").symlink_to(home / "reward")
-    chats = [{"messages": exchange(i), "is_human": i % 2} for i in range(100, 130)]
-    for name in ("trusted", "crawl", "labelled"):
-        write_lines(Path(f"{name}.jsonl"), chats)
-    pair = {"prompt": "Tell me a tale.", "chosen": sentences(2, 0), "rejected": "Zq vvx Kjh."}
-    write_lines(Path("preferences.jsonl"), [pair])
-    page = (Path(__file__).parents[2] / "docs/scoring.md").read_text().replace("\\\n", "")
-    page = page.replace(SMOL, str(home / "model")).replace("max_steps=200", "max_steps=2")
-    return lambda language: re.findall(f"```{language}\n(.*?)```", page, re.DOTALL)
-
-
-def test_the_guide_to_scoring_runs(guide, cli):
-    shown = [cli(*shlex.split(line)[1:]).stdout for line in "".join(guide("sh")).splitlines()]
-    assert "kept.jsonl" in shown[0] and "AUROC" in shown[1] and "Chosen answer wins" in shown[2]
-    scoring, _, classifier = guide("python")
-    exec(scoring, names := {})
-    exec(classifier, names)
-    assert names["classifier"].config.num_labels == 1 and names["trainer"].state.global_step == 2
-
-
-def test_verl_and_openrlhf_are_paid_what_trl_is(guide, home):
+def test_verl_and_openrlhf_are_paid_what_trl_is(home, report):
     """verl decodes without special tokens and calls by keyword. OpenRLHF keeps them, and gives
     each rollout to a thread of its own."""
-    exec(guide("python")[1], module := {})
+    (example,) = blocks("docs/reward-models.md", "python")
+    exec(example.replace("out-reward", str(home / "reward")), module := {})
     tokenizer = transformers.AutoTokenizer.from_pretrained(home / "model")
     question, answer = exchange(85)
     prompt = tokenizer.apply_chat_template([question], add_generation_prompt=True, tokenize=False)

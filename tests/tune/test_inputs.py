@@ -1,9 +1,6 @@
 """Every format of model is written back as it was read, and every kind of row is tuned on."""
 
-import json
-import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +8,6 @@ import transformers
 from compare.writers import ALPHABET, RECORDS, text_of, with_tokenizer, write_records
 from helpers import checkpoint_of, random_gpt, snapshot
 from models.tiny import save_llama2c
-from test_docs import blocks
 
 import rewardcli
 from rewardcli.models.loading import open_base_model
@@ -166,31 +162,3 @@ def test_a_refusal_comes_before_the_work(cli, words, weak, tmp_path, flags, mess
     before = snapshot(tmp_path), snapshot(words.folder)
     assert message in cli("tune", *given, status=None).stderr
     assert (snapshot(tmp_path), snapshot(words.folder)) == before
-
-
-def test_the_guide_runs(cli, words, tmp_path, monkeypatch, quick_reward):
-    """With a few steps in place of minutes, and a tiny model in place of GPT-2's."""
-
-    def shortened(language):
-        for block in blocks("docs/reward_model_training_infrastructure.md", language):
-            for old, new in changes.items():
-                block = block.replace(old, new)
-            yield block
-
-    def run(block):
-        return [cli(*shlex.split(line)[1:]).stdout for line in block.splitlines()][-1]
-
-    changes = {"\\\n": "", "distilbert/distilgpt2": "tiny", "openai-community/gpt2": "tiny"}
-    changes |= {"--minutes 1": "--rounds 1 --steps 16 --batch-tokens 256"}
-    changes |= {"--max-blocks 500": "--max-blocks 16", "max_steps=200": "max_steps=2"}
-    cli("demo", tmp_path / "demo", "--json")
-    monkeypatch.chdir(tmp_path / "demo")
-    tuning, control, reward, verdict = shortened("sh")
-    assert "ROMEO:" in run(tuning) and "B: " in run(control)
-    assert json.loads(Path("out-tuned/tune.json").read_text())["result"]["rounds"]
-
-    with_tokenizer(Path("tiny"), "gpt2", words.train, n_positions=96)
-    Path("corpus.txt").write_text(text_of(9000, 3))
-    run(reward)
-    exec("".join(shortened("python")), {})
-    assert "B: same." in run(verdict)
