@@ -22,7 +22,7 @@ from rewardcli.models.trial import fastest_decoder
 _DEFAULT_MEMORY = 4 * 10**9
 _CUDA_SHARE = 0.7  # of the free memory; the rest is for activations and fragmentation
 _MOST_CPU_ROWS, _MOST_GPU_ROWS = 640, 32768  # larger batches are no faster
-_MOST_READ_TOKENS = 1 << 15
+_MOST_CPU_READ, _MOST_GPU_READ = 1 << 12, 1 << 15  # tokens, whose keys are held at once
 
 
 class BaseGenerator(ABC):
@@ -169,7 +169,8 @@ class Generator(BaseGenerator):
             return
         inputs = [passage.ids for passage in passages]
         self.check_input(inputs, max(map(len, inputs)), self._decoder.context)
-        most_tokens = min(_MOST_READ_TOKENS, self._memory / self._decoder.cache_bytes(1, 1))
+        most_tokens: float = _MOST_CPU_READ if self.device.type == "cpu" else _MOST_GPU_READ
+        most_tokens = min(most_tokens, self._memory / self._decoder.cache_bytes(1, 1))
         yield from read_in_batches(self._decoder, passages, most_tokens, self._batch_size)
 
     def rows_in_memory(self, length: int, distinct_tokens: float, sampling: Sampling) -> int:

@@ -47,7 +47,7 @@ def test_chunks_join_to_the_plain_logits(monkeypatch, kernel, spec, memory):
 
 
 def test_the_compiled_kernels_run_each_distinct_token_once(monkeypatch):
-    decoder, counts = CompiledDecoder(random_gpt()), []
+    decoder, counts = CompiledDecoder(random_gpt(), Runtime(device=torch.device("cpu"))), []
     run = decoder._ops.run
     monkeypatch.setattr(
         decoder._ops, "run", lambda ids, *a, **k: (counts.append(len(ids)), run(ids, *a, **k))[1]
