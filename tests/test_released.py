@@ -12,6 +12,7 @@ from quality.synthetic import checks
 
 import rewardcli
 from rewardcli.cli.app import app
+from rewardcli.models.decoders.compiled.simd import HAS_INT16
 
 INTERFACE = json.loads((Path(__file__).parents[1] / "fixtures/interface.json").read_text())
 
@@ -51,6 +52,20 @@ def test_an_unfinished_run_is_continued(cli, fixtures, workspace):
     assert report["resumed_samples"] == 8
     assert done and (folder / "train_x.bin").read_bytes().startswith(done)
     assert checks(folder)["prefixes"].status == "pass"
+
+
+def test_a_dataset_and_an_unfinished_run_keep_their_budget_and_arithmetic(cli, fixtures, workspace):
+    def flags(name):
+        folder = shutil.copytree(fixtures / name, workspace / name)
+        return "--minutes", 1, "--output-dir", folder, "--json"
+
+    stored = cli("prepare", *flags("dataset_v2_minutes")).json
+    assert (stored["up_to_date"], stored["products"]) == (True, "int16")
+    assert stored["samples"] == {"train": 82, "val": 20}
+    assert checks(workspace / "dataset_v2_minutes")["checksums"].status == "pass"
+    resumed = cli("prepare", *flags("unfinished_v1_minutes")).json
+    assert (resumed["samples"], resumed["resumed_samples"]) == ({"train": 85, "val": 21}, 85)
+    assert (resumed["products"] == "int16") == HAS_INT16
 
 
 @pytest.mark.slow

@@ -380,15 +380,14 @@ class ScoreOptions(ScoringOptions):
     output: StrPath | None = flag(
         None,
         "FILE",
-        "Write the input records here, each with its score added. The name chooses JSONL, JSON, "
-        "CSV, TSV or Parquet.",
+        "Write the input records here, each with its score added. The file's suffix chooses JSONL, "
+        "JSON, CSV, TSV or Parquet.",
     )
     overwrite: bool = overwrite_flag()
     false_positive_rate: float | None = flag(
         None,
         "R",
-        "Keep a text unless it is less natural than all but this share of natural texts of like "
-        "length.",
+        "Drop the least natural texts. The threshold is set to drop this share of natural ones.",
         _FILTERING,
         check=Check(lambda rate: 0 < rate < 1, "Give a share between 0 and 1, such as 0.05."),
     )
