@@ -165,7 +165,8 @@ def _outcome(report: "Report", has_budget: bool) -> Text:
     else:
         rate = report.generated_tokens / report.sampling_seconds
         headline = f"Wrote {total:,} samples to {report.output_dir}"
-        detail = f"in {duration(report.sampling_seconds)} ({rate:,.0f} tokens/s)."
+        products = ", with int16 products" * (report.products == "int16")
+        detail = f"in {duration(report.sampling_seconds)} ({rate:,.0f} tokens/s{products})."
         if report.repeats and report.repeats.same_bytes:
             detail += f" The data has the same bytes as {report.repeats.dataset}."
     return Text.assemble(plain(headline, "bold green"), " ", plain(detail))
