@@ -13,7 +13,7 @@ Weights = list[Tensor]
 
 
 class Trainable(nn.Module):
-    """It runs in float32 and without dropout. The caller puts any BOS before the ids."""
+    """Its weights are float32, and it has no dropout. The caller puts any BOS before the ids."""
 
     def __init__(
         self,
@@ -33,9 +33,8 @@ class Trainable(nn.Module):
     def of_transformer(cls, gpt: Transformer) -> "Trainable":
         copies = {id(w): nn.Parameter(w.detach().clone()) for w in gpt.parameters()}
         own = Transformer(gpt.spec, {name: copies[id(w)] for name, w in gpt.weights.items()})
-        return cls(
-            own.weights, lambda ids, at: own.head(own.features(ids)[at]), own, gpt.spec.width
-        )
+        head = _in_float32(own.head)
+        return cls(own.weights, lambda ids, at: head(own.features(ids)[at]), own, gpt.spec.width)
 
     @classmethod
     def of_causal_lm(cls, model: Any) -> "Trainable":
@@ -43,10 +42,12 @@ class Trainable(nn.Module):
         for weight in model.parameters():
             weight.data = weight.data.clone()
             weight.requires_grad_()
+        if head := model.get_output_embeddings():
+            head.forward = _in_float32(head.forward)
 
         def run(ids: Tensor, at: Tensor) -> Tensor:
             logits: Tensor = model(input_ids=ids, use_cache=False).logits
-            return logits[at]
+            return logits[at].float()
 
         width = model.get_input_embeddings().weight.shape[1]
         return cls(model.state_dict(keep_vars=True), run, model, width)
@@ -75,3 +76,13 @@ class Trainable(nn.Module):
         """Those weights, or its own, as `Generator.load` takes them."""
         given = dict(zip(map(id, self.own), weights, strict=True)) if weights else {}
         return {name: given.get(id(w), w).detach() for name, w in self._named.items()}
+
+
+def _in_float32(head: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Keeps it out of autocast, since GPT-2's logits lie near -100, where bfloat16 steps by 0.5."""
+
+    def run(features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            return head(features.float())
+
+    return run

@@ -157,8 +157,10 @@ class _TorchOperations:
         heads = qkv.view(*self.ids.shape, -1, spec.head_width).transpose(1, 2)
         q, k, v = torch.split(heads, [spec.heads, spec.kv_heads, spec.kv_heads], 1)
         if spec.qk_norm:
-            q = F.rms_norm(q, q.shape[3:], self.weights[f"h.{layer}.attn.q_norm.weight"], spec.eps)
-            k = F.rms_norm(k, k.shape[3:], self.weights[f"h.{layer}.attn.k_norm.weight"], spec.eps)
+            # Under autocast, the weights are wider than the heads.
+            of_q, of_k = (self.weights[f"h.{layer}.attn.{x}_norm.weight"].to(q.dtype) for x in "qk")
+            q = F.rms_norm(q, q.shape[3:], of_q, spec.eps)
+            k = F.rms_norm(k, k.shape[3:], of_k, spec.eps)
         if self.turns:
             q, k = rotate(q, *self.turns), rotate(k, *self.turns)
         if self.remember:

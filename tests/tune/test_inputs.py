@@ -7,7 +7,7 @@ import torch
 import transformers
 from compare.writers import ALPHABET, RECORDS, text_of, with_tokenizer, write_records
 from helpers import checkpoint_of, random_gpt, snapshot
-from models.tiny import save_llama2c
+from models.tiny import save_llama2c, save_tiny
 
 import rewardcli
 from rewardcli.models.loading import open_base_model
@@ -162,3 +162,29 @@ def test_a_refusal_comes_before_the_work(cli, words, weak, tmp_path, flags, mess
     before = snapshot(tmp_path), snapshot(words.folder)
     assert message in cli("tune", *given, status=None).stderr
     assert (snapshot(tmp_path), snapshot(words.folder)) == before
+
+
+def test_bfloat16_is_for_the_steps_and_the_checks_see_the_saved_weights(words, weak, tmp_path):
+    settings = {"max_tokens": 8, "temperature": 0}
+    short = {"rounds": 1, "steps": 8, "batch_tokens": 128, "keep": "best"}
+    half, full = (
+        rewardcli.tune(weak, words.data, tmp_path / p, precision=p, **short, **settings)
+        for p in ("bfloat16", "float32")
+    )
+    ours, theirs = half.rounds[0], full.rounds[0]
+    assert ours.weights_sha256 != theirs.weights_sha256
+    assert ours.measures["val_loss"] == pytest.approx(theirs.measures["val_loss"], rel=0.003)
+    assert half.base_measures == full.base_measures
+    saved = rewardcli.compare(weak, half.output_dir, data=words.data, **settings).models[1]
+    assert half.comparison.models[1].val_loss == saved.val_loss
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gpt_neox"])
+def test_autocast_does_not_round_the_logits(tmp_path, kind):
+    save_tiny(tmp_path, kind, 50)
+    network, batch = open_base_model(tmp_path).trainable(), (IDS, IDS >= 0)
+    with torch.autocast("cpu", torch.bfloat16):
+        (logits,) = network(batch)
+    (exact,) = network(batch)
+    assert 0 < (logits - exact).norm() < 0.05 * exact.norm()
+    assert not torch.equal(logits, logits.bfloat16().float())

@@ -49,10 +49,16 @@ class Flagged:
 
 class Learner:
     def __init__(
-        self, network: Trainable, sampling: Sampling, bos: int | None, ranks: Ranks
+        self,
+        network: Trainable,
+        sampling: Sampling,
+        bos: int | None,
+        ranks: Ranks,
+        precision: str = "float32",
     ) -> None:
         self.network, self._sampling, self._bos, self._ranks = network, sampling, bos, ranks
         self._parallel = ranks.parallel(network)
+        self._autocasts = precision == "bfloat16"  # float16's small gradients would underflow
         self.average: Weights = []
         """Of the weights since `begin_round`, with more of the later ones. It is free of most of
         the noise that each step leaves in them, so no schedule has to know the run's length."""
@@ -79,7 +85,7 @@ class Learner:
         batches = [self._batch(natural.ids, is_text / max(1, is_text.sum()))]
         if flagged:
             batches.append(self._batch(flagged.ids, flagged.surplus / max(1, flagged.new_tokens)))
-        logits = self._parallel(*((batch.inputs, batch.is_marked) for batch in batches))
+        logits = self._logits(*batches)
         nats = F.cross_entropy(logits[0], batches[0].targets, reduction="none")
         losses = {"corpus_loss": nats @ batches[0].weights}
         total = losses["corpus_loss"]
@@ -87,6 +93,11 @@ class Learner:
             losses["unlikelihood"] = self._unlikelihood(logits[1], batches[1])
             total = total + weight * losses["unlikelihood"]
         return self.descend(total, losses, rate)
+
+    def _logits(self, *batches: "_Batch") -> list[Tensor]:
+        with torch.autocast(self.network.device.type, torch.bfloat16, self._autocasts):
+            logits: list[Tensor] = self._parallel(*((b.inputs, b.is_marked) for b in batches))
+        return logits
 
     def descend(self, loss: Tensor, parts: dict[str, Tensor], rate: float) -> dict[str, float]:
         """One step down this rank's share of the loss. Returns the figures of all ranks."""

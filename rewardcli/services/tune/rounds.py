@@ -13,10 +13,11 @@ import torch
 
 from rewardcli.corpus.shard import TokenSequence
 from rewardcli.generation.generator import Generator
-from rewardcli.generation.request import Request
+from rewardcli.generation.request import Request, TokenIds
 from rewardcli.generation.server.model import generator_for
 from rewardcli.metrics import Log, win_shares
 from rewardcli.models.language_model import LanguageModel
+from rewardcli.models.runtime import pick_precision
 from rewardcli.models.trainable import Trainable, Weights
 from rewardcli.models.weights import NotFiniteError
 from rewardcli.quality.loss import nats_by_temperature
@@ -73,9 +74,15 @@ class Tuner:
 
     def __init__(self, job: Job, network: Trainable, ranks: Ranks, budget: Budget) -> None:
         self._job, self._ranks, self._budget = job, ranks, budget
-        self._generator = self._generator_of(job.model)
-        self._judge = self._generator_of(job.judge) if job.judge else None
-        self._learner = Learner(network, job.sampling, job.model.bos, ranks)
+        asked = job.options.precision
+        precision = pick_precision(asked, job.device)
+        # The checks see the weights as they are saved, since rounding can hide a small update.
+        self._generator = self._sampler = self._generator_of(job.model, "float32")
+        if precision != "float32":
+            self._sampler = self._generator_of(job.model, precision)
+        trial = job.checked.rows if job.judge_tokenizer is job.source.tokenizer else ()
+        self._judge = self._generator_of(job.judge, asked, trial) if job.judge else None
+        self._learner = Learner(network, job.sampling, job.model.bos, ranks, precision)
         sample_length = np.mean([len(row) for row in job.checked.rows])
         row_length = job.text.trained(64, job.block_size, np.random.default_rng(0)).length.mean()
         self._corpus_rows = max(ranks.size, round(job.step_tokens / row_length))
@@ -128,13 +135,16 @@ class Tuner:
         theirs, progress = self._job.judge_tokenizer, self._job.options.progress
         return judge_of(self._judge, theirs, progress) if self._judge and theirs else None
 
-    def _generator_of(self, model: LanguageModel) -> Generator:
+    def _generator_of(
+        self, model: LanguageModel, precision: str, trial: Iterable[TokenIds] = ()
+    ) -> Generator:
         job, options = self._job, self._job.options
         options.progress(f"Loading {model.name}", 0, 0)
         tokens = options.rounds * (self._steps_wanted or 1000) * job.step_tokens
-        generator = generator_for(model, tokens, replace(options, device=str(job.device)))
+        machine = replace(options, device=str(job.device), precision=precision)
+        generator = generator_for(model, tokens, machine, trial)
         assert isinstance(generator, Generator)
-        job.source.notes.extend(generator.notes)
+        job.source.notes.extend(note for note in generator.notes if note not in job.source.notes)
         return generator
 
     @cached_property
@@ -150,7 +160,7 @@ class Tuner:
             share /= judge.tokens_per_id(counted)
             pairs = max(_LEAST_JUDGED, int(share * LOT_STEPS * self._sample_rows))
             if not job.sampling.is_greedy:  # the model's own ranks would give away every token
-                base = statistics_of(self._generator, job.sampling.vocab_size, "Running the model")
+                base = statistics_of(self._sampler, job.sampling.vocab_size, "Running the model")
         readers = [partial(self._ranks.shared, model) if model else None for model in (base, judge)]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(job.options.seed % 2**63)
@@ -284,7 +294,7 @@ class Tuner:
         self, steps: int, rng: np.random.Generator
     ) -> tuple[Iterable[Flagged | None], dict[str, float]]:
         """A batch of fresh samples for each step, and how the reward sees them."""
-        job, generator, rows = self._job, self._generator, self._sample_rows
+        job, generator, rows = self._job, self._sampler, self._sample_rows
         generator.load(self._learner.network.named())
         write = partial(self._ranks.shared, partial(generator.generate, sampling=job.sampling))
         lot = job.text.lot(steps * rows, write, job.new_tokens, generator.context, rng)
