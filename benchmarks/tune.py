@@ -32,6 +32,7 @@ CASES = {
     "undertrained": (3, {"temperature": 0.8, "top_k": 200}, 10),
     "characters": (5, {"temperature": 0}, 10),
     "web": (30, {"temperature": 0}, 4),
+    "distilled": (20, {}, 4),  # with --judge
     "answers": (10, {"prompt_field": "question", "answer_field": "answer"}, None),  # time alone
 }
 
@@ -53,11 +54,13 @@ def timed(model, data, folder, minutes, **flags):
     result = rewardcli.tune(model, data, folder, minutes=minutes, **flags)
     seconds = result.seconds if result.up_to_date else time.monotonic() - began
     paid = [r.number for r in result.rounds if r.reward_weight]
+    taught = [r.number for r in result.rounds if r.judge_weight]
     losses = [f"{model.val_loss:.3f}" for model in result.comparison.models]
     print(
         f"{folder.name}: {seconds:.0f} s ({time.process_time() - used:.0f} of CPU), "
         f"{sum(r.steps for r in result.rounds):,} steps in {len(result.rounds)} rounds, the reward "
-        f"in {paid}, kept {result.kept_share:.0%} of round {result.kept_round}. On "
+        f"in {paid}, distillation in {taught}, kept {result.kept_share:.0%} of round "
+        f"{result.kept_round}. On "
         f"{result.comparison.prompts} prompts, loss {' to '.join(losses)}: {result.verdict}. "
         f"{result.reason}"
     )
@@ -107,10 +110,18 @@ def judge(args, data, flags, width, runs):
         verdict(plain, base)
         verdicts = verdict(ours, base), verdict(ours, plain)
         loss, words = np.divide(ours[2][::2], base[2][::2])
-        target("better than the base model", verdicts[0] == "better", least=1)
+        if args.case == "distilled":
+            target("worse than the base model", verdicts[0] == "worse", most=0)
+        else:
+            target("better than the base model", verdicts[0] == "better", least=1)
         target("worse than the control", verdicts[1] == "worse", most=0)
         if args.case == "undertrained":
             target("fall in validation loss, in percent", 100 * (1 - loss), least=6)
+        elif args.case == "distilled":
+            for name, other in (("the control", plain), ("the base model", base)):
+                target(
+                    f"percent below {name}'s loss", 100 * (1 - ours[2][0] / other[2][0]), least=3
+                )
         elif args.case == "characters":
             target("better than the control", verdicts[1] == "better", least=1)
             target("repeated 10-grams, in percent", 100 * ours[2][1], most=0.6)
@@ -125,6 +136,8 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1])
     parser.add_argument("--minutes", type=float)
+    parser.add_argument("--control-minutes", type=float, help="The default is --minutes.")
+    parser.add_argument("--judge", help="The control has none.")
     parser.add_argument("--count", type=int, help="The prompts of the table.")
     parser.add_argument("--unseen", type=int, default=0)
     parser.add_argument("--work", type=Path, help="Finished runs in this folder are used again.")
@@ -134,12 +147,17 @@ def main():
     if args.unseen:
         data = without_start(data, args.unseen, work / f"data-{args.unseen}")
 
-    def run(side, seed, **more):
+    def run(side, seed, given, **more):
         folder = work / f"{args.case}-{side}-{seed}"
-        return timed(args.model, data, folder, args.minutes or minutes, seed=seed, **flags, **more)
+        return timed(
+            args.model, data, folder, given or args.minutes or minutes, seed=seed, **flags, **more
+        )
 
     runs = {
-        seed: (run("tuned", seed), width and run("control", seed, reward_weight=0, keep="best"))
+        seed: (
+            run("tuned", seed, None, judge=args.judge),
+            width and run("control", seed, args.control_minutes, reward_weight=0, keep="best"),
+        )
         for seed in args.seeds
     }
     if width:

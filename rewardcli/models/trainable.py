@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rewardcli.models.architecture import EMBEDDING, HEAD
 from rewardcli.models.transformer import Transformer
 
 Weights = list[Tensor]
@@ -20,21 +21,22 @@ class Trainable(nn.Module):
         named: Mapping[str, Tensor],
         run: Callable[[Tensor, Tensor], Tensor],
         model: Any,
-        width: int,
+        embeddings: Sequence[Tensor],
     ) -> None:
         super().__init__()
         # By name, so that the order and its checksum do not depend on how a file stores them.
         distinct = {id(w): w for _, w in sorted(named.items()) if isinstance(w, nn.Parameter)}
         self.own = nn.ParameterList(distinct.values())
-        self.device, self.width = self.own[0].device, width
+        self.device, self.width = self.own[0].device, embeddings[0].shape[1]
+        self._embeddings = set(map(id, embeddings))
         self._named, self._run, self._model = dict(named), run, [model]  # a list is no submodule
 
     @classmethod
     def of_transformer(cls, gpt: Transformer) -> "Trainable":
         copies = {id(w): nn.Parameter(w.detach().clone()) for w in gpt.parameters()}
         own = Transformer(gpt.spec, {name: copies[id(w)] for name, w in gpt.weights.items()})
-        head = _in_float32(own.head)
-        return cls(own.weights, lambda ids, at: head(own.features(ids)[at]), own, gpt.spec.width)
+        head, embeddings = _in_float32(own.head), [own.weights[EMBEDDING], own.weights[HEAD]]
+        return cls(own.weights, lambda ids, at: head(own.features(ids)[at]), own, embeddings)
 
     @classmethod
     def of_causal_lm(cls, model: Any) -> "Trainable":
@@ -42,15 +44,16 @@ class Trainable(nn.Module):
         for weight in model.parameters():
             weight.data = weight.data.clone()
             weight.requires_grad_()
+        embeddings = [model.get_input_embeddings().weight]
         if head := model.get_output_embeddings():
+            embeddings.append(head.weight)
             head.forward = _in_float32(head.forward)
 
         def run(ids: Tensor, at: Tensor) -> Tensor:
             logits: Tensor = model(input_ids=ids, use_cache=False).logits
             return logits[at].float()
 
-        width = model.get_input_embeddings().weight.shape[1]
-        return cls(model.state_dict(keep_vars=True), run, model, width)
+        return cls(model.state_dict(keep_vars=True), run, model, embeddings)
 
     @property
     def model(self) -> Any:
@@ -63,6 +66,10 @@ class Trainable(nn.Module):
         It takes all of a step's batches at once, since DistributedDataParallel wants one call.
         """
         return [self._run(ids, at) for ids, at in batches]
+
+    def is_embedding(self, weight: Tensor) -> bool:
+        """Whether it has a row for each id, on the way in or out."""
+        return id(weight) in self._embeddings
 
     def snapshot(self) -> Weights:
         return [weight.detach().clone() for weight in self.own]

@@ -557,7 +557,7 @@ class TuneOptions(Call, SamplingOptions, CorpusOptions, MachineOptions):
     )
     judge: StrPath | None = _judge(
         "A language model that knows natural text better than the model does. It informs the "
-        "reward and measures quality, and may have another tokenizer."
+        "reward and measures quality. If it has the model's tokenizer, it is also distilled."
     )
     overwrite: bool = overwrite_flag()
     max_tokens: int | None = _new_tokens()
@@ -580,7 +580,7 @@ class TuneOptions(Call, SamplingOptions, CorpusOptions, MachineOptions):
         None,
         "RATE",
         "Adam's learning rate. The default is 0.06 divided by the model's width, or 0.025 divided "
-        "by it in a round with the reward.",
+        "by it in a round with the reward or distillation.",
         _TRAINING,
         check=POSITIVE,
     )

@@ -165,7 +165,7 @@ def test_the_reward_may_not_cost_what_plain_tuning_gained(words, weak, tmp_path,
 
     base = open_base_model(weak).trainable().snapshot()
     monkeypatch.setattr(rounds.Learner, "step", step)
-    monkeypatch.setattr(rounds.Tuner, "_choose", lambda self: (float(len(self.rounds)), ""))
+    monkeypatch.setattr(rounds.Tuner, "_choose", lambda self: rounds.Update("", len(self.rounds)))
     monkeypatch.setattr(rounds.Tuner, "_flag", lambda _, steps, rng: ([None] * steps, {}))
     monkeypatch.setattr(referee.Referee, "has_fallen", lambda *_: False)
     result = rewardcli.tune(weak, words.data, tmp_path, rounds=2, steps=32, **FAST)

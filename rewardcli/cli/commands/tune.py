@@ -22,8 +22,9 @@ def tune(
     """Improve a model on a corpus, and say whether that worked.
 
     Give the sampling flags that you will decode with. The model is fine-tuned while its held-out
-    loss falls. If its samples then loop or use few distinct words, it is also trained against a
-    reward, which it learns along the way. A round that makes the model worse is undone.
+    loss falls, and then learns from a judge that has its tokenizer. If its samples loop or use few
+    distinct words, it is also trained against a reward, which it learns along the way. A round that
+    makes the model worse is undone.
 
     After a kill, the same command goes on from the last finished round.
     """

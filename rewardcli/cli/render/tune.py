@@ -8,7 +8,7 @@ from rewardcli.cli.render.bar import Bar
 from rewardcli.cli.render.compare import STYLES, labels, setup, show_measures, show_samples
 from rewardcli.cli.render.output import Output, facts, plain, table
 from rewardcli.errors import command
-from rewardcli.services.tune.rounds import Round
+from rewardcli.services.tune.choice import Round
 from rewardcli.services.tune.run import TuneResult
 from rewardcli.units import duration
 
@@ -17,6 +17,8 @@ _SHARES = ("distinct_words", "repetition", "detector")
 
 
 def _update(finished: Round) -> str:
+    if finished.judge_weight:
+        return "distilling the judge"
     return "with the reward" if finished.reward_weight else "plain fine-tuning"
 
 
@@ -87,7 +89,7 @@ def _show_rounds(out: Output, result: TuneResult) -> None:
         if measures:
             cells = [f"{measures['val_loss']:.3f}", *(f"{measures[s]:.1%}" for s in shares)]
         rounds.add_row(name, steps, *cells, verdict, mark)
-    out.show(Text("On text that was held out from the training split", "bold"), rounds, "")
+    out.show(Text("On the text that was held out for the checks", "bold"), rounds, "")
     for (update, why), group in groupby(result.rounds, lambda r: (_update(r), r.why)):
         first, *rest = (r.number for r in group)
         which = f"Rounds {first} to {rest[-1]}" if rest else f"Round {first}"

@@ -54,11 +54,12 @@ class Job:
     model: LanguageModel
     judge: LanguageModel | None
     judge_tokenizer: BaseTokenizer | None
+    can_distil: bool
     source: Source
     sampling: Sampling
     text: TrainingText
     checked: Passages
-    """From the held-out part of the training split."""
+    """From the held-out part of the training split, or else taken out of `validation`."""
     validation: Passages
     leaked: int
     new_tokens: int
@@ -109,28 +110,6 @@ def open_job(options: TuneOptions, device: torch.device, check_flops: float) -> 
     wanted = int(np.clip(check_flops / each / (1 + sweep + options.rounds), *_CHECKED_RANGE))
     text = _share_out(source, validation, wanted)
 
-    drawer = PassageDrawer(text.held_out(), tokenizer, np.random.default_rng(0))
-    context = model.context or 1 << 30
-    checked, leaks = drawer.held_out(text.trained_text(), wanted, new_tokens, context, progress)
-    checked = checked.select(checked.fit(model.context))
-    if len(checked) < GROUPS and leaks.count:
-        # As with several answers to each prompt. The checks then take part of the validation split.
-        if len(validation) < 2 * GROUPS:
-            raise InputError(
-                f"The training split of {source.corpus} repeats its prompts or text, so the checks "
-                f"and the verdict each need {GROUPS} validation prompts, and there are only "
-                f"{len(validation)}.",
-                "Give more data" + ("." if source.corpus.val else ", or lower --train-split."),
-            )
-        is_checked = np.arange(len(validation)) < min(wanted, len(validation) // 2)
-        checked, validation = validation.select(is_checked), validation.select(~is_checked)
-        source.notes.append(
-            f"The training split repeats its prompts or text, so the rounds are checked on "
-            f"{len(checked):,} validation prompts, which the verdict does not use."
-        )
-    elif len(checked) < GROUPS:
-        raise _too_small(source, f"only {len(checked)} of its held-out rows have two tokens")
-
     # On a CPU, a large model gains more from further steps than from larger ones.
     affordable = int(np.clip(_STEP_FLOPS / (6 * model.parameters()), *_CPU_TOKENS))
     step_tokens = options.batch_tokens or (affordable if device.type == "cpu" else _GPU_TOKENS)
@@ -142,12 +121,48 @@ def open_job(options: TuneOptions, device: torch.device, check_flops: float) -> 
             f"--block-size {block_size} is too long for the training split of {source.corpus}.",
             f"Use --block-size {text.longest_row} or less, or give more data.",
         )
+    block_size = text.longest_row if text.rows else min(block_size, text.longest_row)
+    judge_tokenizer = tokenizer_of(judge, source, is_judge=True) if judge else None
+    can_distil = (
+        judge is not None
+        and judge_tokenizer is tokenizer
+        and judge.vocab_size >= sampling.vocab_size
+        and (judge.context or block_size) >= block_size
+        and options.reward_weight is None
+    )
+
+    drawer = PassageDrawer(text.held_out(), tokenizer, np.random.default_rng(0))
+    context = model.context or 1 << 30
+    checked, leaks = drawer.held_out(text.trained_text(), wanted, new_tokens, context, progress)
+    checked = checked.select(checked.fit(model.context))
+    repeats = len(checked) < GROUPS and leaks.count  # as with several answers to each prompt
+    if repeats and len(validation) < 2 * GROUPS:
+        raise InputError(
+            f"The training split of {source.corpus} repeats its prompts or text, so the checks "
+            f"and the verdict each need {GROUPS} validation prompts, and there are only "
+            f"{len(validation)}.",
+            "Give more data" + ("." if source.corpus.val else ", or lower --train-split."),
+        )
+    if repeats or (can_distil and len(validation) >= 2 * GROUPS):
+        is_checked = np.arange(len(validation)) < min(wanted, len(validation) // 2)
+        checked, validation = validation.select(is_checked), validation.select(~is_checked)
+        why = "What the judge teaches shows only on text that the model was never trained on"
+        if repeats:
+            why = "The training split repeats its prompts or text"
+        source.notes.append(
+            f"{why}, so the rounds are checked on {len(checked):,} validation prompts, which the "
+            "verdict does not use."
+        )
+    elif len(checked) < GROUPS:
+        raise _too_small(source, f"only {len(checked)} of its held-out rows have two tokens")
+
     return Job(
         options=options,
         device=device,
         model=model,
         judge=judge,
-        judge_tokenizer=tokenizer_of(judge, source, is_judge=True) if judge else None,
+        judge_tokenizer=judge_tokenizer,
+        can_distil=can_distil,
         source=source,
         sampling=sampling,
         text=text,
@@ -156,7 +171,7 @@ def open_job(options: TuneOptions, device: torch.device, check_flops: float) -> 
         leaked=leaked,
         new_tokens=new_tokens,
         step_tokens=step_tokens,
-        block_size=text.longest_row if text.rows else min(block_size, text.longest_row),
+        block_size=block_size,
     )
 
 

@@ -8,11 +8,14 @@ temperature; at 1, it gives the policy gradient of the surplus.
 Greedy decoding writes the likeliest token however small its p, where the unlikelihood has almost no
 gradient. A model would retreat to such places ("The first of the"). So p is then the token's share
 among its nearest rivals.
+
+Distillation puts a whole distribution in the place of each token of the corpus.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -31,6 +34,8 @@ _WARM_UP_STEPS = 10
 _LEAST_SURPLUS = 0.02  # a token with less is not worth a row of logits
 _MOST_IMPORTANCE = 5.0
 _GREEDY_RIVALS = 4
+# Times the rate, in distillation. The embeddings of ids that the corpus lacks have far to go.
+_EMBEDDING_RATE = 5.0
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,10 @@ class Learner:
 
     def _new_optimizer(self) -> None:
         self._steps = 0
-        self._optimizer = torch.optim.Adam(self.network.parameters(), betas=(0.9, 0.99), fused=True)
+        # The groups keep the parameters' order, by which a saved state names them.
+        runs = groupby(self.network.parameters(), self.network.is_embedding)
+        groups = [{"params": list(run)} for _, run in runs]
+        self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
 
     def go_back(self, weights: Sequence[Tensor]) -> None:
         self.network.assign(weights)
@@ -94,16 +102,37 @@ class Learner:
             total = total + weight * losses["unlikelihood"]
         return self.descend(total, losses, rate)
 
+    def distil(
+        self, natural: NaturalRows, teacher: Callable[[list[Array]], Tensor], rate: float
+    ) -> dict[str, float]:
+        """`teacher` gives the probabilities [tokens, vocabulary] after each token of some rows."""
+        is_text = natural.is_natural
+        is_text[:, 0] = False
+        batch = self._batch(natural.ids, is_text / max(1, is_text.sum()))
+        mine = self._ranks.share(len(natural))
+        ends = natural.length[mine].clip(min=2)
+        target = teacher([row[: end - 1] for row, end in zip(natural.ids[mine], ends, strict=True)])
+        is_wanted = [row[1:end] for row, end in zip(is_text[mine], ends, strict=True)]
+        target = target[torch.from_numpy(np.concatenate(is_wanted)).to(target.device)]
+        (logits,) = self._logits(batch)
+        target = F.pad(target, (0, logits.shape[1] - target.shape[1]))
+        loss = F.cross_entropy(logits, target, reduction="none") @ batch.weights
+        return self.descend(loss, {"distillation_loss": loss}, rate, _EMBEDDING_RATE)
+
     def _logits(self, *batches: "_Batch") -> list[Tensor]:
         with torch.autocast(self.network.device.type, torch.bfloat16, self._autocasts):
             logits: list[Tensor] = self._parallel(*((b.inputs, b.is_marked) for b in batches))
         return logits
 
-    def descend(self, loss: Tensor, parts: dict[str, Tensor], rate: float) -> dict[str, float]:
+    def descend(
+        self, loss: Tensor, parts: dict[str, Tensor], rate: float, for_embeddings: float = 1.0
+    ) -> dict[str, float]:
         """One step down this rank's share of the loss. Returns the figures of all ranks."""
         self._steps += 1
         rate *= min(1.0, self._steps / _WARM_UP_STEPS)
-        self._optimizer.param_groups[0]["lr"] = rate
+        for group in self._optimizer.param_groups:
+            is_embedding = self.network.is_embedding(group["params"][0])
+            group["lr"] = rate * (for_embeddings if is_embedding else 1)
         torch.autograd.backward(loss * self._ranks.size)  # the ranks' gradients are averaged
         norm = float(torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0))
         if not math.isfinite(norm):
@@ -156,7 +185,9 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.assign(state["weights"])
-        self._optimizer.load_state_dict(state["adam"])
+        self._optimizer.load_state_dict(
+            self._optimizer.state_dict() | {"state": state["adam"]["state"]}
+        )
         self._steps = state["steps"]
 
 

@@ -3,10 +3,10 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,15 +20,17 @@ from rewardcli.models.language_model import LanguageModel
 from rewardcli.models.runtime import pick_precision
 from rewardcli.models.trainable import Trainable, Weights
 from rewardcli.models.weights import NotFiniteError
+from rewardcli.quality.check import Array
 from rewardcli.quality.loss import nats_by_temperature
 from rewardcli.quality.passages import Passages
 from rewardcli.quality.trial import JudgeOfIds, Trial
-from rewardcli.quality.verdict import LOSS, MEASURES, Measured, Outcome
+from rewardcli.quality.verdict import LOSS, MEASURES, Measured
 from rewardcli.reward.boundary.online import OnlineReward
 from rewardcli.reward.judge import Judge
 from rewardcli.reward.statistics import statistics_of
 from rewardcli.services.compare_inputs import judge_of
 from rewardcli.services.tune.budget import Budget, Sizes
+from rewardcli.services.tune.choice import Round, Update, choose
 from rewardcli.services.tune.job import Job
 from rewardcli.services.tune.learner import Flagged, Learner
 from rewardcli.services.tune.ranks import Ranks
@@ -42,31 +44,10 @@ _LEAST_JUDGED = 16  # pairs in a lot
 # The unlikelihood's weight at --reward-weight 1, for each nat of the base model's loss. A model
 # with more to predict in each token can spare more.
 _WEIGHT_PER_NAT = 0.165
-_CAUTION = 0.6  # after going back, the learning rate and the reward's weight shrink by this
-_LEAST_FALL = 0.003  # of the held-out loss in a round, for it to count as still falling
-
-
-@dataclass(frozen=True, kw_only=True)
-class Round:
-    """A round's lineage, and how it did on the held-out text."""
-
-    number: int
-    parent: int
-    """The round whose weights it began with. 0 is the base model."""
-    steps: int
-    samples: int
-    learning_rate: float
-    reward_weight: float
-    why: str = ""
-    """Why it used the reward, or did not. Release 0.2 did not record this or the training time."""
-    seconds: float
-    training_seconds: float | None = None
-    weights_sha256: str
-    measures: dict[str, float]
-    verdict: Outcome
-    """Against the base model."""
-    reason: str
-    outcome: Literal["best", "continued", "undone"]
+_CAUTION = 0.6  # after going back, the learning rate and either weight shrink by this
+# Distillation's targets have little noise and the judge makes them dear, so its steps take this
+# share of the usual tokens, down to this many.
+_DISTILLED_SHARE, _FEWEST_DISTILLED = 0.25, 256
 
 
 class Tuner:
@@ -87,7 +68,11 @@ class Tuner:
         row_length = job.text.trained(64, job.block_size, np.random.default_rng(0)).length.mean()
         self._corpus_rows = max(ranks.size, round(job.step_tokens / row_length))
         self._sample_rows = max(ranks.size, math.ceil(job.step_tokens / sample_length))
+        fewer = max(_FEWEST_DISTILLED, _DISTILLED_SHARE * job.step_tokens)
+        self._distilled_rows = max(ranks.size, round(min(job.step_tokens, fewer) / row_length))
         self._has_reward = False
+        self._anchor: Weights = []
+        """The weights with which distillation began."""
 
         self.base = self.best = self.last = network.snapshot()
         self.rounds: list[Round] = []
@@ -176,23 +161,10 @@ class Tuner:
     def best_round(self) -> int:
         return max((r.number for r in self.rounds if r.outcome == "best"), default=0)
 
-    def _choose(self) -> tuple[float, str]:
-        """The reward's weight in the next round, and why."""
-        if (given := self._job.options.reward_weight) is not None:
-            return given, "the reward's weight was given"
-        if self.rounds and self.rounds[-1].reward_weight:
-            return 1.0, self.rounds[-1].why or "the run began with it"
-        if not self.rounds:
-            return 0.0, "that is always tried first"
-        *earlier, latest = (r.measures.get("val_loss", math.inf) for r in self.rounds)
-        if latest < (1 - _LEAST_FALL) * min([self._base_loss, *earlier]):
-            return 0.0, "the held-out loss was still falling"
-        if not self.checks.samples:
-            return 0.0, "the checks had no time to look for faults in samples"
-        best = self._best_standing
-        if fault := self.checks.fault(best.measured if best else self.checks.baseline.base):
-            return 1.0, f"the held-out loss had stopped falling, and {fault}"
-        return 0.0, "the samples had no fault that the reward mends"
+    def _choose(self) -> Update:
+        best = self._best_standing.measured if self._best_standing else self.checks.baseline.base
+        fault = partial(self.checks.fault, best) if self.checks.samples else None
+        return choose(self._job, self.rounds, self._base_loss, fault)
 
     @property
     def last_round(self) -> int:
@@ -203,24 +175,28 @@ class Tuner:
         """It ends after --steps or, without them, as near to `seconds` as it can."""
         options, now = self._job.options, self._budget.now
         started, number = now(), len(self.rounds) + 1
-        weight, why, base_loss = self._ranks.agreed(lambda: (*self._choose(), self._base_loss))
-        alike = [r for r in self.rounds if bool(r.reward_weight) == bool(weight)]
-        caution = _CAUTION ** sum(r.outcome == "undone" for r in alike)
-        usual = _PAID_RATE_TIMES_WIDTH if weight else _PLAIN_RATE_TIMES_WIDTH
+        update, base_loss = self._ranks.agreed(lambda: (self._choose(), self._base_loss))
+        caution = _CAUTION ** sum(r.outcome == "undone" for r in self.rounds if update.is_like(r))
+        weight, share = caution * update.reward_weight, caution * update.judge_weight
+        usual = _PAID_RATE_TIMES_WIDTH if weight or share else _PLAIN_RATE_TIMES_WIDTH
         rate = caution * (options.learning_rate or usual / self._learner.network.width)
-        weight *= caution
         target, deadline = (
             started + (most_seconds if options.steps else seconds),
             started + most_seconds,
         )
         was_undone = bool(self.rounds) and self.rounds[-1].outcome == "undone"
         parent, first = self.best_round if was_undone else number - 1, self.steps
+        if share and not self._anchor:
+            best = self.best_round
+            is_lower = best and self.rounds[best - 1].measures["val_loss"] < base_loss
+            parent, self._anchor = (best, self.best) if is_lower else (0, self.base)
+            self._learner.go_back(self._anchor)
 
         steps = 0
         self._learner.begin_round()
         try:
             scaled = weight * _WEIGHT_PER_NAT * base_loss
-            for figures in self._steps(number, rate, scaled, target, deadline):
+            for figures in self._steps(number, rate, scaled, share, target, deadline):
                 steps += 1
                 log(first + steps, {"round": number, **figures})
                 if wanted := self._steps_wanted:
@@ -247,7 +223,8 @@ class Tuner:
                 samples=steps * self._sample_rows if weight else 0,
                 learning_rate=rate,
                 reward_weight=weight,
-                why=why,
+                judge_weight=share,
+                why=update.why,
                 seconds=now() - started,
                 training_seconds=trained - started,
                 **checked,
@@ -260,14 +237,17 @@ class Tuner:
         return sum(r.steps for r in self.rounds)
 
     def _steps(
-        self, number: int, rate: float, weight: float, target: float, deadline: float
+        self, number: int, rate: float, weight: float, share: float, target: float, deadline: float
     ) -> Iterable[dict[str, float]]:
         job, budget, left = self._job, self._budget, self._steps_wanted or math.inf
 
-        def has_time(since: float, until: float, share: float = 1) -> bool:
-            ask = partial(budget.can_repeat, since, until, share)
+        def has_time(since: float, until: float, part: float = 1) -> bool:
+            ask = partial(budget.can_repeat, since, until, part)
             return until == math.inf or self._ranks.agreed(ask)
 
+        if share:
+            self._sampler.load(self._learner.network.named(self._anchor))
+        rows = self._distilled_rows if share else self._corpus_rows
         for lot in itertools.count():
             began, count = budget.now(), int(min(LOT_STEPS, left))
             # The corpus has numbers of its own, so that the control trains on the same rows.
@@ -278,8 +258,11 @@ class Tuner:
             batches, figures = self._flag(count, for_samples) if weight else ([None] * count, {})
             for done, flagged in enumerate(batches):
                 stepped = budget.now()
-                natural = job.text.trained(self._corpus_rows, job.block_size, for_corpus)
-                losses = self._learner.step(natural, flagged, rate, weight)
+                natural = job.text.trained(rows, job.block_size, for_corpus)
+                if share:
+                    losses = self._learner.distil(natural, partial(self._mixture, share), rate)
+                else:
+                    losses = self._learner.step(natural, flagged, rate, weight)
                 if not done:
                     budget.cost["step"] = budget.now() - began
                 yield losses | figures
@@ -289,6 +272,16 @@ class Tuner:
             left -= count
             if not left or (weight and not has_time(began, target, 0.5)):
                 return
+
+    def _mixture(self, share: float, rows: Sequence[Array]) -> torch.Tensor:
+        """[tokens, vocabulary]: the anchor's and the judge's probabilities after each token."""
+        assert self._judge
+        size = self._job.sampling.vocab_size
+        ours, theirs = (
+            torch.cat([logits[:, :size].softmax(-1) for logits in generator.read(rows)])
+            for generator in (self._sampler, self._judge)
+        )
+        return ours.lerp_(theirs, share)
 
     def _flag(
         self, steps: int, rng: np.random.Generator
@@ -312,7 +305,7 @@ class Tuner:
         return (Flagged.of(lot.ids[1, p], evidence[1, p], is_new[p]) for p in parts), figures
 
     def _check(self, weights: Weights, is_paid: bool) -> dict[str, Any]:
-        """A plain round is judged by its loss, and one that used the reward by its samples too."""
+        """A round is judged by its loss, and if it used the reward, by its samples too."""
         checks, best = self.checks, self._best_standing
         try:
             with self._budget.timing("check"):
@@ -348,6 +341,7 @@ class Tuner:
             "reward": self._reward.state_dict() if self._has_reward else None,
             "best": self.best if self.best_round else None,
             "last": self.last,
+            "anchor": self._anchor,
             "sizes": asdict(self._sizes),
         }
 
@@ -359,8 +353,9 @@ class Tuner:
         self._learner.load_state_dict(state["learner"])
         if state["reward"]:
             self._reward.load_state_dict(state["reward"])
-        # Release 0.2 did not keep the last round's average.
+        # Release 0.2 did not keep the last round's average, and did not distil.
         self.last = placed(state.get("last", state["learner"]["weights"]))
+        self._anchor = placed(state.get("anchor", []))
         if state["best"]:
             self.best = placed(state["best"])
             if self._ranks.leads:

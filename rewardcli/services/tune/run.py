@@ -23,10 +23,11 @@ from rewardcli.services.arguments import TuneOptions
 from rewardcli.services.compare import Comparison, comparison_of
 from rewardcli.services.inputs import check, tokenizer_flags
 from rewardcli.services.tune.budget import Budget, Sizes
+from rewardcli.services.tune.choice import Round
 from rewardcli.services.tune.folder import Saved, TuneFolder, claiming
 from rewardcli.services.tune.job import Job, open_job
 from rewardcli.services.tune.ranks import Ranks, joining
-from rewardcli.services.tune.rounds import LOT_STEPS, Round, Tuner, values_of
+from rewardcli.services.tune.rounds import LOT_STEPS, Tuner, values_of
 from rewardcli.torchrun import local_rank, rank_threads
 
 _SHOWN = 3
