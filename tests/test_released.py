@@ -91,6 +91,24 @@ def test_a_tuned_model_is_recognised_and_an_unfinished_one_continued(fixtures, t
     assert tune("unfinished").up_to_date
 
 
+@pytest.mark.slow
+def test_a_distilled_model_is_recognised_and_an_unfinished_one_continued(fixtures, tmp_path):
+    root, old = shutil.copytree(fixtures / "tune_v2", tmp_path / "tune"), fixtures / "tune_v1"
+    settings = {"rounds": 3, "steps": 8, "batch_tokens": 128, "learning_rate": 2e-5}
+    settings |= {"max_tokens": 8, "keep": "best", "judge": old / "finished"}
+
+    def tune(name):
+        return rewardcli.tune(old / "base", old / "data/words", root / name, **settings)
+
+    stored, resumed = tune("finished"), tune("unfinished")
+    assert (stored.up_to_date, stored.kept_round) == (True, 3)
+    assert (resumed.resumed_rounds, resumed.kept_round) == (2, 3)
+    assert [r.judge_weight for r in resumed.rounds] == [0, 0.15, 0.15]
+    assert resumed.rounds[1].weights_sha256 == stored.rounds[1].weights_sha256
+    ours, theirs = (run.rounds[2].measures["val_loss"] for run in (resumed, stored))
+    assert ours == pytest.approx(theirs, abs=1e-5)
+
+
 def test_an_unfinished_run_of_answers_keeps_the_splits_that_it_began_with(
     cli, fixtures, tmp_path, monkeypatch
 ):
