@@ -81,10 +81,10 @@ def test_from_questions_and_answers_to_best_of_n(follow):
     with_tokenizer(Path("tiny"), "llama", f"{text} user assistant", max_position_embeddings=96)
     changes = {
         "HuggingFaceTB/SmolLM2-135M-Instruct": "tiny",
-        "--minutes 10": "--samples-per-chunk 2",
+        "answer --minutes 10": "answer --samples-per-chunk 2",
         "max_steps=200": "max_steps=2",
         "count=4": "count=4, max_tokens=12",
-        "train --check math": "train --check math --epochs 8",
+        "math --minutes 10": "math --epochs 8",
         "--best-of 4": "--best-of 4 --max-tokens 12",
     }
     printed, names = follow(page_of("docs/answers.md"), changes)
