@@ -1,5 +1,6 @@
 """Shares the work of tuning among torchrun's ranks. Alone, a process does all of it."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -73,7 +74,13 @@ def joining(device: torch.device) -> Iterator[Ranks]:
         return
     try:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=_PATIENCE)
+        stdout = os.dup(1)
+        os.dup2(2, 1)  # torch 2.10's Gloo prints a greeting, which would spoil --json
+        try:
+            dist.init_process_group(backend, timeout=_PATIENCE)
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
         yield Ranks()
     except RuntimeError as error:
         if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
