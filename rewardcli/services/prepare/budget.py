@@ -16,6 +16,7 @@ from rewardcli.services.prepare.resume import differences, earlier_runs
 from rewardcli.units import duration
 
 _MARGIN = 0.92  # for what the trial does not time: small batches, and writing the files
+_RAGGED_MARGIN = 0.75  # where rows end early, the last steps of a batch are nearly empty
 _READ_COST = 0.7  # to read a natural token, which needs no logits; to sample one costs 1
 _TRIAL_SECONDS = 4
 _WANTED_VAL_BLOCKS = 100
@@ -56,7 +57,8 @@ def sized(
     engine.resize(timed := _resized(job, guess.config.samples_per_chunk, {}))
     rate, plan = engine.measure(engine.plan_units()) * ranks, timed.plans["train"]
     rate *= 1 + _READ_COST * plan.prefill_tokens / max(1, plan.expected_tokens(1))
-    engine.resize(job := _largest(job, _MARGIN * seconds * rate))
+    margin = _RAGGED_MARGIN if job.rows else _MARGIN
+    engine.resize(job := _largest(job, margin * seconds * rate))
     return job, engine
 
 
