@@ -170,7 +170,7 @@ def show_row(*cells):
 
 def show(rates, seconds):
     """Both are by workload, and are printed as the Markdown tables of docs/performance.md."""
-    show_row("", *(cell for name in rates for cell in (name, "`prepare` is")))
+    show_row("", *(cell for name in rates for cell in (name, "speed-up")))
     print("|---" * (1 + 2 * len(rates)) + "|")
     for row in next(iter(rates.values())):
         cells = []
