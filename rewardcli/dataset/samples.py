@@ -70,6 +70,9 @@ class NaturalRows:
         """[rows, N]: false for each row's prompt and padding."""
         return between(self.prompt_length, self.length, self.ids.shape[1])
 
+    def unpadded(self) -> list[Ids]:
+        return [ids[:length] for ids, length in zip(self.ids, self.length, strict=True)]
+
     def select(self, rows: Integers) -> "NaturalRows":
         offset = None if self.offset is None else self.offset[rows]
         return NaturalRows(self.ids[rows], self.length[rows], offset, self.prompt_length[rows])

@@ -78,7 +78,7 @@ def memorised(
     read, losses = statistics_of(generator, vocab_size, BASE_TASK), []
     for examples in (train, val):
         rows = examples.natural.select(spread(examples.blocks, count))
-        measured = read([ids[:length] for ids, length in zip(rows.ids, rows.length, strict=True)])
+        measured = read(rows.unpadded())
         starts = rows.prompt_length.clip(min=1)
         nats = [-values[at:, LOG_P].sum() for values, at in zip(measured, starts, strict=True)]
         losses.append(

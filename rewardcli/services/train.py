@@ -126,8 +126,8 @@ def run(
 
         progress("Loading", 0, 0)
         tokens = 2 * inputs.train.samples.ids.size
-        first = inputs.train.natural.select(np.arange(min(inputs.train.blocks, TRIAL_TOKENS)))
-        trial = [ids[:length] for ids, length in zip(first.ids, first.length, strict=True)]
+        first = np.arange(min(inputs.train.blocks, TRIAL_TOKENS))
+        trial = inputs.train.natural.select(first).unpadded()
         models = kept.open(
             stage, inputs.info, inputs.tokenizer, device, tokens, options.precision, trial
         )
